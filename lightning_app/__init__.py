@@ -1,0 +1,12 @@
+"""Train one LightningModule under DDP, FSDP or a pipeline, with the same result and one checkpoint format."""
+
+from typing import TYPE_CHECKING
+
+from lightning_app._exports import lazy_exports
+
+if TYPE_CHECKING:
+    from lightning_app.errors import UserError
+    from lightning_app.launching import launch
+
+__all__ = ["UserError", "launch"]
+__getattr__ = lazy_exports(__name__, {"UserError": "errors", "launch": "launching"})

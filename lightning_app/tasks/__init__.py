@@ -1,0 +1,15 @@
+"""LightningModules that wrap a network with a loss, metrics and an optimizer."""
+
+from typing import TYPE_CHECKING
+
+from lightning_app._exports import lazy_exports
+
+if TYPE_CHECKING:
+    from lightning_app.tasks.base import Task
+    from lightning_app.tasks.blood_pressure import BloodPressureRegressor
+    from lightning_app.tasks.classifier import Classifier
+
+__all__ = ["BloodPressureRegressor", "Classifier", "Task"]
+__getattr__ = lazy_exports(
+    __name__, {"Task": "base", "Classifier": "classifier", "BloodPressureRegressor": "blood_pressure"}
+)
