@@ -1,0 +1,128 @@
+"""What every task shares: a network, its optimizer and schedule, and checkpoints that can rebuild it."""
+
+import inspect
+import math
+import os
+from typing import Any, Literal, Self
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.utilities.parsing import collect_init_args
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from lightning_app import checkpoints, settings
+from lightning_app import pretrained as pretraining
+from lightning_app.errors import UserError
+from lightning_app.schedules import WarmupCosine
+from lightning_app.tasks.fusing import fuse
+
+
+class Task(LightningModule):
+    """A network with an optimizer and a schedule. Subclasses add the steps."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: OptimizerCallable = torch.optim.Adam,
+        scheduler: LRSchedulerCallable | None = None,
+        scheduler_interval: Literal["epoch", "step"] = "epoch",
+        pretrained: str | None = None,
+        allow_partial: bool = False,
+        freeze: list[str] | None = None,
+    ) -> None:
+        """Wrap a network.
+
+        Args:
+            model: The network: any ``nn.Module``.
+            optimizer: Builds the optimizer from the parameters. It is fused where it can be, unless ``fused`` or
+                ``foreach`` is set.
+            scheduler: Builds the learning-rate schedule from the optimizer.
+            scheduler_interval: Whether the schedule advances after each epoch or after each optimizer step.
+            pretrained: A state dict or checkpoint to take the network's first weights from.
+            allow_partial: Accept pretrained weights that cover only a part of the network.
+            freeze: Names of the network's layers or parameters to leave untrained.
+        """
+        super().__init__()
+        # The arguments of this constructor and of the subclasses' that led to it, as save_hyperparameters finds them.
+        frames = collect_init_args(inspect.currentframe(), [], classes=(Task,))  # type: ignore[arg-type]
+        arguments = {name: value for frame in frames for name, value in frame.items()}
+        self._settings = settings.describe_call(type(self), arguments | {"pretrained": None})
+        self.model = model
+        self.build_optimizer = optimizer
+        self.build_scheduler = scheduler
+        self.scheduler_interval = scheduler_interval
+        self.pretrained_info = pretraining.load_pretrained(model, pretrained, allow_partial) if pretrained else {}
+        if freeze:
+            pretraining.freeze(model, freeze)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self.build_optimizer(self.parameters())
+        fuse(optimizer, self)
+        if self.build_scheduler is None:
+            return optimizer
+        scheduler = self.build_scheduler(optimizer)
+        if isinstance(scheduler, WarmupCosine) and scheduler.total is None:
+            scheduler.total = self._schedule_length()
+        schedule: dict[str, Any] = {"scheduler": scheduler, "interval": self.scheduler_interval}
+        if isinstance(scheduler, ReduceLROnPlateau):
+            schedule["monitor"] = getattr(scheduler, "monitor", "Loss/val")
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+    def _schedule_length(self) -> int:
+        """How many times the schedule will advance."""
+        trainer = self.trainer
+        by_epoch = self.scheduler_interval == "epoch"
+        if by_epoch and trainer.max_steps == -1:
+            length: float = trainer.max_epochs or 0
+        else:
+            length = trainer.estimated_stepping_batches
+        if by_epoch and trainer.max_steps != -1:
+            if trainer.train_dataloader is None:
+                trainer.fit_loop.setup_data()
+            batches = trainer.num_training_batches
+            length = length / math.ceil(batches / trainer.accumulate_grad_batches) if 0 < batches < math.inf else -1
+        if not 0 <= length < math.inf:
+            raise UserError(
+                "WarmupCosine cannot tell how long this run is. Give the scheduler a total, or set "
+                f"--trainer.max_{self.scheduler_interval}s."
+            )
+        return max(math.ceil(length), 1)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # The command line has already stored its own settings, which are complete where ours may not be.
+        entries = checkpoint.setdefault(checkpoints.KEY, {})
+        entries.setdefault("settings", {}).setdefault("model", self._settings)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | os.PathLike[str],
+        map_location: str | torch.device = "cpu",
+        strict: bool = True,
+        weights_only: bool | None = True,
+        **overrides: Any,
+    ) -> Self:
+        """Rebuild a task, with its weights, from a checkpoint file or folder.
+
+        Args:
+            checkpoint_path: The checkpoint.
+            map_location: The device to put the task on.
+            strict: Whether the checkpoint's weights must match the task's one for one.
+            weights_only: Accepted as in Lightning. Checkpoints are always read without unpickling objects.
+            overrides: Constructor arguments that replace the stored ones. Pass ``model=`` for a network that was
+                made in Python and keeps no ``init_args``.
+        """
+        checkpoint = checkpoints.read_checkpoint(checkpoint_path)
+        stored = settings.stored_in(checkpoint).get("model") or settings.describe_call(cls, {})
+        task = settings.rebuild(stored, cls, overrides, checkpoint_path)
+        task.on_load_checkpoint(checkpoint)
+        try:
+            task.load_state_dict(checkpoints.read_weights(checkpoint_path), strict=strict)
+        except RuntimeError as error:
+            raise UserError(f"{checkpoint_path} holds the weights of another model. {error}") from error
+        return task.to(map_location)
