@@ -8,10 +8,16 @@ if TYPE_CHECKING:
     from lightning_app.models.blood_pressure_lstm import BloodPressureLSTM
     from lightning_app.models.lenet import LeNet5
     from lightning_app.models.mlp import MLP
-    from lightning_app.models.stacked_linear import StackedLinear
+    from lightning_app.models.stacked_linear import StackedLinear, TwoLinear
 
-__all__ = ["BloodPressureLSTM", "LeNet5", "MLP", "StackedLinear"]
+__all__ = ["BloodPressureLSTM", "LeNet5", "MLP", "StackedLinear", "TwoLinear"]
 __getattr__ = lazy_exports(
     __name__,
-    {"LeNet5": "lenet", "MLP": "mlp", "StackedLinear": "stacked_linear", "BloodPressureLSTM": "blood_pressure_lstm"},
+    {
+        "LeNet5": "lenet",
+        "MLP": "mlp",
+        "StackedLinear": "stacked_linear",
+        "TwoLinear": "stacked_linear",
+        "BloodPressureLSTM": "blood_pressure_lstm",
+    },
 )
