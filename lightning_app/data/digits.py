@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lightning_app.data.tensors import Images, TensorDataModule, hold_out, resize
-from lightning_app.errors import UserError
 
 
 def read_digits() -> tuple[Tensor, Tensor]:
@@ -34,12 +33,10 @@ class DigitsDataModule(TensorDataModule):
         self.val_split = val_split
         self.test_split = test_split
 
-    def setup(self, stage: str | None = None) -> None:
+    def load(self, stage: str | None) -> None:
         pixels, labels = read_digits()
         others, test = hold_out(torch.arange(len(labels)), self.test_split, "test_split")
         train, val = hold_out(others, self.val_split, "val_split")
-        if stage in ("test", "predict") and not len(test):
-            raise UserError(f"There is nothing to {stage} on, since test_split is {self.test_split}. Raise it.")
         pixels = resize(pixels)
         chosen = {"train": train, "val": val, "test": test}
         self.splits = {split: Images(pixels[rows], labels[rows]) for split, rows in chosen.items()}

@@ -81,7 +81,7 @@ class MNISTDataModule(TensorDataModule):
                 "Set data_dir to a folder that holds MNIST/raw, or to one that you can write to."
             ) from error
 
-    def setup(self, stage: str | None = None) -> None:
+    def load(self, stage: str | None) -> None:
         if stage in (None, "fit", "validate") and "train" not in self.splits:
             pixels, labels = self._read("train")
             train, val = hold_out(torch.arange(len(labels)), self.val_split, "val_split")

@@ -39,7 +39,7 @@ class SyntheticDataModule(TensorDataModule):
         self.distribution = distribution
         self.seed = seed
 
-    def setup(self, stage: str | None = None) -> None:
+    def load(self, stage: str | None) -> None:
         generator = torch.Generator().manual_seed(self.seed)
         draw = torch.rand if self.distribution == "uniform" else torch.randn
         inputs = draw(self.shape, generator=generator)

@@ -87,7 +87,7 @@ def hold_out(rows: Tensor, fraction: float, option: str) -> tuple[Tensor, Tensor
 
 
 class TensorDataModule(LightningDataModule):
-    """Serves the ``Rows`` that a subclass's ``setup`` puts into ``splits``. ``predict`` runs on the test rows."""
+    """Serves the ``Rows`` that a subclass loads. ``predict`` runs on the test rows."""
 
     def __init__(self, batch_size: int, shuffle: bool = True) -> None:
         super().__init__()
@@ -96,16 +96,30 @@ class TensorDataModule(LightningDataModule):
         self.batch_size = batch_size
         self.shuffle = shuffle
         self.splits: dict[str, Rows] = {}
+        self._val_limit: int | float | None = None
+
+    def load(self, stage: str | None) -> None:
+        """Put into ``splits`` those of "train", "val" and "test" that ``stage`` needs: with None, all."""
+        raise NotImplementedError
+
+    def setup(self, stage: str | None = None) -> None:
+        self.load(stage)
+        split = {"validate": "val", "test": "test", "predict": "test"}.get(stage or "")
+        if split and not len(self.splits[split]):
+            raise UserError(f"There is nothing to {stage} on, since {split}_split holds out no sample. Raise it.")
+        if stage == "fit" and self.trainer is not None and not len(self.splits["val"]):
+            # Lightning warns of an empty validation loader and of a missing one. This is the only quiet way to skip it.
+            self._val_limit, self.trainer.limit_val_batches = self.trainer.limit_val_batches, 0
+
+    def teardown(self, stage: str) -> None:
+        if self.trainer is not None and self._val_limit is not None:
+            self.trainer.limit_val_batches, self._val_limit = self._val_limit, None
 
     def train_dataloader(self) -> DataLoader[Batch]:
         return self._loader("train", self.shuffle)
 
-    def val_dataloader(self) -> DataLoader[Batch] | list[DataLoader[Batch]]:
-        if len(self.splits["val"]):
-            return self._loader("val")
-        if self.trainer is not None and self.trainer.state.fn == "validate":
-            raise UserError("There is nothing to validate on, since val_split is 0. Raise it, or run test.")
-        return []
+    def val_dataloader(self) -> DataLoader[Batch]:
+        return self._loader("val")
 
     def test_dataloader(self) -> DataLoader[Batch]:
         return self._loader("test")

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lightning_app.models.mlp import MLP
     from lightning_app.models.stacked_linear import StackedLinear, TwoLinear
 
-__all__ = ["BloodPressureLSTM", "LeNet5", "MLP", "StackedLinear", "TwoLinear"]
+__all__ = ["MLP", "BloodPressureLSTM", "LeNet5", "StackedLinear", "TwoLinear"]
 __getattr__ = lazy_exports(
     __name__,
     {

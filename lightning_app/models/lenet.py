@@ -17,14 +17,22 @@ class LeNet5(nn.Module):
         self.init_args = {"classes": classes}
         self.conv1 = nn.Conv2d(1, 6, 5)
         self.conv2 = nn.Conv2d(6, 16, 5)
-        self.conv3 = nn.Conv2d(16, 120, 5)
+        self.conv3 = WholeImageConv2d(16, 120, 5)
         self.fc1 = nn.Linear(120, 84)
         self.fc2 = nn.Linear(84, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        # A channels-last input makes every convolution run channels-last. The weights stay contiguous, as FSDP needs.
-        x = images.to(memory_format=torch.channels_last)
-        x = F.avg_pool2d(F.relu(self.conv1(x)), 2)  # 6 × 14 × 14
+        # A channels-last input makes the convolutions run channels-last. The weights stay contiguous, as FSDP needs.
+        x = F.relu(self.conv1(images.to(memory_format=torch.channels_last)))  # 6 × 28 × 28
+        # 2×2 average pooling. With only six channels, a CPU does it faster as a convolution than by avg_pool2d.
+        x = F.conv2d(x, x.new_full((6, 1, 2, 2), 0.25), stride=2, groups=6)  # 6 × 14 × 14
         x = F.avg_pool2d(F.relu(self.conv2(x)), 2)  # 16 × 5 × 5
         x = F.relu(self.conv3(x)).flatten(1)  # 120
         return self.fc2(F.relu(self.fc1(x)))
+
+
+class WholeImageConv2d(nn.Conv2d):
+    """A convolution whose kernel is as large as its input. That is a matrix product, at a third of the cost."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return F.linear(images.flatten(1), self.weight.flatten(1), self.bias).unflatten(1, (-1, 1, 1))

@@ -99,7 +99,7 @@ def test_validation_images_are_held_out_unshifted_and_the_same_for_every_seed(tm
     train, val = whole(plain.train_dataloader())[0], whole(plain.val_dataloader())[0]
     assert (len(train), len(val), len(torch.cat([train, val]).unique(dim=0))) == (30, 10, 40)
     assert torch.equal(val, whole(shifted.val_dataloader())[0])
-    assert ready(tmp_path, closed_port).val_dataloader() == []
+    assert not ready(tmp_path, closed_port).val_dataloader()
 
 
 def test_runs_that_share_a_folder_download_each_missing_file_once(tmp_path, mirror):

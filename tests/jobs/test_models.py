@@ -24,8 +24,10 @@ def test_lenet_keeps_the_names_and_shapes_of_existing_weights():
 def test_lenet_computes_what_the_textbook_layers_do(rows):
     torch.manual_seed(0)
     model = LeNet5()
+    conv3 = nn.Conv2d(16, 120, 5)
+    conv3.weight, conv3.bias = model.conv3.weight, model.conv3.bias
     plain = nn.Sequential(
-        *(model.conv1, nn.ReLU(), nn.AvgPool2d(2), model.conv2, nn.ReLU(), nn.AvgPool2d(2), model.conv3, nn.ReLU()),
+        *(model.conv1, nn.ReLU(), nn.AvgPool2d(2), model.conv2, nn.ReLU(), nn.AvgPool2d(2), conv3, nn.ReLU()),
         *(nn.Flatten(), model.fc1, nn.ReLU(), model.fc2),
     )
     images = torch.randn(rows, 1, 32, 32)

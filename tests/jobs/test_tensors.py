@@ -93,10 +93,12 @@ class CountsRows(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+@pytest.mark.filterwarnings("error:Total length")
 def test_a_stock_trainer_runs_without_a_validation_split(tmp_path):
     module, data = CountsRows(), DigitsDataModule(val_split=0, test_split=0.9)
     trainer = pl.Trainer(accelerator="cpu", max_epochs=1, default_root_dir=tmp_path, barebones=True)
     trainer.fit(module, data)
     assert module.rows == {"train": 180, "val": 0}
-    with pytest.raises(UserError, match="val_split is 0"):
+    assert trainer.limit_val_batches == 1.0
+    with pytest.raises(UserError, match="val_split holds out no sample"):
         trainer.validate(module, data)
