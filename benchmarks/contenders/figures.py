@@ -1,0 +1,56 @@
+"""How a contender measures itself and tells the harness. Importing this loads nothing heavy."""
+
+import json
+import os
+import resource
+import statistics
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+
+FIGURES_FILE = "BENCHMARK_FIGURES"
+
+
+def report(**figures: float) -> None:
+    """Hand figures to the harness, from any rank. Run without the harness, print them."""
+    if FIGURES_FILE not in os.environ:
+        print(figures)
+        return
+    with Path(os.environ[FIGURES_FILE]).open("a") as file:
+        file.write(json.dumps(figures) + "\n")
+
+
+def now() -> float:
+    """The time, once the GPU, if one is in use, has finished its queue."""
+    if _on_gpu():
+        sys.modules["torch"].cuda.synchronize()
+    return time.perf_counter()
+
+
+def step_seconds(ends: list[float]) -> float:
+    """The median step, from the time at which each one ended. That leaves out the first, the warm-up."""
+    return statistics.median(later - earlier for earlier, later in pairwise(ends))
+
+
+def peak_mb() -> float:
+    """The most memory that this process has held so far: on its GPU if it uses one, else resident."""
+    if _on_gpu():
+        return sys.modules["torch"].cuda.max_memory_allocated() / 2**20
+    if sys.platform == "linux":  # There ru_maxrss starts at the parent's peak.
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+class Memory:
+    """Peak memory above that of the imports. Make it right after them."""
+
+    def __init__(self) -> None:
+        self.imports = peak_mb()
+
+    def peak_mb(self) -> float:
+        return peak_mb() - (0 if _on_gpu() else self.imports)
+
+
+def _on_gpu() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()

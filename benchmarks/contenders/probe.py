@@ -1,0 +1,35 @@
+"""Callbacks that measure a Lightning run."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from benchmarks.contenders.figures import Memory, now, report
+
+
+class Probe(Callback):
+    """Reports the training time, the peak memory and the test metrics."""
+
+    def __init__(self) -> None:
+        self.memory = Memory()
+        self.start = 0.0
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        trainer.strategy.barrier()
+        self.start = now()
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        report(train_seconds=now() - self.start, peak_mb=self.memory.peak_mb())
+
+    def on_test_end(self, trainer: Trainer, module: LightningModule) -> None:
+        report(**{name: float(value) for name, value in trainer.callback_metrics.items()})
+
+
+class StepEnds(Callback):
+    """Notes when each training step ends."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.times.append(now())
