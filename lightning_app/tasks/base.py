@@ -61,7 +61,10 @@ class Task(LightningModule):
         return self.model(*args, **kwargs)
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.build_optimizer(self.parameters())
+        try:
+            optimizer = self.build_optimizer(self.parameters())
+        except ValueError as error:
+            raise UserError(f"The optimizer refused its settings: {error}") from error
         fuse(optimizer, self)
         if self.build_scheduler is None:
             return optimizer
@@ -96,6 +99,7 @@ class Task(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The command line has already stored its own settings, which are complete where ours may not be.
         entries = checkpoint.setdefault(checkpoints.KEY, {})
+        entries["network"] = "model"
         entries.setdefault("settings", {}).setdefault("model", self._settings)
 
     @classmethod

@@ -1,0 +1,118 @@
+"""Progress for a terminal or a log file, at the cost of a few microseconds a step."""
+
+import math
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+def format_number(value: float) -> str:
+    """A count in full, and anything else to five digits."""
+    return f"{value:.0f}" if value.is_integer() and abs(value) < 1e12 else f"{value:.5g}"
+
+
+class Progress(ProgressBar):
+    """A line of metrics after each epoch. Within it, a bar on a terminal, and elsewhere a line now and then.
+
+    Lightning's own bars read the logged metrics after each step, which makes the ranks wait for one another.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        self._bar: tqdm | None = None
+        self._label = ""
+        self._total: float = math.inf
+        self._began = self._last_line = 0.0
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
+        if self._enabled:
+            tqdm.write(sep.join(map(str, args)), end=kwargs.get("end", "\n"))
+            sys.stdout.flush()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open(self._epoch_label(), self.total_train_batches)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._label:  # A run that resumes in mid-epoch does not start that epoch again.
+            self._open(self._epoch_label(), self.total_train_batches)
+        self._advance(batch_idx + 1)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics: Mapping[str, Any] = trainer.callback_metrics  # On every rank: reading them may reduce them.
+        shown = [f"{name} {format_number(float(value))}" for name, value in sorted(metrics.items())]
+        shown = [text for text in shown if not text.startswith("Samples/")]
+        label, seconds = self._label, time.monotonic() - self._began
+        self._close()
+        if label:
+            self.print(label, f"{seconds:.1f} s", *shown, sep="  ")
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if trainer.state.fn == "fit":
+            return
+        if batch_idx == 0:
+            totals = trainer.num_predict_batches if trainer.predicting else trainer.num_test_batches
+            totals = trainer.num_val_batches if trainer.validating else totals  # type: ignore[assignment]
+            label = "Predicting" if trainer.predicting else "Evaluating"
+            self._open(label, totals[dataloader_idx] if isinstance(totals, list) else totals)
+        self._advance(batch_idx + 1)
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._close()
+
+    on_predict_epoch_end = on_test_epoch_end
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+
+    def _epoch_label(self) -> str:
+        epochs = self.trainer.max_epochs
+        return f"Epoch {self.trainer.current_epoch + 1}" + (f"/{epochs}" if epochs and epochs > 0 else "")
+
+    def _open(self, label: str, total: float) -> None:
+        self._close()
+        self._label, self._total = label, total
+        self._began = self._last_line = time.monotonic()
+        if self._enabled and sys.stdout.isatty():
+            known = total if math.isfinite(total) else None
+            self._bar = tqdm(desc=label, total=known, unit="batch", leave=False, file=sys.stdout, mininterval=0.2)
+
+    def _advance(self, done: int) -> None:
+        if self._bar is not None:
+            self._bar.update(done - self._bar.n)
+        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self.print(f"{self._label}  batch {done}" + (f"/{self._total}" if math.isfinite(self._total) else ""))
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar, self._label = None, ""

@@ -1,0 +1,41 @@
+"""The ``lightning-app`` command. Importing torch takes seconds, so a subcommand is imported only once it is chosen."""
+
+import argparse
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+from lightning_app.cli.reporting import reported
+
+# Each name leads to a function of this package that takes the remaining arguments.
+COMMANDS = {
+    "fit": ("run:fit", "Train a model, or continue a run."),
+    "validate": ("run:validate", "Evaluate a model on the validation data."),
+    "test": ("run:test", "Evaluate a model on the test data."),
+    "predict": ("run:predict", "Write a model's predictions."),
+    "verify": ("verify:main", "Check that a layout trains as one plain process does."),
+    "crossval": ("crossval:main", "Cross-validate a blood-pressure job by subject."),
+    "export": ("export:main", "Write a checkpoint's bare network as .pth, .safetensors or .onnx."),
+    "init": ("init:main", "Write the shipped configs into the current folder."),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run the command line ``argv`` (default: this process's) and return its exit status."""
+    arguments = sys.argv[1:] if argv is None else argv
+    command = _parser().parse_args(arguments[:1] or ["--help"]).command
+    module, function = COMMANDS[command][0].split(":")
+    return reported(lambda: getattr(import_module(f"{__name__}.{module}"), function)(arguments[1:]))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lightning-app",
+        description="Train one LightningModule under DDP, FSDP or a pipeline, with the same result.",
+        epilog="For a command's options: lightning-app COMMAND --help",
+    )
+    parser.add_argument("--version", action="version", version=version("lightning-parallel"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

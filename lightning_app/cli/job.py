@@ -1,0 +1,244 @@
+"""The LightningCLI behind every command that takes a job's arguments."""
+
+import os
+import pkgutil
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import Namespace
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import Logger
+
+from lightning_app import runs
+from lightning_app.callbacks.last_checkpoint import LastCheckpoint
+from lightning_app.callbacks.predictions import PredictionWriter
+from lightning_app.callbacks.progress import Progress
+from lightning_app.callbacks.rates import RateMonitor
+from lightning_app.callbacks.run_files import RunFiles
+from lightning_app.checkpoints import read_checkpoint, read_weights
+from lightning_app.cli import COMMANDS
+from lightning_app.cli.devices import choose_devices
+from lightning_app.cli.parsing import STRATEGIES, Parser, glance
+from lightning_app.cli.quiet import quieten
+from lightning_app.cli.stored import StoreSettings, defaults_from
+from lightning_app.console import say
+from lightning_app.errors import UserError
+from lightning_app.tasks.base import Task
+
+ROOT = "runs"
+TRAINER_DEFAULTS = {
+    "strategy": {"class_path": STRATEGIES["ddp"]},
+    "default_root_dir": ROOT,
+    "enable_model_summary": False,
+}
+
+
+@dataclass
+class Job:
+    """What one run needs, freshly built."""
+
+    model: LightningModule
+    datamodule: LightningDataModule | None
+    trainer: Trainer
+    files: RunFiles
+
+
+class JobCLI(LightningCLI):
+    """Parses a job's arguments once. ``build`` then makes a fresh model, data module and Trainer, any number of times.
+
+    A subclass adds options in ``add_arguments_to_parser`` and finds their values in ``config``.
+
+    Attributes:
+        checkpoint: The checkpoint to start from, with ``last`` resolved, or None.
+    """
+
+    def __init__(self, command: str, arguments: list[str]) -> None:
+        quieten(command)
+        self.command = command
+        self.arguments = arguments
+        self.training = command not in ("validate", "test", "predict", "export")
+        self.checkpoint: Path | None = None
+        self._step = 0
+        self._said: set[str] = set()
+        super().__init__(
+            run=False,
+            save_config_callback=None,
+            # Such an optimizer would be built before the strategy has sharded the parameters.
+            auto_configure_optimizers=False,
+            seed_everything_default=0,
+            trainer_defaults=TRAINER_DEFAULTS,
+            parser_class=Parser,
+            parser_kwargs={
+                "prog": f"lightning-app {command}",
+                "usage": "%(prog)s [--config FILE]... [--OPTION VALUE]...",
+                "description": COMMANDS[command][1] + " The strategy is ddp (the default), fsdp or pipeline.",
+                "exit_on_error": False,
+            },
+        )
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_default_arguments_to_parser(parser)
+        parser.add_argument("--name", type=str | None, help="Names the job's folder. Default: the model's class.")
+        parser.add_argument(
+            "--ckpt_path",
+            type=str | None,
+            help="A checkpoint, which brings its model and data settings, or 'last' for the job's newest one.",
+        )
+        parser.add_lightning_class_args(LastCheckpoint, "last_checkpoint")
+
+    def parse_arguments(self, parser: Parser, args: Any) -> None:  # type: ignore[override]
+        given = glance(self.arguments)
+        wanted = given.get("ckpt_path")
+        names_model = "model" in given or "model.class_path" in given
+        if not self.arguments:
+            raise UserError("Name a job with --config FILE or --model CLASS, or a checkpoint with --ckpt_path.")
+        if wanted == "last":
+            self.checkpoint = self._find_last(parser, given, names_model)
+        elif wanted:
+            self.checkpoint = Path(str(wanted)).expanduser()
+
+        defaults: dict[str, Any] = {}
+        if self.checkpoint:
+            checkpoint = read_checkpoint(self.checkpoint)
+            defaults = defaults_from(checkpoint, self.checkpoint, given, self.training)
+            self._step = int(checkpoint.get("global_step", 0))
+        beneath = ["--config", yaml.safe_dump(defaults)] if defaults else []
+        self.config = parser.parse_command_line(beneath + self.arguments)
+        if self.config.seed_everything is True:
+            self.config.seed_everything = defaults.get("seed_everything", True)
+        if self.checkpoint and self.config.get("model.init_args.pretrained") and _is_task(self.config.model):
+            self.config["model.init_args.pretrained"] = None  # The checkpoint's weights would replace them.
+        if self.config.name is None:
+            self.config.name = _default_name(self.config)
+
+    def instantiate_classes(self) -> None:
+        """Left to ``build``."""
+
+    def build(self, settings: dict[str, Any] | None = None, folder: Path | None = None, **trainer_options: Any) -> Job:
+        """Seed the generators and build the job.
+
+        Args:
+            settings: Changes to the config by dotted name, such as ``{"data.init_args.fold": 2}``. They stay in force.
+            folder: The run folder. By default it is the checkpoint's, or else a new ``ROOT/NAME/version_N``.
+            trainer_options: Arguments of the Trainer that replace the configured ones.
+        """
+        model, datamodule = self.build_modules(settings)
+        options = self.trainer_options(**trainer_options)
+        files = RunFiles(self.parser.dump(self.config, skip_none=False))
+        callbacks = _as_list(options["callbacks"])
+        if not (options["fast_dev_run"] or options["barebones"]):
+            logger = self._logger(datamodule, folder, events=options["logger"] is not False)
+            options["logger"] = [logger, *(other for other in _as_list(options["logger"]) if isinstance(other, Logger))]
+            ours = self._callbacks(options, files)
+            callbacks = [one for one in ours if not any(isinstance(c, _kind(one)) for c in callbacks)] + callbacks
+        try:
+            trainer = Trainer(**options | {"callbacks": callbacks})
+        except (ValueError, TypeError) as error:
+            raise UserError(f"The trainer refused its settings: {error}") from error
+        return Job(model, datamodule, trainer, files)
+
+    def build_modules(
+        self, settings: dict[str, Any] | None = None
+    ) -> tuple[LightningModule, LightningDataModule | None]:
+        """Seed the generators and build the model and the data module alone. ``settings`` is as for ``build``."""
+        for key, value in (settings or {}).items():
+            self.config[key] = value
+        vars(self).pop("config_dump", None)  # LightningCLI keeps it, to give the modules their hyperparameters.
+        if self.config.seed_everything is not False:
+            seed_everything(self.config.seed_everything, workers=True, verbose=False)
+        self.config_init = self.parser.instantiate_classes(self.config)
+        return self.config_init.model, self.config_init.get("data")
+
+    def trainer_options(self, **changes: Any) -> dict[str, Any]:
+        """The Trainer's arguments that go with the modules built last, fitted to this machine."""
+        options = dict(vars(self.config_init.trainer)) | changes
+        devices, notices = choose_devices(options)
+        for notice in notices:
+            self._say_once(notice)
+        return options | devices
+
+    def load_weights(self, model: LightningModule) -> None:
+        """Give ``model`` the checkpoint's weights, if there is one. A Trainer does this itself."""
+        if self.checkpoint is None:
+            return
+        model.configure_model()
+        model.on_load_checkpoint(read_checkpoint(self.checkpoint))
+        try:
+            model.load_state_dict(read_weights(self.checkpoint), strict=model.strict_loading)
+        except RuntimeError as error:
+            raise UserError(f"{self.checkpoint} holds the weights of another model. {error}") from error
+
+    def job_folder(self, datamodule: LightningDataModule | None) -> Path:
+        """``ROOT/NAME``, which holds the job's runs."""
+        name = "_".join(filter(None, [self.config.name, getattr(datamodule, "run_name", None)]))
+        if not re.fullmatch(r"[^/\\$~.][^/\\$]*", name):
+            raise UserError(f"--name must be the plain name of a folder, not {name!r}.")
+        return Path(self.config.trainer.default_root_dir or ROOT).expanduser() / name
+
+    def _find_last(self, parser: Parser, given: dict[str, Any], names_model: bool) -> Path | None:
+        if names_model:
+            self.config = parser.parse_command_line(self.arguments)
+            self.config.name = self.config.name or _default_name(self.config)
+            data = Namespace(data=self.config.get("data"))
+            job = self.job_folder(parser.instantiate_classes(data, instantiate_groups=False).get("data"))
+            root, name = job.parent, job.name
+        else:
+            root, name = Path(given.get("trainer.default_root_dir") or ROOT).expanduser(), given.get("name")
+        found = runs.newest_checkpoint(root, name)
+        if found is None:
+            place = root / (name or "")
+            if not (self.training and names_model):
+                raise UserError(f"--ckpt_path last: there is no checkpoint in {place} yet. Run fit first.")
+            say(f"There is no checkpoint in {place} yet: starting afresh.")
+        return found
+
+    def _logger(self, datamodule: LightningDataModule | None, folder: Path | None, events: bool) -> runs.RunLogger:
+        job = self.job_folder(datamodule)
+        if folder is None and self.checkpoint and (home := runs.folder_of(self.checkpoint)):
+            # Another name or root than the checkpoint's asks for a run of its own.
+            same_root = job.parent == Path(ROOT) or job.parent.resolve() == home.parent.parent.resolve()
+            if same_root and home.parent.name == job.name and os.access(home, os.W_OK):
+                folder = home
+        if folder is None:
+            return runs.RunLogger(job, None, self._step, self.training, events)
+        return runs.RunLogger(folder.parent, folder.name, self._step, self.training, events)
+
+    def _callbacks(self, options: dict[str, Any], files: RunFiles) -> list[Callback]:
+        # RunFiles comes first, since it tells the ranks their folder.
+        callbacks = [files, StoreSettings(yaml.safe_load(str(files.config))), RateMonitor()]
+        if self.command == "predict":
+            callbacks.append(PredictionWriter())
+        if options["enable_progress_bar"] is not False:
+            callbacks.append(Progress())
+        if options["enable_checkpointing"] is not False:
+            callbacks.append(self.config_init.last_checkpoint)
+        return callbacks
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            say(message)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _kind(callback: Callback) -> type:
+    """A callback of this type in the user's config takes the place of ``callback``."""
+    return ProgressBar if isinstance(callback, ProgressBar) else type(callback)
+
+
+def _is_task(model: Namespace) -> bool:
+    return issubclass(pkgutil.resolve_name(model.class_path), Task)
+
+
+def _default_name(config: Namespace) -> str:
+    network = config.get("model.init_args.model")
+    path = network.class_path if isinstance(network, Namespace) and "class_path" in network else config.model.class_path
+    return str(path).rpartition(".")[2].lower()

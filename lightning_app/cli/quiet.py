@@ -1,0 +1,29 @@
+"""Leaving out what the libraries print that asks nothing of the user."""
+
+import logging
+import warnings
+
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+
+from lightning_app.console import process_rank
+
+_NOISE = (
+    r".*LeafSpec",  # Lightning's use of torch
+    r"(?s).*(instantiate_classes|add_instantiator|skip_none|only one JsonargparseDeprecationWarning)",  # of jsonargparse
+    r"Checkpoint directory .* exists and is not empty",  # A continued run keeps its folder.
+    r"GPU available but not used",  # The choice of device has its own notice.
+    r"You defined a `validation_step` but have no `val_dataloader`",
+)
+
+
+def quieten(command: str) -> None:
+    """Drop Lightning's banners and tips. Other warnings, such as those of the user's code, are shown once."""
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    for pattern in _NOISE:
+        warnings.filterwarnings("ignore", message=pattern)
+    if command != "fit":
+        warnings.filterwarnings("ignore", message="Be aware that when using `ckpt_path`, callbacks")
+    if process_rank():
+        warnings.simplefilter("ignore")

@@ -1,0 +1,61 @@
+"""How a command ends: the user sees the original error once, however many processes fail because of it."""
+
+import os
+import re
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from lightning_app.console import process_rank
+from lightning_app.errors import UserError
+
+_PEER_GONE = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exited|Connection was likely closed"
+    r"|pair closure|Socket (unexpectedly )?closed"
+)
+_TIMED_OUT = re.compile(r"Timed out (waiting|after)|wait timeout after|collective operation timeout")
+
+
+def reported(command: Callable[[], int | None]) -> int:
+    """Run ``command`` with the user's folder importable, report what it raises, and return the exit status."""
+    folder = str(Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)  # Last, so that a file there never stands in for an installed package.
+    try:
+        with warnings.catch_warnings():
+            return command() or 0
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if isinstance(error, BrokenPipeError) and "WORLD_SIZE" not in os.environ:
+            return 1  # The reader of our output, such as head, has had enough.
+        message, delay = _explain(error)
+        # An error that all ranks share is printed by the first, whose exit ends the others while they wait here.
+        rank = process_rank()
+        time.sleep(delay + (2 + 0.5 * min(rank, 16) if rank else 0))
+        print(message, file=sys.stderr, flush=True)
+        # Python takes seconds to exit, in which they would speak up. Without this module none was started.
+        if launcher := sys.modules.get("lightning_app.strategies.launcher"):
+            launcher.end_other_ranks()
+        return 1
+
+
+def _explain(error: Exception) -> tuple[str, float]:
+    """The text for ``error``, and how many seconds to leave to a process that knows better."""
+    rank = process_rank()
+    label = f"Error on rank {rank}" if rank else "Error"
+    if isinstance(error, RuntimeError) and _TIMED_OUT.search(str(error)):
+        return (
+            f"{label}: another process did not answer in time, and may be stuck. If it is only slow, raise "
+            "--trainer.strategy.timeout (seconds).",
+            0,
+        )
+    if isinstance(error, RuntimeError) and _PEER_GONE.search(str(error)):
+        return f"{label}: stopped because another process has ended.", 8 if rank else 1
+    if isinstance(error, UserError | OSError) or type(error).__name__ == "MisconfigurationException":
+        return f"{label}: {error}", 0
+    text = "".join(traceback.format_exception(error)).rstrip()
+    return f"{label}:\n{text}" if rank else text, 0

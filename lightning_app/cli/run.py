@@ -1,0 +1,76 @@
+"""``lightning-app fit``, ``validate``, ``test`` and ``predict``."""
+
+import os
+import shlex
+import shutil
+from functools import partial
+from pathlib import Path
+
+from lightning_app.callbacks.last_checkpoint import Interrupted
+from lightning_app.callbacks.progress import format_number
+from lightning_app.cli.job import Job, JobCLI
+from lightning_app.cli.parsing import without
+from lightning_app.console import say
+from lightning_app.runs import RunLogger
+
+_OPTIONS = {"validate": {"verbose": False}, "test": {"verbose": False}, "predict": {"return_predictions": False}}
+
+
+def run(command: str, argv: list[str]) -> None:
+    """Build the job that ``argv`` describes, call the Trainer's method ``command``, and print the results."""
+    cli = JobCLI(command, argv)
+    job = cli.build()
+    if cli.checkpoint:
+        say(f"{'Resuming from' if command == 'fit' else 'Using'} {cli.checkpoint}")
+    elif command != "fit" and not cli.config.get("model.init_args.pretrained"):
+        say("No --ckpt_path is given: the model has the weights that it was built with.")
+    method = getattr(job.trainer, command)
+    try:
+        method(
+            job.model,
+            datamodule=job.datamodule,
+            ckpt_path=cli.checkpoint,
+            weights_only=True,
+            **_OPTIONS.get(command, {}),
+        )
+    except Interrupted as interrupted:
+        say(f"Stopped and saved. To resume:\n  {_resume_command(argv, Path(interrupted.path))}")
+        _say_folder(job)
+        raise
+    except Exception:
+        _remove_unused_folder(job)
+        raise
+    width = max(map(len, job.files.metrics), default=0)
+    for name, value in sorted(job.files.metrics.items()):
+        say(f"  {name:<{width}}  {format_number(value)}")
+    _say_folder(job)
+
+
+def _say_folder(job: Job) -> None:
+    if job.files.folder:
+        say(str(job.files.folder))
+
+
+def _resume_command(argv: list[str], checkpoint: Path) -> str:
+    program = ["lightning-app"]
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        program = ["torchrun", "--nproc-per-node", os.environ["LOCAL_WORLD_SIZE"], "-m", "lightning_app"]
+        if os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
+            program[1:3] = ["OPTIONS_AS_BEFORE"]
+    return shlex.join([*program, "fit", *without(argv, "--ckpt_path"), "--ckpt_path", str(checkpoint)])
+
+
+def _remove_unused_folder(job: Job) -> None:
+    """A command that failed before it began gives its version number back."""
+    logger = job.trainer.logger
+    if not (job.trainer.is_global_zero and isinstance(logger, RunLogger) and logger.is_new and logger.folder_name):
+        return
+    folder = Path(logger.log_dir)
+    if not job.files.started and all(path.name.startswith(("config.yaml", "events.")) for path in folder.glob("*")):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+fit = partial(run, "fit")
+validate = partial(run, "validate")
+test = partial(run, "test")
+predict = partial(run, "predict")

@@ -1,0 +1,34 @@
+"""``lightning-app verify``."""
+
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.cli import LightningArgumentParser
+
+from lightning_app.cli.job import JobCLI
+from lightning_app.console import process_rank, say
+from lightning_app.verification import verify
+
+
+class VerifyCLI(JobCLI):
+    """The arguments of ``fit``, and two of its own."""
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--steps", type=int, default=3, help="How many optimizer steps to compare.")
+        parser.add_argument(
+            "--tolerance", type=float | None, help="The largest relative difference that passes. Default: by precision."
+        )
+
+
+def main(argv: list[str]) -> int:
+    """Print the verdict, and return 0 if the layout matches one process and 1 if not."""
+    cli = VerifyCLI("verify", argv)
+    built = [cli.build_modules()]
+
+    def build() -> tuple[LightningModule, LightningDataModule | None]:
+        model, datamodule = built.pop() if built else cli.build_modules()
+        cli.load_weights(model)
+        return model, datamodule
+
+    verdict = verify(build, steps=cli.config.steps, tolerance=cli.config.tolerance, **cli.trainer_options())
+    say(str(verdict))
+    # Rank 0 alone carries the status: a launcher takes another rank's failure for a crash.
+    return int(not verdict.passed and process_rank() == 0)

@@ -1,0 +1,100 @@
+"""Writing a bare network in the formats that other programs read."""
+
+import logging
+import warnings
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from lightning_app.checkpoints import KEY, read_checkpoint, read_weights
+from lightning_app.errors import UserError
+from lightning_app.files import write_atomically
+
+
+def network_name(checkpoint: Path) -> str:
+    """The attribute that holds a task's network. For any other module it is empty: the module is the network."""
+    return str(read_checkpoint(checkpoint).get(KEY, {}).get("network", ""))
+
+
+def network_weights(checkpoint: Path, submodule: str | None = None) -> dict[str, Any]:
+    """The state dict of the network in a checkpoint file or folder, or of the module's part ``submodule``."""
+    name = network_name(checkpoint) if submodule is None else submodule
+    prefix = f"{name}." if name else ""
+    weights = read_weights(checkpoint)
+    chosen = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+    if not chosen:
+        parts = ", ".join(sorted({key.partition(".")[0] for key in weights}))
+        raise UserError(f"{checkpoint} has no weights under {name!r}. Its parts are: {parts}.")
+    return chosen
+
+
+def write_weights(weights: Mapping[str, Any], output: Path) -> None:
+    """Write a state dict as safetensors if ``output`` ends so, and otherwise for ``torch.load``."""
+    with write_atomically(output) as file:
+        if output.suffix != ".safetensors":
+            torch.save(dict(weights), file)
+            return
+        if others := [name for name, value in weights.items() if not torch.is_tensor(value)]:
+            raise UserError(f"safetensors holds only tensors, and {others[0]} is none. Export to .pth instead.")
+        # The format has no strides, and no shared storage for tied weights.
+        own = {name: value.clone(memory_format=torch.contiguous_format) for name, value in weights.items()}
+        file.write(safetensors.torch.save(own, metadata={"format": "pt"}))
+
+
+def require_onnx() -> None:
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise UserError("Exporting to ONNX needs an extra: pip install 'lightning-parallel[onnx]'")
+
+
+def write_onnx(network: nn.Module, inputs: tuple[Tensor, ...], output: Path) -> None:
+    """Write ``network``, in evaluation mode, with the shapes of ``inputs`` but any batch size."""
+    require_onnx()
+    # The exporter takes a dimension of 1 for a constant.
+    examples = tuple(tensor[:1].repeat_interleave(2, dim=0) for tensor in inputs)
+    try:
+        with torch.no_grad():
+            network.eval()(*examples)
+    except (RuntimeError, TypeError, NotImplementedError) as error:
+        shapes = ", ".join(str(tuple(tensor.shape[1:])) for tensor in inputs)
+        raise UserError(
+            f"The network cannot run on samples of shape {shapes}: {error}\nGive the shape with --input_shape, or "
+            "name the part of the module to export with --submodule."
+        ) from error
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    try:
+        logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                network,
+                examples,
+                dynamo=True,
+                verbose=False,
+                input_names=["input"] if len(examples) == 1 else [f"input_{i}" for i in range(len(examples))],
+                output_names=["output"],
+                dynamic_shapes=_free_batch(network, examples),
+            )
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        raise UserError(f"torch cannot express this network in ONNX: {reason}\nExport to .pth instead.") from error
+    finally:
+        logger.setLevel(level)
+    assert program is not None
+    for value in program.model.graph.inputs:
+        if value.shape is None or isinstance(value.shape[0], int):
+            raise UserError("The network's code fixes the batch size, so ONNX cannot leave it free. Export to .pth.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    program.save(output)  # Weights beyond protobuf's 2 GB go into a second file beside it.
+
+
+def _free_batch(network: nn.Module, examples: tuple[Tensor, ...]) -> Any:
+    shapes = torch.export.ShapesCollection()
+    batch = torch.export.Dim("batch")
+    for tensor in examples:
+        shapes[tensor] = {0: batch}
+    return shapes.dynamic_shapes(network, examples)

@@ -1,0 +1,100 @@
+"""Run folders, ``ROOT/NAME/version_N``: finding them, claiming a new one, and logging into one."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_app.errors import UserError
+
+LAST = Path("checkpoints", "last.ckpt")
+
+
+def _versions(job: Path) -> dict[int, Path]:
+    matches = {folder: re.fullmatch(r"version_(\d+)", folder.name) for folder in job.glob("version_*")}
+    return {int(match[1]): folder for folder, match in matches.items() if match}
+
+
+def claim_folder(job: Path) -> Path:
+    """Create the next ``version_N`` in ``job``. Of several runs that try one number at once, mkdir lets one have it."""
+    try:
+        job.mkdir(parents=True, exist_ok=True)
+        numbers = itertools.count(max(_versions(job), default=-1) + 1)
+        while True:
+            folder = job / f"version_{next(numbers)}"
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                continue
+            return folder
+    except OSError as error:
+        raise UserError(
+            f"Cannot create a run folder in {job}: {error.strerror}. Choose another place with "
+            "--trainer.default_root_dir."
+        ) from error
+
+
+def newest_checkpoint(root: Path, name: str | None) -> Path | None:
+    """The last checkpoint of the newest run that has one: of the job ``name``, or with None of any job."""
+    if name is None:
+        return max(root.glob(f"*/version_*/{LAST}"), key=lambda path: path.stat().st_mtime, default=None)
+    candidates = (folder / LAST for _, folder in sorted(_versions(root / name).items(), reverse=True))
+    return next((path for path in candidates if path.exists()), None)
+
+
+def folder_of(checkpoint: Path) -> Path | None:
+    """The run folder that ``checkpoint`` lies in, if it lies in one."""
+    parents = (checkpoint if len(checkpoint.parts) > 3 else checkpoint.resolve()).parents
+    found = (parent.parent for parent in parents if parent.name == "checkpoints")
+    return next((folder for folder in found if re.fullmatch(r"version_\d+", folder.name)), None)
+
+
+class RunLogger(TensorBoardLogger):
+    """A TensorBoard logger that claims its run folder safely, or continues the curves of an existing one."""
+
+    def __init__(
+        self, job: Path, version: str | None = None, step: int = 0, training: bool = True, events: bool = True
+    ) -> None:
+        """Log into ``job/version``.
+
+        Args:
+            job: The folder of the job's runs.
+            version: The run's folder within it. By default the first process claims a new one when it is first needed.
+            step: The step of the checkpoint that the command starts from.
+            training: Training replaces what an earlier command logged from ``step`` on. Evaluation logs at ``step``.
+            events: Whether to write events at all.
+        """
+        # TensorBoard purges only from the second start that it sees, so a new run marks its start too.
+        super().__init__(job.parent, job.name, default_hp_metric=False, purge_step=step if training else None)
+        self.job = job
+        self.folder_name = version
+        self.is_new = version is None
+        self.evaluation_step = None if training else step
+        self.events = events
+
+    @property
+    def version(self) -> str:
+        if self.folder_name is None and getattr(rank_zero_only, "rank", 0) == 0:
+            self.folder_name = claim_folder(self.job).name
+        return self.folder_name or "unknown"  # The other ranks are told by RunFiles.setup.
+
+    @property
+    def experiment(self) -> Any:
+        return super().experiment if self.events else DummyLogger().experiment
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if self.evaluation_step is not None:
+            metrics, step = {name: value for name, value in metrics.items() if name != "epoch"}, self.evaluation_step
+        super().log_metrics(metrics, step)
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        if self.events:
+            super().log_hyperparams(*args, **kwargs)
+
+    def save(self) -> None:
+        """Write no hparams.yaml: config.yaml holds all that it would."""
