@@ -1,0 +1,113 @@
+"""What a model's checkpoint remembers of its training data, so that a later test or prediction can be honest."""
+
+import hashlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+import pandas as pd
+
+from lightning_app.blood_pressure.baselines import TARGETS, fit_demographics
+from lightning_app.errors import UserError
+
+VERSION = 1
+DIGESTS_PER_SUBJECT = 16  # enough to know a subject again, and a checkpoint stays small however much data there is
+
+
+class WindowData(Protocol):
+    """What a report needs from a data module. ``BloodPressureDataModule`` has it."""
+
+    data_dir: Any
+    data_type: str | None
+    split: str
+    has_subjects: bool
+    simulated: bool
+    notes: list[str]
+    preparation: Any
+
+    def table(self, split: str) -> pd.DataFrame: ...
+
+
+def describes_windows(data: object) -> bool:
+    """Whether ``data`` is a ``WindowData``, and not some other data module or None."""
+    return all(hasattr(type(data), name) or hasattr(data, name) for name in ("table", "preparation", "has_subjects"))
+
+
+@dataclass
+class Provenance:
+    """Plain data about the training data.
+
+    Args:
+        preparation: The fields of the ``Preparation`` that made the model's inputs.
+        mean: The mean SBP and DBP of the training windows.
+        demographics: A regression from the training subjects' demographics.
+        simulated: Whether the training data was simulated.
+        cohorts: For this data and for any that the model was pretrained on, a hash of its place as ``source``, and as
+            ``subjects`` each ID with digests of some of its windows.
+    """
+
+    preparation: dict[str, Any] | None = None
+    mean: list[float] | None = None
+    demographics: dict[str, Any] | None = None
+    simulated: bool = False
+    cohorts: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def restore(cls, stored: dict[str, Any] | None) -> Self:
+        """The inverse of ``stored``. A checkpoint from elsewhere has nothing stored."""
+        fields = dict(stored or {})
+        if fields.pop("version", VERSION) > VERSION:
+            raise UserError("This blood-pressure checkpoint was written by a newer lightning-parallel. Upgrade it.")
+        return cls(**fields)
+
+    def stored(self) -> dict[str, Any]:
+        return {"version": VERSION, **vars(self)}
+
+    def trained_on(self, data: WindowData) -> "Provenance":
+        """This model's provenance once it has also been trained on ``data``."""
+        train = data.table("train")
+        # The smallest digests, so that the choice does not depend on the windows' order.
+        digests = train["digest"].astype(str).groupby(train["subject"].astype(str))
+        subjects = {name: " ".join(sorted(values)[:DIGESTS_PER_SUBJECT]) for name, values in digests}
+        cohort = {"source": _source(data), "subjects": subjects}
+        return Provenance(
+            preparation=asdict(data.preparation),
+            mean=training_mean(train),
+            demographics=fit_demographics(train),
+            simulated=bool(data.simulated),
+            cohorts=self.cohorts if cohort in self.cohorts else [*self.cohorts, cohort],
+        )
+
+    def overlap(self, data: WindowData) -> tuple[set[str], set[str]]:
+        """The test subjects that the model was trained on, and those that merely share an ID with one.
+
+        An ID alone proves nothing, since unrelated data sets both have a subject "1". It counts where the data is
+        from the same place, or where some subject has the same ID and the same signal in both.
+        """
+        tables = [data.table(split)[["subject", "digest"]].astype(str) for split in ("test", "val", "train")]
+        tested = set(tables[0]["subject"])
+        # Under a split by time the subjects are meant to be known, and only the test windows must be new.
+        windows = tables[0] if data.split == "time" else pd.concat(tables)
+        seen: set[str] = set()
+        namesakes: set[str] = set()
+        for cohort in self.cohorts:
+            owners = {digest: name for name, digests in cohort["subjects"].items() for digest in digests.split()}
+            known = windows[windows["digest"].isin(owners)]
+            seen |= tested & set(known["subject"])
+            if data.split != "time":
+                same_place = cohort["source"] is not None and cohort["source"] == _source(data)
+                same_ids = same_place or (known["digest"].map(owners) == known["subject"]).any()
+                (seen if same_ids else namesakes).update(tested & set(cohort["subjects"]))
+        return seen, namesakes - seen
+
+
+def training_mean(train: pd.DataFrame) -> list[float]:
+    return [float(train[target].astype(float).mean()) for target in TARGETS]
+
+
+def _source(data: WindowData) -> str | None:
+    """Knows a data set again after another preparation has changed every digest."""
+    if data.simulated or not data.data_dir:
+        return None
+    place = Path(data.data_dir, data.data_type or "").expanduser().resolve()
+    return hashlib.sha256(bytes(place)).hexdigest()[:16]
