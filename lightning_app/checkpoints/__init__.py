@@ -1,0 +1,18 @@
+"""The one checkpoint format: an ordinary Lightning file, or the same contents as a folder of shards."""
+
+from lightning_app.checkpoints.folder import InFolder, fill, load_whole, write_folder
+from lightning_app.checkpoints.io import SafeCheckpointIO, plain_checkpoint
+from lightning_app.checkpoints.reading import FORMAT, KEY, read_checkpoint, read_weights
+
+__all__ = [
+    "FORMAT",
+    "KEY",
+    "InFolder",
+    "SafeCheckpointIO",
+    "fill",
+    "load_whole",
+    "plain_checkpoint",
+    "read_checkpoint",
+    "read_weights",
+    "write_folder",
+]

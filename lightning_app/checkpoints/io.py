@@ -1,0 +1,87 @@
+"""Lightning's checkpoint plug-in, with atomic saves and safe loads."""
+
+import argparse
+import enum
+import os
+from collections import Counter
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from lightning_app.checkpoints.folder import replace_other_kind
+from lightning_app.checkpoints.reading import read_checkpoint
+from lightning_app.files import write_atomically
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, Counter, set)
+
+
+class SafeCheckpointIO(TorchCheckpointIO):
+    """Writes beside the target and renames, so a kill or a full disk leaves the previous file whole.
+
+    URLs such as ``s3://`` are left to Lightning.
+    """
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if _is_url(path):
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        path = Path(path)
+        target = path.with_name(f".{path.name}.new") if path.is_dir() else path
+        with write_atomically(target) as file:
+            torch.save(checkpoint, file)
+        if target != path:
+            replace_other_kind(target, path)
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        if _is_url(path):
+            return super().load_checkpoint(path, weights_only=weights_only is not False)
+        return read_checkpoint(path, weights_only=weights_only is not False)
+
+
+def plain_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """``checkpoint`` in a form that ``weights_only=True`` accepts.
+
+    Hyperparameters that are objects, such as a network or a loss, are left out, and NumPy numbers in rates and
+    schedules become Python's. What a module or callback stored by itself stays as it is.
+    """
+    result = dict(checkpoint)
+    for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+        if key in result:
+            settings = {name: _simplify(value) for name, value in result[key].items()}
+            result[key] = {name: value for name, value in settings.items() if _is_plain(value)}
+    if "optimizer_states" in result:
+        result["lr_schedulers"] = _simplify(result.get("lr_schedulers", []))
+        result["optimizer_states"] = [
+            {**state, "param_groups": _simplify(state["param_groups"])} for state in result["optimizer_states"]
+        ]
+    return result
+
+
+def _simplify(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, enum.Enum):
+        return _simplify(value.value)
+    if isinstance(value, argparse.Namespace):
+        value = vars(value)
+    if isinstance(value, dict) and not isinstance(value, Counter):
+        return {name: _simplify(item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_simplify(item) for item in value)
+    return value
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(map(_is_plain, value.items()))
+    if type(value) in (list, tuple, set):
+        return all(map(_is_plain, value))
+    return type(value) in (*_PLAIN, torch.Tensor)
+
+
+def _is_url(path: str | os.PathLike[str]) -> bool:
+    return "://" in str(path)

@@ -1,0 +1,207 @@
+"""Global batches: every layout sees the same batches, and each data-parallel rank takes its rows of them."""
+
+import copy
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
+
+from lightning_app.errors import UserError
+from lightning_app.strategies.rows import Share, count_rows, take_rows
+from lightning_app.strategies.seeds import Draw, derive, reseed
+
+
+class Position(NamedTuple):
+    """Where a pass over a loader begins. Order and augmentation are derived from it."""
+
+    seed: int
+    epoch: int
+    batch: int
+
+
+class _Request(NamedTuple):
+    indices: list[Any]
+    share: Share
+    position: Position
+
+
+class SharedLoader:
+    """Yields one replica's share of each of ``loader``'s batches, and otherwise stands in for ``loader``.
+
+    With a map-style data set only the share is fetched. Any other loader is run whole, and its batches are cut.
+    A loader with its own ``DistributedSampler`` has divided the data already, and its batches are left alone.
+    """
+
+    def __init__(self, loader: Any, replica: int, replicas: int, position: Callable[[], Position]) -> None:
+        self.loader, self.replica, self.replicas, self.position = loader, replica, replicas, position
+        self.own_sampler = own_sampler(loader)
+        # Lightning fetches ahead, so shares wait here until their batch is used.
+        self.shares: deque[Share] = deque()
+        self._requests = _Requests()
+        self._fetcher = _fetcher(loader, self._requests) if _is_indexed(loader) else None
+
+    def __getattr__(self, name: str) -> Any:
+        # The position comes from the trainer's count, so a loader's own saved state must stay out of it.
+        if name in ("loader", "state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.shares.clear()
+        return self._batches(self.position())
+
+    def _batches(self, start: Position) -> Iterator[Any]:
+        if self._fetcher is None:
+            batches = (self._cut(batch) for _, batch in _walk(lambda _: self.loader, start))
+        else:
+            order = _walk(partial(_index_order, self.loader.batch_sampler, start.epoch), start)
+            self._requests.items = (self._request(indices, position) for position, indices in order)
+            batches = iter(self._fetcher)
+        for batch, share in batches:
+            self.shares.append(share)
+            yield batch
+
+    def _share(self, rows: int) -> Share:
+        if self.own_sampler is None:
+            return Share.of(rows, self.replica, self.replicas)
+        return Share(0, rows, rows * self.replicas)
+
+    def _request(self, indices: Iterable[Any], position: Position) -> _Request:
+        indices = list(indices)
+        share = self._share(len(indices))
+        return _Request(indices[share.span], share, position)
+
+    def _cut(self, batch: Any) -> tuple[Any, Share]:
+        rows = count_rows(batch)
+        if rows is None and self.replicas > 1 and self.own_sampler is None:
+            raise UserError(
+                f"A batch of type {type(batch).__name__} has no rows to divide among {self.replicas} ranks. Make it "
+                "of tensors whose first dimension is the batch, or use a DataLoader over a map-style data set."
+            )
+        share = self._share(rows or 1)
+        return batch if self.own_sampler is not None else take_rows(batch, share), share
+
+
+def _walk(source: Callable[[int], Iterable[Any]], start: Position) -> Iterator[tuple[Position, Any]]:
+    """The items of ``source(lap)`` from number ``start.batch`` to the end of that lap, each drawn from its own seed.
+
+    There are several laps in an epoch when Lightning cycles the shorter of two loaders.
+    """
+    number = 0
+    for lap in count():
+        reseed(start.seed, Draw.ORDER, start.epoch, number)
+        first = number
+        for item in source(lap):
+            if number >= start.batch:
+                yield start._replace(batch=number), item
+            number += 1
+            reseed(start.seed, Draw.ORDER, start.epoch, number)
+        if number > start.batch or number == first:
+            return
+
+
+def _index_order(batch_sampler: Any, epoch: int, lap: int) -> Iterable[Any]:
+    """``batch_sampler``, with any generator of its own set from the epoch instead of from how far it has been used."""
+    generator = getattr(getattr(batch_sampler, "sampler", None), "generator", None)
+    if isinstance(batch_sampler, BatchSampler) and isinstance(generator, torch.Generator):
+        batch_sampler = copy.copy(batch_sampler)
+        batch_sampler.sampler = sampler = copy.copy(batch_sampler.sampler)
+        seed = derive(generator.initial_seed(), epoch, lap)
+        sampler.generator = torch.Generator(generator.device).manual_seed(seed)  # type: ignore[union-attr]
+    return batch_sampler
+
+
+def own_sampler(loader: Any) -> DistributedSampler[Any] | None:
+    samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+    return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
+
+
+def _is_indexed(loader: Any) -> bool:
+    return (
+        isinstance(loader, DataLoader)
+        and type(loader).__iter__ is DataLoader.__iter__
+        and not isinstance(loader.dataset, IterableDataset)
+        and loader.batch_sampler is not None
+    )
+
+
+class _Requests:
+    """A sampler whose contents change from epoch to epoch, so that persistent workers can stay."""
+
+    items: Iterator[_Request]
+
+    def __iter__(self) -> Iterator[_Request]:
+        return self.items
+
+
+class _Shares:
+    """A data set whose items are whole shares. It stands in for the user's in ``get_worker_info()``."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
+        vars(self).update(_dataset=dataset, _collate=collate)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dataset, name, value)
+
+    def __getitem__(self, request: _Request) -> tuple[Any, Share]:
+        dataset, indices = self._dataset, request.indices
+        while type(dataset) is Subset:
+            dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+        if hasattr(dataset, "__getitems__"):
+            reseed(Draw.FETCH, *request.position, request.share.start)
+            samples = dataset.__getitems__(indices)
+        else:
+            samples = []
+            for row, index in enumerate(indices, request.share.span.start):
+                if type(dataset) is not TensorDataset:
+                    # A sample is augmented alike whichever rank or worker fetches it.
+                    reseed(Draw.FETCH, *request.position, row)
+                samples.append(dataset[index])
+        return self._collate(samples), request.share
+
+
+class _InProcess:
+    def __init__(self, shares: _Shares, requests: _Requests) -> None:
+        self.shares, self.requests = shares, requests
+
+    def __iter__(self) -> Iterator[tuple[Any, Share]]:
+        return map(self.shares.__getitem__, self.requests)
+
+
+def _fetcher(loader: DataLoader[Any], requests: _Requests) -> Any:
+    shares: Any = _Shares(loader.dataset, loader.collate_fn)
+    if not loader.num_workers and not loader.pin_memory:
+        return _InProcess(shares, requests)
+    kept = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
+    return DataLoader(
+        shares,
+        batch_size=None,
+        sampler=requests,
+        collate_fn=_unchanged,
+        worker_init_fn=partial(_start_worker, loader.worker_init_fn),
+        **{name: getattr(loader, name) for name in kept},
+    )
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _start_worker(users_function: Callable[[int], None] | None, worker: int) -> None:
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()  # A signal to the whole run must not kill a worker while its rank finishes the step.
+    if users_function:
+        users_function(worker)

@@ -1,0 +1,135 @@
+"""Keeping each parameter on the ranks that use it. Elsewhere it stays in the module and the optimizer, but empty."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from lightning_app.strategies import internals
+from lightning_app.strategies.collectives import copy_from_first_rank
+from lightning_app.strategies.pipeline.plan import Plan
+from lightning_app.strategies.rows import map_tensors
+
+_BUCKET = 1 << 22  # Elements in one all-reduce: few calls for a small model, and little spare memory for a large one.
+
+
+class StageWeights:
+    """The module's weights from the moment that they are cut until ``join``. All ranks build it together."""
+
+    def __init__(
+        self,
+        module: LightningModule,
+        plan: Plan,
+        device: torch.device,
+        group_of: Callable[[tuple[int, ...]], dist.ProcessGroup],
+    ) -> None:
+        self.module, self.plan, self.device = module, plan, device
+        self.rank, world = dist.get_rank() % plan.ranks, dist.get_world_size()
+        self.layouts = {name: torch.empty_like(p, device="meta") for name, p in module.named_parameters()}
+        self.foreign: dict[str, nn.Parameter] = {}
+        self.shared: dict[dist.ProcessGroup, list[nn.Parameter]] = {}
+        """The parameters that have copies on other ranks, in other replicas or tied to another stage."""
+        for name, parameter in module.named_parameters():
+            ranks = plan.ranks_holding(name)
+            copies = tuple(rank for rank in range(world) if rank % plan.ranks in ranks)
+            group = group_of(copies) if len(copies) > 1 else None
+            if self.rank not in ranks:
+                self.foreign[name] = parameter
+            elif group:
+                self.shared.setdefault(group, []).append(parameter)
+            parameter.grad = None
+            parameter.data = self._empty(parameter) if name in self.foreign else parameter.data.to(device)
+        for layer in module.modules():
+            if isinstance(layer, nn.RNNBase) and all(parameter.numel() for parameter in layer.parameters()):
+                layer.flatten_parameters()
+        columns = [group_of(tuple(range(rank, world, plan.ranks))) for rank in range(plan.ranks)]
+        self.replicas = columns[self.rank]
+
+    def of_stage(self, stage: int) -> list[nn.Parameter]:
+        return [p for name, p in self.module.named_parameters() if stage in self.plan.holders[name] and p.requires_grad]
+
+    def own_entries(self, entries: Mapping[Any, Any]) -> dict[Any, Any]:
+        def held(key: Any) -> bool:
+            return key not in self.plan.holders or self.rank in self.plan.ranks_holding(key)
+
+        return {key: value for key, value in entries.items() if value is not None and held(key)}
+
+    @contextmanager
+    def stand_ins(self) -> Iterator[None]:
+        """During a step other stages' parameters have their shapes, in one element of memory, for code that asks."""
+        for name, parameter in self.foreign.items():
+            parameter.data = parameter.data.new_zeros(()).expand(self.layouts[name].shape)
+        try:
+            yield
+        finally:
+            for parameter in self.foreign.values():
+                parameter.data, parameter.grad = self._empty(parameter), None
+
+    def sum_gradients(self) -> None:
+        """Add up the gradients of each weight's copies, so that they stay one weight."""
+        for group, parameters in self.shared.items():
+            present = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
+            dist.all_reduce(present, group=group)
+            bucket: list[Tensor] = []
+            for parameter, count in zip(parameters, present.tolist(), strict=True):
+                if count:
+                    parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                    if bucket and (sum(map(torch.numel, bucket)) > _BUCKET or bucket[0].dtype != parameter.dtype):
+                        _sum(bucket, group)
+                    bucket.append(parameter.grad)
+            _sum(bucket, group)
+
+    def clip_by_norm(self, parameters: list[Tensor], limit: float, group: dist.ProcessGroup) -> None:
+        """Clip by the norm over all stages, in which a tied weight counts once."""
+        counted = {p for name, p in self.module.named_parameters() if self.plan.ranks_holding(name)[0] == self.rank}
+        gradients = [p.grad for p in parameters if p in counted and p.grad is not None]
+        square = nn.utils.get_total_norm(gradients).to(self.device, torch.float64) ** 2
+        dist.all_reduce(square, group=group)
+        nn.utils.clip_grads_with_norm_(parameters, limit, square.sqrt())
+
+    def copy_buffers_from_first_replica(self) -> None:
+        copy_from_first_rank(self.module.buffers(), self.replicas)
+
+    def join(self) -> None:
+        """Give every rank the whole model again, on the CPU, so that it is an ordinary module."""
+        self.module.zero_grad()
+        for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
+            data = torch.empty_like(self.layouts[name], device="cpu") if name in self.foreign else tensor.data.cpu()
+            dense = data.contiguous()
+            dist.broadcast(dense, self.plan.ranks_holding(name)[0])
+            tensor.data = data.copy_(dense)
+        internals.set_device(self.module, torch.device("cpu"))
+
+    def _empty(self, parameter: Tensor) -> Tensor:
+        return torch.empty(0, dtype=parameter.dtype, device=self.device)
+
+
+def gather_by_key(entries: Mapping[Any, Any], order: list[Any]) -> dict[Any, Any]:
+    """Bring each entry to rank 0 from the first rank that has it, one at a time."""
+    keys: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(keys, list(entries))
+    owners = {key: rank for rank, held in reversed(list(enumerate(keys))) for key in held}
+    rank, gathered = dist.get_rank(), {}
+    for key in (key for held in keys for key in held if key in owners):
+        owner = owners.pop(key)
+        message = [map_tensors(lambda tensor: tensor.detach().cpu(), entries[key]) if rank == owner else None]
+        if rank == owner != 0:
+            dist.send_object_list(message, dst=0, device=torch.device("cpu"))
+        elif rank == 0 != owner:
+            dist.recv_object_list(message, src=owner, device=torch.device("cpu"))
+        if rank == 0:
+            gathered[key] = message[0]
+    return {**{key: gathered[key] for key in order if key in gathered}, **gathered}
+
+
+def _sum(bucket: list[Tensor], group: dist.ProcessGroup) -> None:
+    if bucket:
+        flat = torch.cat([gradient.reshape(-1) for gradient in bucket])
+        dist.all_reduce(flat, group=group)
+        for gradient, total in zip(bucket, flat.split([gradient.numel() for gradient in bucket]), strict=True):
+            gradient.copy_(total.view(gradient.shape))
+        bucket.clear()

@@ -1,0 +1,48 @@
+"""Random state that is derived from the position in the run, so a checkpoint need not store it."""
+
+import random
+from collections.abc import Callable
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+
+class Draw(IntEnum):
+    """What random numbers are drawn for. Each purpose has a stream of its own."""
+
+    ORDER = 0
+    FETCH = 1
+    STEP = 2
+    TRANSFER = 3
+
+
+def derive(*position: int) -> int:
+    """A 32-bit seed. Python's hash of a tuple of integers mixes well and is the same in every process."""
+    return hash(position) & 0xFFFFFFFF
+
+
+def reseed(*position: int) -> None:
+    """Seed Python's, NumPy's and torch's global generators."""
+    seed = derive(*position)
+    random.seed(seed)
+    np.random.seed(seed)
+    # torch.manual_seed also visits every other backend, which costs ten times as much.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+def remember_random_state() -> Callable[[], None]:
+    """Return a function that puts the global generators back as they are now."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+
+    def restore() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if cuda is not None:
+            torch.cuda.set_rng_state(cuda)
+
+    return restore
