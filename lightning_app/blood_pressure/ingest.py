@@ -1,0 +1,208 @@
+"""From a folder to a cache entry, one recording or one run of table rows at a time, so that memory stays flat."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from lightning_app.blood_pressure import cache
+from lightning_app.blood_pressure.cache import PreparedWindows
+from lightning_app.blood_pressure.quality import REASONS
+from lightning_app.blood_pressure.readers import ReadOptions, Source, find_files, find_sources
+from lightning_app.blood_pressure.recordings import Recording, WindowRows
+from lightning_app.blood_pressure.signals import Preparation, Windows, pass_through, prepare_recording
+from lightning_app.blood_pressure.simulation import simulate_recording
+from lightning_app.errors import UserError
+
+LISTED = 10
+
+
+@dataclass(frozen=True)
+class Request:
+    """A preparation, and what of it the data may still decide.
+
+    Attributes:
+        preparation: The settings asked for.
+        adapt: Match ready-made tables that pass through. False once a model has been trained.
+        choose_window: Take the window that suits the format.
+    """
+
+    preparation: Preparation
+    adapt: bool = False
+    choose_window: bool = False
+
+    def settle(self, first: Recording | WindowRows) -> Preparation:
+        """The preparation for data that begin with ``first``."""
+        preparation = self.preparation
+        if not self.adapt:
+            return preparation
+        if isinstance(first, Recording):
+            own = first.window_seconds if self.choose_window else None
+            return replace(preparation, window_seconds=own or preparation.window_seconds, tables_unchanged=False)
+        if self.choose_window:
+            preparation = replace(preparation, window_seconds=first.ppg.shape[1] / first.rate)
+        waves = first.ppg[np.isfinite(first.ppg).all(axis=1)]
+        if not preparation.tables_unchanged or not len(waves):
+            return preparation
+        # A raw recording is later brought to the table's rate and scale, as the network knows no other.
+        mean, sd = float(np.median(waves.mean(axis=1))), float(np.median(waves.std(axis=1)))
+        high_hz = min(preparation.high_hz, 0.45 * first.rate)
+        return replace(preparation, rate=first.rate, mean=mean, sd=sd or 1.0, high_hz=high_hz)
+
+
+def load_files(path: Path, options: ReadOptions, request: Request, cache_dir: Path) -> PreparedWindows:
+    """The prepared windows of a folder or a file, from the cache if they are there."""
+    files = find_files(path, options)
+    if cache_dir.resolve().is_relative_to(path.resolve()):
+        raise UserError(f"The cache, {cache_dir}, lies inside the data folder {path}. Set --data.cache_dir elsewhere.")
+
+    def write(folder: Path) -> None:
+        _write(folder, str(path), find_sources(path, files, options), request, options.labelled)
+
+    settings = [path.resolve(), asdict(options), asdict(request)]
+    return cache.cached(cache_dir, settings, [file.resolve() for file in files], write)
+
+
+def load_simulated(subjects: int, request: Request, cache_dir: Path) -> PreparedWindows:
+    """The prepared windows of the simulated cohort."""
+
+    def read(subject: int) -> Iterator[Recording]:
+        yield simulate_recording(subject)
+
+    sources = [Source(f"simulated subject {subject}", partial(read, subject)) for subject in range(subjects)]
+    write = partial(_write, origin="the simulated cohort", sources=sources, request=request, labelled=True)
+    return cache.cached(cache_dir, ["simulated", subjects, asdict(request)], [], write)
+
+
+def describe(windows: PreparedWindows) -> list[str]:
+    """Sentences on what was kept, rejected and skipped."""
+    usable, total = windows.counts[""], sum(windows.counts.values())
+    line = f"{usable:,} of {total:,} windows of {windows.preparation.window_seconds:g} s are usable."
+    if usable < total:
+        line += f" Rejected: {_tally(windows.counts)}."
+    return [line, *(f"Skipped {skipped}." for skipped in windows.skipped), *windows.notes]
+
+
+class _Writer:
+    """Appends windows to an entry's two files, and keeps the counts."""
+
+    def __init__(self, inputs: BinaryIO, index: BinaryIO, request: Request, labelled: bool) -> None:
+        self.inputs, self.index, self.request, self.labelled = inputs, index, request, labelled
+        self.preparation: Preparation | None = None
+        self.numbers: dict[str, int] = {}
+        self.records: list[dict[str, Any]] = []
+        self.counts: Counter[str] = Counter()
+        self.skipped: list[str] = []
+        self.notes: set[str] = set()
+
+    def add_source(self, source: Source, progress: Progress) -> None:
+        before = self.counts.copy()
+        positions, records = (self.inputs.tell(), self.index.tell()), len(self.records)
+        try:
+            for item in source.items():
+                if isinstance(item, Source):
+                    self.add_source(item, progress)
+                    continue
+                self._add(item)
+                progress.update(progress.task_ids[0], description=f"Preparing: {self.counts.total():,} windows")
+        except UserError as error:
+            self.skipped.append(f"{source.name}: {error}")
+            # A file that fails half-way is left out as a whole.
+            for file, position in zip((self.inputs, self.index), positions, strict=True):
+                file.seek(position)
+                file.truncate()
+            for record in self.records[records:]:
+                del self.numbers[record["record"]]
+            del self.records[records:]
+            self.counts = before
+            if not self.counts[""]:
+                self.preparation = None
+            return
+        if (added := self.counts - before) and not added[""] and self.labelled:
+            self.skipped.append(f"{source.name}: every window was rejected ({_tally(added)})")
+
+    def _add(self, item: Recording | WindowRows) -> None:
+        preparation = self.preparation = self.preparation or self.request.settle(item)
+        if isinstance(item, Recording):
+            windows = prepare_recording(item, preparation, self.labelled)
+            self._append(windows, self._number(item.name, item.subject, item.person))
+            return
+        if item.rate_assumed:
+            self.notes.add(f"A window table gives no rate, and was taken to be at {item.rate:g} Hz.")
+        numbers = [
+            self.numbers[name] if name in self.numbers else self._number(name, *_person(item, row))
+            for row, name in enumerate(item.records)
+        ]
+        if preparation.tables_unchanged:
+            self._append(pass_through(item, preparation, self.labelled), numbers)
+            return
+        for row, number in enumerate(numbers):
+            cuff = np.array([[np.nan, *item.pressures[row]]])
+            recording = Recording("", item.ppg[row].astype(float), item.rate, cuff=cuff)
+            windows = prepare_recording(recording, preparation, self.labelled)
+            self._append(replace(windows, start_s=windows.start_s + item.start_s[row]), number)
+
+    def _number(self, name: str, subject: str | None, person: dict[str, float]) -> int:
+        if name in self.numbers:
+            raise UserError(f"another file already gave a record named {name}. Rename or remove one of them")
+        self.numbers[name] = len(self.records)
+        self.records.append({"record": name, "subject": subject, **person})
+        return self.numbers[name]
+
+    def _append(self, windows: Windows, records: int | list[int]) -> None:
+        rows = np.empty(len(windows.start_s), cache.INDEX)
+        rows["record"], rows["start_s"], rows["digest"] = records, windows.start_s, windows.digest
+        rows["sbp"], rows["dbp"] = windows.pressures.T
+        rows["rejected"] = [REASONS.index(reason) for reason in windows.rejected]
+        self.index.write(rows.tobytes())
+        self.inputs.write(windows.inputs.astype("<f4", copy=False).tobytes())
+        self.counts.update(windows.rejected.tolist())
+
+
+def _person(rows: WindowRows, row: int) -> tuple[str | None, dict[str, float]]:
+    person = {key: float(values[row]) for key, values in rows.people.items() if np.isfinite(values[row])}
+    return rows.subjects[row] if rows.subjects else None, person
+
+
+def _write(folder: Path, origin: str, sources: list[Source], request: Request, labelled: bool) -> None:
+    console = Console(stderr=True)
+    with (
+        (folder / cache.INPUTS_FILE).open("wb") as inputs,
+        (folder / cache.INDEX_FILE).open("wb") as index,
+        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
+    ):
+        writer = _Writer(inputs, index, request, labelled)
+        # One file may take minutes, and its length is not known here: the bar then pulses beside the count.
+        task = progress.add_task("Preparing", total=len(sources) if len(sources) > 1 else None)
+        for source in sources:
+            writer.add_source(source, progress)
+            progress.advance(task)
+        for file in (inputs, index):
+            file.flush()
+            os.fsync(file.fileno())
+    if writer.preparation is None or not writer.counts[""]:
+        causes = writer.skipped or [f"every window was rejected ({_tally(writer.counts)})"]
+        more = [f"and {len(causes) - LISTED} more"] if len(causes) > LISTED else []
+        raise UserError("\n  ".join([f"Nothing in {origin} is usable:", *causes[:LISTED], *more]) + ".")
+    about = {
+        "version": cache.VERSION,
+        "origin": origin,
+        "preparation": asdict(writer.preparation),
+        "counts": writer.counts,
+        "skipped": writer.skipped,
+        "notes": sorted(writer.notes),
+        "records": writer.records,
+    }
+    (folder / cache.ABOUT_FILE).write_text(json.dumps(about), encoding="utf-8")
+
+
+def _tally(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in Counter(counts).most_common() if reason)

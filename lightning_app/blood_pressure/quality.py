@@ -1,0 +1,61 @@
+"""Which windows can be trusted, and the pressures that a stretch of arterial waveform shows."""
+
+import numpy as np
+from scipy.signal import find_peaks
+
+GAP = "gap in the PPG"
+FLAT = "flat PPG"
+CLIPPED = "clipped PPG"
+NO_REFERENCE = "no reference pressure"
+PRESSURE_GAP = "gap in the pressure"
+NO_BEATS = "no beats in the pressure"
+IMPOSSIBLE = "impossible pressure"
+# The cache stores positions in this tuple, so add to its end.
+REASONS = ("", GAP, FLAT, CLIPPED, NO_REFERENCE, PRESSURE_GAP, NO_BEATS, IMPOSSIBLE)
+
+FLAT_SECONDS = 0.5
+CLIPPED_SHARE = 0.15
+SBP_RANGE = (50, 260)
+DBP_RANGE = (20, 160)
+WAVE_RANGE = (10, 300)
+LEAST_PULSE_PRESSURE = 10
+
+
+def _has_flat_stretch(samples: np.ndarray, rate: float) -> bool:
+    changes = np.flatnonzero(np.diff(samples))
+    longest = np.diff(changes, prepend=-1, append=len(samples) - 1).max()
+    return bool(longest >= min(FLAT_SECONDS * rate, len(samples)))
+
+
+def ppg_fault(ppg: np.ndarray, rate: float) -> str:
+    """Why a window of raw PPG is unusable, or "". Filtering would hide these faults, so look before it."""
+    if not np.isfinite(ppg).all():
+        return GAP
+    if _has_flat_stretch(ppg, rate):
+        return FLAT
+    if max(np.mean(ppg == ppg.max()), np.mean(ppg == ppg.min())) > CLIPPED_SHARE:
+        return CLIPPED
+    return ""
+
+
+def reading_faults(pressures: np.ndarray) -> np.ndarray:
+    """For each (SBP, DBP) row, why it is unusable, or ""."""
+    sbp, dbp = pressures.T
+    possible = (sbp >= SBP_RANGE[0]) & (sbp <= SBP_RANGE[1]) & (dbp >= DBP_RANGE[0]) & (dbp <= DBP_RANGE[1])
+    possible &= sbp >= dbp + LEAST_PULSE_PRESSURE
+    return np.select([np.isnan(pressures).any(axis=1), ~possible], [NO_REFERENCE, IMPOSSIBLE], "").astype(object)
+
+
+def beat_pressures(abp: np.ndarray, rate: float) -> tuple[float, float, str]:
+    """The medians of the beats' peaks (SBP) and of the troughs between them (DBP), or NaN and the reason."""
+    if not np.isfinite(abp).all():
+        return np.nan, np.nan, PRESSURE_GAP
+    if abp.min() < WAVE_RANGE[0] or abp.max() > WAVE_RANGE[1]:
+        return np.nan, np.nan, IMPOSSIBLE
+    # A dicrotic wave rises by much less than the pulse does, and no heart beats above 220 a minute.
+    low, high = np.percentile(abp, [5, 95])
+    peaks, _ = find_peaks(abp, prominence=max(0.4 * (high - low), 5), distance=max(1, rate * 60 / 220))
+    if len(peaks) < max(2, len(abp) / rate / 3) or _has_flat_stretch(abp, rate):
+        return np.nan, np.nan, NO_BEATS
+    troughs = np.minimum.reduceat(abp, peaks)[:-1]
+    return float(np.median(abp[peaks])), float(np.median(troughs)), ""

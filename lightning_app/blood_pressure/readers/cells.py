@@ -1,0 +1,131 @@
+"""Tables as people save them: any delimiter, decimal mark and encoding, as text or as a workbook."""
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from lightning_app.errors import UserError
+
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx")
+HEAD_BYTES = 1 << 14
+_NUMBER = re.compile(r"[-+−]?(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?")
+_MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "--", "?", "inf", "-inf"}
+
+
+def read_sheets(path: Path, head: bool = False) -> Iterator[np.ndarray]:
+    """Each sheet as a grid of stripped text, without empty rows and columns. With ``head``, only its beginning."""
+    sheets = _workbook_rows(path, head) if path.suffix.lower() == ".xlsx" else [_text_rows(path, head)]
+    for sheet in sheets:
+        rows = [cells for row in sheet if any(cells := [cell.strip().strip("'").strip() for cell in row])]
+        if rows:
+            grid = np.full((len(rows), max(map(len, rows))), "", dtype=object)
+            for number, row in enumerate(rows):
+                grid[number, : len(row)] = row
+            yield grid[:, (grid != "").any(axis=0)]
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def is_missing(cell: str) -> bool:
+    return cell.casefold() in _MISSING
+
+
+def to_numbers(cells: np.ndarray) -> np.ndarray:
+    """A column as floats, with NaN for what is not a number."""
+    try:
+        return cells.astype(float)
+    except ValueError:
+        text = (
+            pd.Series(cells, dtype=object).str.replace("−", "-").str.replace(r"[\s'\u2019]|(?i:mmhg)", "", regex=True)
+        )
+    if _has_decimal_commas(text):
+        grouped = text.str.fullmatch(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?")
+        text = text.mask(grouped, text.str.replace(".", "")).str.replace(",", ".")
+    else:
+        text = text.str.replace(",", "")
+    return pd.to_numeric(text, errors="coerce").to_numpy(float, copy=True)
+
+
+def _has_decimal_commas(text: pd.Series) -> bool:
+    text = text[text.str.fullmatch(_NUMBER.pattern)]
+    commas = text[text.str.contains(",")]
+    if not commas.str.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?").all():
+        return True
+    # Every comma could separate thousands. They do if there are points too, or if values such as 998 go without.
+    return not (text.str.contains(r"\.|,.*,").any() or text.str.fullmatch(r"[-+]?[5-9]\d\d").any())
+
+
+def _workbook_rows(path: Path, head: bool) -> list[list[list[str]]]:
+    import openpyxl  # Here, because it takes long to import and few need it.
+
+    with warnings.catch_warnings(), path.open("rb") as file:
+        warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions, which we do not read.
+        sheets = []
+        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+            sheet.reset_dimensions()  # Some writers record a wrong size.
+            rows = islice(sheet.iter_rows(values_only=True), 50 if head else None)
+            sheets.append([["" if cell is None else str(cell) for cell in row] for row in rows])
+        return sheets
+
+
+def _text_rows(path: Path, head: bool) -> Iterable[list[str]]:
+    with path.open("rb") as file:
+        text = _decode(file.read(HEAD_BYTES if head else -1))
+    text = unicodedata.normalize("NFKC", text).replace("\ufeff", "").replace("\u200b", "").rstrip("\x1a\0")
+    lines = io.StringIO(text, newline=None)
+    delimiter = _delimiter([line for line in islice(lines, 200) if line.strip()])
+    lines.seek(0)
+    if delimiter == " ":
+        return (line.lstrip("#").split() for line in lines)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    if b"\0" in data[:200].rstrip(b"\0"):
+        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
+        if sum(map(str.isascii, text[:200])) < len(text[:200]) / 2:
+            raise UserError("it is not text. Save it as CSV or xlsx")
+        return text
+    try:
+        # Not final, because the head of a file may end inside a character.
+        return codecs.getincrementaldecoder("utf-8-sig")().decode(data, final=False)
+    except UnicodeDecodeError:
+        # The headings that we look for are ASCII, so a wrong guess at the code page only misspells a name.
+        return data.decode("cp1252", errors="replace")
+
+
+def _delimiter(lines: list[str]) -> str:
+    """What separates the cells of most lines. csv.Sniffer takes decimal commas for delimiters, and titles confuse it."""
+    lines = [re.sub(r'"[^"]*"', "x", line[:2000]).strip("\n ") for line in lines]
+    body = lines[len(lines) // 2 :]
+
+    def usual_count(pattern: str) -> int:
+        counts = Counter(len(re.findall(pattern, line)) for line in body)
+        return max(counts, key=lambda count: (counts[count], count), default=0)
+
+    for delimiter in "\t;|":
+        if usual_count(re.escape(delimiter)):
+            return delimiter
+    commas, spaces = usual_count(","), usual_count(r"[^\s,] +[^\s,]")
+    if spaces and (not commas or all(re.fullmatch(r"([-+]?\d+(,\d+)? *)+", line[:40].rstrip(",-")) for line in body)):
+        return " "
+    # One column with decimal commas shows by its heading, which has no comma.
+    headings = [line for line in lines if re.search(r"[^\W\deE]", line) and not is_missing(line)]
+    if commas == 1 and headings and "," not in headings[-1] and all(is_number(line) for line in body[:20]):
+        return ";"
+    return ","
