@@ -8,13 +8,15 @@ if TYPE_CHECKING:
     from lightning_app.callbacks.blood_pressure_report import BloodPressureReport
     from lightning_app.callbacks.last_checkpoint import LastCheckpoint
     from lightning_app.callbacks.predictions import PredictionWriter
+    from lightning_app.callbacks.show_replicas import ShowReplicas
 
-__all__ = ["BloodPressureReport", "LastCheckpoint", "PredictionWriter"]
+__all__ = ["BloodPressureReport", "LastCheckpoint", "PredictionWriter", "ShowReplicas"]
 __getattr__ = lazy_exports(
     __name__,
     {
         "LastCheckpoint": "last_checkpoint",
         "BloodPressureReport": "blood_pressure_report",
         "PredictionWriter": "predictions",
+        "ShowReplicas": "show_replicas",
     },
 )

@@ -85,10 +85,14 @@ class MNISTDataModule(TensorDataModule):
         if stage in (None, "fit", "validate") and "train" not in self.splits:
             pixels, labels = self._read("train")
             train, val = hold_out(torch.arange(len(labels)), self.val_split, "val_split")
-            self.splits["train"] = Images(pixels[train], labels[train], self.shift)
+            self.splits["train"] = Images(pixels[train], labels[train], self.shift, self._epoch)
             self.splits["val"] = Images(pixels[val], labels[val])
         if stage in (None, "test", "predict") and "test" not in self.splits:
             self.splits["test"] = Images(*self._read("t10k"))
+
+    def _epoch(self) -> int:
+        # A loop without a Trainer has no epoch to ask for, and gets new shifts with each batch.
+        return self.trainer.current_epoch if self.trainer else int(torch.randint(2**31, ()))
 
     def _find(self, name: str) -> Path | None:
         return next(filter(os.path.isfile, (self.folder / name, self.folder / f"{name}.gz")), None)

@@ -1,6 +1,6 @@
 """Data sets that fit on the training device, and are indexed a whole batch at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -43,12 +43,14 @@ class Rows(Dataset[Batch]):
 class Images(Rows):
     """Grey images, stored as bytes (a quarter of the memory) and served with mean 0.5 and deviation 0.5 taken out.
 
-    Each time that it is served, an image is moved at random by up to ``shift`` pixels along each axis.
+    An image is moved by up to ``shift`` pixels along each axis. How far depends on its row and on ``epoch()`` alone,
+    and not on the rank that fetches it, so that every layout trains on the same images.
     """
 
-    def __init__(self, pixels: Tensor, labels: Tensor, shift: int = 0) -> None:
+    def __init__(self, pixels: Tensor, labels: Tensor, shift: int = 0, epoch: Callable[[], int] = int) -> None:
         super().__init__(pixels, labels)
         self.shift = shift
+        self.epoch = epoch
 
     def _inputs_of(self, rows: Tensor) -> Tensor:
         pixels = super()._inputs_of(rows)
@@ -57,9 +59,9 @@ class Images(Rows):
         return pixels.float().div_(127.5).sub_(1)
 
     def _shifted(self, pixels: Tensor, rows: Tensor) -> Tensor:
-        # An image looks its offsets up by its row number. One draw for each image would make them depend on how the
-        # batch is divided among the ranks.
-        offsets = torch.randint(2 * self.shift + 1, (2, 251)).to(rows.device)
+        generator = torch.Generator().manual_seed(self.epoch())
+        # Rows share the entries of a short table, which is cheap enough to draw again for each batch.
+        offsets = torch.randint(2 * self.shift + 1, (2, 251), generator=generator).to(rows.device)
         top, left = offsets[:, rows % offsets.shape[1]]
         height, width = pixels.shape[2:]
         windows = F.pad(pixels, [self.shift] * 4).unfold(2, height, 1).unfold(3, width, 1)

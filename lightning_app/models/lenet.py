@@ -15,20 +15,31 @@ class LeNet5(nn.Module):
     def __init__(self, classes: int = 10) -> None:
         super().__init__()
         self.init_args = {"classes": classes}
-        self.conv1 = nn.Conv2d(1, 6, 5)
+        self.conv1 = GreyImageConv2d(1, 6, 5)
         self.conv2 = nn.Conv2d(6, 16, 5)
         self.conv3 = WholeImageConv2d(16, 120, 5)
         self.fc1 = nn.Linear(120, 84)
         self.fc2 = nn.Linear(84, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        # A channels-last input makes the convolutions run channels-last. The weights stay contiguous, as FSDP needs.
-        x = F.relu(self.conv1(images.to(memory_format=torch.channels_last)))  # 6 × 28 × 28
+        x = F.relu(self.conv1(images))  # 6 × 28 × 28
         # 2×2 average pooling. With only six channels, a CPU does it faster as a convolution than by avg_pool2d.
         x = F.conv2d(x, x.new_full((6, 1, 2, 2), 0.25), stride=2, groups=6)  # 6 × 14 × 14
         x = F.avg_pool2d(F.relu(self.conv2(x)), 2)  # 16 × 5 × 5
         x = F.relu(self.conv3(x)).flatten(1)  # 120
         return self.fc2(F.relu(self.fc1(x)))
+
+
+class GreyImageConv2d(nn.Conv2d):
+    """A convolution of one channel that runs channels-last, and so makes the following ones run that way too.
+
+    Only the activations change their layout. The weights stay contiguous, as FSDP needs.
+    """
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Going through this view gives the gradient the weight's own strides, without which DDP warns.
+        weight = self.weight.squeeze(1).unsqueeze(1)
+        return F.conv2d(images.to(memory_format=torch.channels_last), weight, self.bias)
 
 
 class WholeImageConv2d(nn.Conv2d):

@@ -24,17 +24,19 @@ def test_lenet_keeps_the_names_and_shapes_of_existing_weights():
 def test_lenet_computes_what_the_textbook_layers_do(rows):
     torch.manual_seed(0)
     model = LeNet5()
-    conv3 = nn.Conv2d(16, 120, 5)
-    conv3.weight, conv3.bias = model.conv3.weight, model.conv3.bias
     plain = nn.Sequential(
-        *(model.conv1, nn.ReLU(), nn.AvgPool2d(2), model.conv2, nn.ReLU(), nn.AvgPool2d(2), conv3, nn.ReLU()),
-        *(nn.Flatten(), model.fc1, nn.ReLU(), model.fc2),
+        *(nn.Conv2d(1, 6, 5), nn.ReLU(), nn.AvgPool2d(2), nn.Conv2d(6, 16, 5), nn.ReLU(), nn.AvgPool2d(2)),
+        *(nn.Conv2d(16, 120, 5), nn.ReLU(), nn.Flatten(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
     )
+    plain.load_state_dict(dict(zip(plain.state_dict(), model.state_dict().values(), strict=True)))
     images = torch.randn(rows, 1, 32, 32)
-    ours, theirs = model(images), plain(images)
-    torch.testing.assert_close(ours, theirs)
-    gradients = [torch.autograd.grad(logits.square().sum(), list(model.parameters())) for logits in (ours, theirs)]
-    torch.testing.assert_close(*gradients)
+    torch.testing.assert_close(model(images), plain(images))
+    for network in (model, plain):
+        network(images).square().sum().backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+        assert ours.is_contiguous()
+        assert ours.grad.stride() == ours.stride()
 
 
 def test_the_mlp_has_a_relu_between_its_layers_only():

@@ -1,3 +1,5 @@
+from itertools import count
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -21,12 +23,11 @@ def ready(data):
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
-@given(rows=st.lists(st.integers(0, 29), min_size=1, max_size=9), ranks=st.integers(1, 3), seed=st.integers(0, 99))
-def test_shifts_do_not_depend_on_how_a_batch_is_divided(rows, ranks, seed):
-    images = Images(PIXELS, torch.arange(30), shift=2)
+@given(rows=st.lists(st.integers(0, 29), min_size=1, max_size=9), ranks=st.integers(1, 3), epoch=st.integers(0, 99))
+def test_shifts_do_not_depend_on_how_a_batch_is_divided(rows, ranks, epoch):
+    images = Images(PIXELS, torch.arange(30), shift=2, epoch=lambda: epoch)
 
     def fetch(share):
-        torch.manual_seed(seed)
         return images.__getitems__(share)[0]
 
     shares = [share.tolist() for share in torch.tensor(rows).chunk(ranks)]
@@ -34,8 +35,7 @@ def test_shifts_do_not_depend_on_how_a_batch_is_divided(rows, ranks, seed):
 
 
 def test_a_shift_is_a_translation_over_black_and_every_one_occurs():
-    torch.manual_seed(0)
-    plain, shifted = (Images(PIXELS, torch.arange(30), shift) for shift in (0, 1))
+    plain, shifted = (Images(PIXELS, torch.arange(30), shift, count().__next__) for shift in (0, 1))
     padded = F.pad(plain[-1][0], [1] * 4, value=-1)
     moves = [padded[:, top : top + 8, left : left + 8] for top in range(3) for left in range(3)]
     served = torch.stack([shifted[-1][0] for _ in range(100)])

@@ -1,0 +1,25 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test install install-dev venv
+
+# Train and test LeNet-5 on two processes, with no download.
+demo: install
+	$(BIN)/lightning-app fit --config configs/digits.yaml
+	$(BIN)/lightning-app test --name digits --ckpt_path last --trainer.devices 2
+
+test: install-dev
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# An install that has finished leaves a copy of pyproject.toml, so one that was cut short or is out of date runs again.
+install: REQUIREMENT := .
+install-dev: REQUIREMENT := .[dev]
+install install-dev: venv
+	@cmp -s pyproject.toml $(VENV)/$@.done || cmp -s pyproject.toml $(VENV)/install-dev.done || \
+		{ $(BIN)/python -m pip install --editable '$(REQUIREMENT)' && cp pyproject.toml $(VENV)/$@.done; }
+
+# An environment without pip gets it. One that is missing, or whose Python does not run, is made anew.
+venv:
+	@test -f $(VENV)/pyvenv.cfg && { $(BIN)/python -m pip --version || $(BIN)/python -m ensurepip; } >/dev/null 2>&1 || \
+		$(PYTHON) -m venv --clear $(VENV)
