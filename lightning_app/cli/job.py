@@ -78,6 +78,7 @@ class JobCLI(LightningCLI):
                 "usage": "%(prog)s [--config FILE]... [--OPTION VALUE]...",
                 "description": COMMANDS[command][1] + " The strategy is ddp (the default), fsdp or pipeline.",
                 "exit_on_error": False,
+                "allow_abbrev": False,
             },
         )
 
@@ -109,6 +110,7 @@ class JobCLI(LightningCLI):
             self._step = int(checkpoint.get("global_step", 0))
         beneath = ["--config", yaml.safe_dump(defaults)] if defaults else []
         self.config = parser.parse_command_line(beneath + self.arguments)
+        self.config.ckpt_path = self.checkpoint and str(self.checkpoint)
         if self.config.seed_everything is True:
             self.config.seed_everything = defaults.get("seed_everything", True)
         if self.checkpoint and self.config.get("model.init_args.pretrained") and _is_task(self.config.model):

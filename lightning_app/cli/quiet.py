@@ -9,7 +9,7 @@ from lightning_app.console import process_rank
 
 _NOISE = (
     r".*LeafSpec",  # Lightning's use of torch
-    r"(?s).*(instantiate_classes|add_instantiator|skip_none|only one JsonargparseDeprecationWarning)",  # of jsonargparse
+    r"(?s).*(v5\.0\.0|JsonargparseDeprecationWarning)",  # and of jsonargparse
     r"Checkpoint directory .* exists and is not empty",  # A continued run keeps its folder.
     r"GPU available but not used",  # The choice of device has its own notice.
     r"You defined a `validation_step` but have no `val_dataloader`",

@@ -55,6 +55,8 @@ def _explain(error: Exception) -> tuple[str, float]:
         )
     if isinstance(error, RuntimeError) and _PEER_GONE.search(str(error)):
         return f"{label}: stopped because another process has ended.", 8 if rank else 1
+    if "can be passed to its parent's `batch_size=...`" in str(error):  # Lightning's wording blames a subclass.
+        return f"{label}: to predict, Lightning needs a loader's options by name: DataLoader(data, batch_size=...).", 0
     if isinstance(error, UserError | OSError) or type(error).__name__ == "MisconfigurationException":
         return f"{label}: {error}", 0
     text = "".join(traceback.format_exception(error)).rstrip()

@@ -25,7 +25,7 @@ class Task(LightningModule):
     def __init__(
         self,
         model: nn.Module,
-        optimizer: OptimizerCallable = torch.optim.Adam,
+        optimizer: OptimizerCallable | None = None,
         scheduler: LRSchedulerCallable | None = None,
         scheduler_interval: Literal["epoch", "step"] = "epoch",
         pretrained: str | None = None,
@@ -36,8 +36,8 @@ class Task(LightningModule):
 
         Args:
             model: The network: any ``nn.Module``.
-            optimizer: Builds the optimizer from the parameters. It is fused where it can be, unless ``fused`` or
-                ``foreach`` is set.
+            optimizer: Builds the optimizer from the parameters (default: Adam). It is fused where it can be, unless
+                ``fused`` or ``foreach`` is set.
             scheduler: Builds the learning-rate schedule from the optimizer.
             scheduler_interval: Whether the schedule advances after each epoch or after each optimizer step.
             pretrained: A state dict or checkpoint to take the network's first weights from.
@@ -50,7 +50,8 @@ class Task(LightningModule):
         arguments = {name: value for frame in frames for name, value in frame.items()}
         self._settings = settings.describe_call(type(self), arguments | {"pretrained": None})
         self.model = model
-        self.build_optimizer = optimizer
+        # Not a default argument, since the parser would carry Adam's weight decay of 0 over to a config's AdamW.
+        self.build_optimizer = optimizer or torch.optim.Adam
         self.build_scheduler = scheduler
         self.scheduler_interval = scheduler_interval
         self.pretrained_info = pretraining.load_pretrained(model, pretrained, allow_partial) if pretrained else {}

@@ -63,10 +63,8 @@ class Verdict:
             label = f"{found.quantity:<9} {found.name}"
             lines.append(f"  {label:<{width}}  {found.step:>4}  {found.absolute:>9.1e}  {found.relative:>9.1e}{mark}")
         lines += [f"Likely cause: {cause}" for cause in self.causes]
-        outcome = (
-            "PASSED: the layout matches one process" if self.passed else "FAILED: the layout does not match one process"
-        )
-        return "\n".join([*lines, f"{outcome} to within {self.tolerance:g}."])
+        outcome = "PASSED: the layout matches" if self.passed else "FAILED: the layout does not match"
+        return "\n".join([*lines, f"{outcome} one process to within {self.tolerance:g}."])
 
 
 def compare_losses(step: int, found: float, expected: float) -> Difference:
