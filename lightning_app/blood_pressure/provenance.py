@@ -25,7 +25,7 @@ class WindowData(Protocol):
     notes: list[str]
     preparation: Any
 
-    def table(self, split: str) -> pd.DataFrame: ...
+    def table(self, part: str) -> pd.DataFrame: ...
 
 
 def describes_windows(data: object) -> bool:
@@ -67,8 +67,8 @@ class Provenance:
         """This model's provenance once it has also been trained on ``data``."""
         train = data.table("train")
         # The smallest digests, so that the choice does not depend on the windows' order.
-        digests = train["digest"].astype(str).groupby(train["subject"].astype(str))
-        subjects = {name: " ".join(sorted(values)[:DIGESTS_PER_SUBJECT]) for name, values in digests}
+        sample = train.sort_values("digest").groupby("subject").head(DIGESTS_PER_SUBJECT)
+        subjects = {str(name): digests.tolist() for name, digests in sample.groupby("subject")["digest"]}
         cohort = {"source": _source(data), "subjects": subjects}
         return Provenance(
             preparation=asdict(data.preparation),
@@ -84,14 +84,14 @@ class Provenance:
         An ID alone proves nothing, since unrelated data sets both have a subject "1". It counts where the data is
         from the same place, or where some subject has the same ID and the same signal in both.
         """
-        tables = [data.table(split)[["subject", "digest"]].astype(str) for split in ("test", "val", "train")]
+        tables = [data.table(part)[["subject", "digest"]].astype({"subject": str}) for part in ("test", "val", "train")]
         tested = set(tables[0]["subject"])
         # Under a split by time the subjects are meant to be known, and only the test windows must be new.
         windows = tables[0] if data.split == "time" else pd.concat(tables)
         seen: set[str] = set()
         namesakes: set[str] = set()
         for cohort in self.cohorts:
-            owners = {digest: name for name, digests in cohort["subjects"].items() for digest in digests.split()}
+            owners = {digest: name for name, digests in cohort["subjects"].items() for digest in digests}
             known = windows[windows["digest"].isin(owners)]
             seen |= tested & set(known["subject"])
             if data.split != "time":

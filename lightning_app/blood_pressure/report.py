@@ -1,6 +1,7 @@
 """An evaluation's three files: metrics.json, predictions.csv and a self-contained report.html."""
 
 import json
+import textwrap
 from importlib.resources import files
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def write_report(results: Results, folder: Path) -> str:
 
     lines = [f"Warning: {warning}" for warning in results.warnings]
     for verdict in map(judge, evaluations):
-        lines += [verdict.headline, f"  {verdict.reasons}"]
+        lines += [verdict.headline, textwrap.fill(verdict.reasons, 110, initial_indent="  ", subsequent_indent="  ")]
     return "\n".join([*lines, f"Report: {folder / 'report.html'}"])
 
 

@@ -33,7 +33,7 @@ def judge(evaluation: Evaluation) -> Verdict:
         outcome, headline = "unclear", f"{subject} does not beat {rival}, by more than chance."
     if (lead := evaluation.leads[best]) is not None:
         reasons.append(f"Its lead over {BASELINES[best][1]} is {lead[0]:+.1f} to {lead[1]:+.1f} mmHg (95% interval).")
-    if best != "mean" and evaluation.beats("mean"):
+    if outcome != "better" and evaluation.beats("mean"):
         reasons.append(f"It does beat {BASELINES['mean'][1]}.")
     spread = f"{evaluation.estimate_sd:.1f} mmHg, against {evaluation.reference_sd:.1f} for the references"
     if evaluation.nearly_constant:

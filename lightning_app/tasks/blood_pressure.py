@@ -24,6 +24,7 @@ from lightning_app.models.blood_pressure_lstm import BloodPressureLSTM
 from lightning_app.tasks.base import Task
 
 ENTRY = "blood_pressure"  # of the checkpoint
+SHAPING = ("rate", "window_seconds", "low_hz", "high_hz", "derivatives")  # what of a Preparation changes the inputs
 
 Batch = tuple[Tensor, Tensor, Tensor]
 
@@ -141,8 +142,7 @@ class BloodPressureRegressor(Task):
         data = window_data(self.trainer)
         self._learns_mean = data is None
         if data is not None:
-            if changes := self._changes_of_preparation():
-                say(f"Notice: the weights were trained on windows that were prepared differently: {changes}.")
+            self._notice_other_preparation()
             self.provenance = self.provenance.trained_on(data)
         elif self.trainer.ckpt_path is None:
             self.provenance = Provenance(cohorts=self.provenance.cohorts)
@@ -154,23 +154,26 @@ class BloodPressureRegressor(Task):
                 self.provenance = replace(self.provenance, mean=mean)
 
     def on_validation_start(self) -> None:
-        if changes := self._changes_of_preparation():
-            raise UserError(
-                f"The data is not prepared as the model's training data was: {changes}. Give the data module the "
-                "model's settings, or leave them to the checkpoint."
-            )
+        if self.trainer.state.fn == "fit":
+            self._baseline = self.provenance.mean
+        else:
+            self.on_test_start()
+
+    def on_test_start(self) -> None:
+        self._notice_other_preparation()
         self._baseline = known_mean(self.provenance, window_data(self.trainer))
 
-    on_test_start = on_validation_start
+    def on_predict_start(self) -> None:
+        self._notice_other_preparation()
 
-    def _changes_of_preparation(self) -> str:
-        data, stored = window_data(self.trainer), self.provenance.preparation
-        if data is None or stored is None:
-            return ""
-        current, trained = asdict(data.preparation), asdict(Preparation(**stored))
-        return ", ".join(
-            f"{key} {value}, now {current[key]}" for key, value in trained.items() if value != current[key]
-        )
+    def _notice_other_preparation(self) -> None:
+        """A checkpoint hands its preparation to the data module, but ``pretrained`` weights do not."""
+        data, trained = window_data(self.trainer), self.provenance.preparation
+        if data is None or trained is None:
+            return
+        now = asdict(data.preparation)
+        if changes := [f"{key} was {trained[key]} and is {now[key]}" for key in SHAPING if trained[key] != now[key]]:
+            say(f"Notice: the weights were trained on windows that were prepared differently: {', '.join(changes)}.")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

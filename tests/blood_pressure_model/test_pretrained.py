@@ -137,7 +137,7 @@ def test_freezing_by_name():
     freeze(model, ["1", "2.b*"])
     frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
     assert frozen == ["1.weight", "1.bias", "2.bias"]
-    with pytest.raises(UserError, match="no 'lstm'.*0, 1, 2"):
+    with pytest.raises(UserError, match=r"no 'lstm'.*0, 1, 2"):
         freeze(model, ["lstm"])
     with pytest.raises(UserError, match="nothing to train"):
         freeze(model, ["*"])

@@ -1,0 +1,44 @@
+# Blood pressure from 2.1 s of PPG, and nothing else, on the PPG-BP database (Liang, Chen, Liu and Elgendi, 2018).
+#
+#   lightning-app crossval --config configs/ppg_bp.yaml --data.data_dir PPG_BP_FOLDER
+#
+# EXPECT
+name: ppg_bp
+seed_everything: 0
+
+trainer:
+  devices: 1 # A step takes milliseconds, which a second process would only spend waiting.
+  max_epochs: 100
+
+model:
+  class_path: lightning_app.tasks.BloodPressureRegressor
+  init_args:
+    model:
+      class_path: lightning_app.models.BloodPressureLSTM
+      init_args:
+        channels: 3
+        strides: [2, 2, 2]
+        width: 32
+        hidden: 32
+        layers: 1
+        bidirectional: true
+        dropout: 0.5
+    optimizer:
+      class_path: torch.optim.AdamW
+      init_args:
+        lr: 1.0e-3
+        weight_decay: 0.05
+    scheduler:
+      class_path: lightning_app.schedules.WarmupCosine
+      init_args:
+        warmup: 0.1
+    scheduler_interval: step
+
+data:
+  class_path: lightning_app.data.BloodPressureDataModule
+  init_args:
+    band: [0.5, 12.0]
+    derivatives: 2
+    crop_seconds: 1.0
+    batch_size: 32
+    val_split: 0 # The last epoch's weights are tested, so there is nothing to choose.
