@@ -9,7 +9,6 @@ import mmap
 import os
 import shutil
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -55,33 +54,28 @@ class PreparedWindows:
         if about["version"] != VERSION or any((folder / name).stat().st_size != sizes[name] for name in sizes):
             raise ValueError(f"{folder} is damaged")
         # Mapped now, so that this run keeps its data even if another replaces the entry.
-        self._mapping  # noqa: B018
+        self._inputs, self._index = _map(folder / INPUTS_FILE), _map(folder / INDEX_FILE)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A loader's worker maps the file again; it is not sent a copy.
         return type(self), (self.folder,)
 
-    @cached_property
-    def _mapping(self) -> mmap.mmap:
-        with (self.folder / INPUTS_FILE).open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Copy the given usable windows into a (rows, channels, time) array."""
-        inputs = np.ndarray(self.shape, "<f4", self._mapping)
-        if len(self._mapping) <= RESIDENT_BYTES or not hasattr(mmap, "MADV_DONTNEED"):
+        inputs = np.ndarray(self.shape, "<f4", self._inputs)
+        if len(self._inputs) <= RESIDENT_BYTES or not hasattr(mmap, "MADV_DONTNEED"):
             return inputs[rows]
         # The kernel maps many pages around each one that is read, and counts them as this process's. They are handed
         # back as we go, and stay in its file cache for as long as there is room.
         batch = np.empty((len(rows), *self.shape[1:]), np.float32)
         for first in range(0, len(rows), 64):
             batch[first : first + 64] = inputs[rows[first : first + 64]]
-            self._mapping.madvise(mmap.MADV_DONTNEED)
+            self._inputs.madvise(mmap.MADV_DONTNEED)
         return batch
 
     def table(self, with_rejected: bool = False) -> pd.DataFrame:
         """A row for each window, with names as categories. A record with no known subject is its own subject."""
-        index = np.fromfile(self.folder / INDEX_FILE, INDEX)
+        index = np.frombuffer(self._index, INDEX)
         if not with_rejected:
             index = index[index["rejected"] == 0]
         names = {"record": self.records["record"], "subject": self.records["subject"].fillna(self.records["record"])}
@@ -131,6 +125,11 @@ def cached(cache_dir: Path, settings: Any, files: Iterable[Path], write: Callabl
             f"Cannot write prepared windows to {cache_dir}: {error.strerror or error}. Set --data.cache_dir to a "
             "writable folder with enough room."
         ) from error
+
+
+def _map(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _state(path: Path) -> tuple[int, ...]:

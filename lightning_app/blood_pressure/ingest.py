@@ -23,6 +23,7 @@ from lightning_app.blood_pressure.simulation import simulate_recording
 from lightning_app.errors import UserError
 
 LISTED = 10
+_REMEDY = "Training with --data.prepare_tables true gives all windows one scale."
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,15 @@ class Request:
     preparation: Preparation
     adapt: bool = False
     choose_window: bool = False
+
+    def after_training(self, trained: Preparation) -> Preparation:
+        """What the model was trained with, except that where windows are cut is still the user's to choose."""
+        asked = self.preparation
+        return replace(
+            trained,
+            window_seconds=trained.window_seconds if self.choose_window else asked.window_seconds,
+            step_seconds=asked.step_seconds or trained.step_seconds,
+        )
 
     def settle(self, first: Recording | WindowRows) -> Preparation:
         """The preparation for data that begin with ``first``."""
@@ -142,8 +152,16 @@ class _Writer:
             for row, name in enumerate(item.records)
         ]
         if preparation.tables_unchanged:
-            self._append(pass_through(item, preparation, self.labelled), numbers)
-            return
+            if item.ppg.shape[1] == preparation.samples and np.isclose(item.rate, preparation.rate):
+                windows = pass_through(item, preparation, self.labelled)
+                self._append(windows, numbers)
+                if (
+                    len(windows.inputs)
+                    and not 0.25 < np.median(windows.inputs[:64, 0].std(axis=1)) / preparation.sd < 4
+                ):
+                    self.notes.add(f"Some ready-made windows are scaled unlike the first ones trained on. {_REMEDY}")
+                return
+            self.notes.add("Ready-made windows of another length or rate were prepared like raw recordings.")
         for row, number in enumerate(numbers):
             cuff = np.array([[np.nan, *item.pressures[row]]])
             recording = Recording("", item.ppg[row].astype(float), item.rate, cuff=cuff)

@@ -115,11 +115,6 @@ def prepare_recording(recording: Recording, preparation: Preparation, labelled: 
 
 def pass_through(rows: WindowRows, preparation: Preparation, labelled: bool = True) -> Windows:
     """Take ready-made windows as they are, but for those that no network could learn from."""
-    if rows.ppg.shape[1] != preparation.samples or not np.isclose(rows.rate, preparation.rate):
-        raise UserError(
-            f"its windows have {rows.ppg.shape[1]} samples at {rows.rate:g} Hz, but {preparation.samples} at "
-            f"{preparation.rate:g} Hz are needed. Train with --data.prepare_tables true to resample and cut them"
-        )
     faults = quality.reading_faults(rows.pressures) if labelled else np.full(len(rows.ppg), "", dtype=object)
     faults[rows.ppg.min(axis=1) == rows.ppg.max(axis=1)] = quality.FLAT
     faults[~np.isfinite(rows.ppg).all(axis=1)] = quality.GAP

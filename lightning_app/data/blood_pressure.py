@@ -17,7 +17,8 @@ from lightning_app.blood_pressure.cohort import Part, SplitPlan
 from lightning_app.blood_pressure.readers import Format, ReadOptions
 from lightning_app.blood_pressure.signals import Preparation
 from lightning_app.console import say
-from lightning_app.data.window_dataset import WindowDataset, already_collated
+from lightning_app.data.tensors import keep_batch
+from lightning_app.data.window_dataset import WindowDataset
 from lightning_app.errors import UserError
 
 STATE_VERSION = 1
@@ -118,6 +119,7 @@ class BloodPressureDataModule(LightningDataModule):
         )
         self._request = ingest.Request(asked, adapt=True, choose_window=window_seconds is None)
         self._seed = seed
+        self._val_limit: int | float | None = None
         self._trained: dict[str, Any] = {}
 
     # Everything is loaded on first use, because Lightning hands over a checkpoint's state only after `setup`.
@@ -134,6 +136,13 @@ class BloodPressureDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         if stage == "fit" or (self.trainer is None and stage != "predict"):
             self._division  # noqa: B018
+        if stage == "fit" and self.trainer is not None and not self._plan.val_split:
+            # Lightning warns of an empty validation loader and of a missing one. This is the quiet way to skip it.
+            self._val_limit, self.trainer.limit_val_batches = self.trainer.limit_val_batches, 0
+
+    def teardown(self, stage: str) -> None:
+        if self.trainer is not None and self._val_limit is not None:
+            self.trainer.limit_val_batches, self._val_limit = self._val_limit, None
 
     def train_dataloader(self) -> DataLoader:
         crop = None if self.crop_seconds is None else round(self.crop_seconds * self.preparation.rate)
@@ -142,14 +151,11 @@ class BloodPressureDataModule(LightningDataModule):
             raise UserError(f"crop_seconds is {self.crop_seconds}; it must be above 0 and at most a window, {seconds}.")
         return self._loader(WindowDataset(self._part("train"), crop=crop), shuffle=True)
 
-    def val_dataloader(self) -> DataLoader | list[DataLoader]:
-        # No loader at all is how Lightning is told, without a warning, that there is no validation.
-        return self._loader(WindowDataset(self._part("val"))) if self._plan.val_split else []
+    def val_dataloader(self) -> DataLoader:
+        return self._evaluation_loader("val", "Set --data.val_split above 0.")
 
     def test_dataloader(self) -> DataLoader:
-        if not len(self._part("test").table):
-            raise UserError("There is no test data. Set --data.test_split above 0, or give --data.test_dir.")
-        return self._loader(WindowDataset(self._part("test")))
+        return self._evaluation_loader("test", "Set --data.test_split above 0, or give --data.test_dir.")
 
     def predict_dataloader(self) -> DataLoader:
         return self._loader(WindowDataset(Part(self._unlabelled, self._unlabelled.table()), labelled=False))
@@ -166,9 +172,10 @@ class BloodPressureDataModule(LightningDataModule):
     @property
     def preparation(self) -> Preparation:
         """What is done to the signals, with all that the data or a checkpoint decided."""
-        if not self._request.adapt:
-            return self._request.preparation
-        return (self._unlabelled if "_unlabelled" in vars(self) else self._windows[0]).preparation
+        if self._trained:
+            return self._request.after_training(Preparation(**self._trained["preparation"]))
+        only_predicts = "_unlabelled" in vars(self) and "_windows" not in vars(self)
+        return (self._unlabelled if only_predicts else self._windows[0]).preparation
 
     @property
     def has_subjects(self) -> bool:
@@ -189,30 +196,38 @@ class BloodPressureDataModule(LightningDataModule):
         return {
             "version": STATE_VERSION,
             "seed": self.seed,
+            "request": asdict(self._request),
             "preparation": asdict(self.preparation),
-            "data_dir": self.data_dir and str(self.data_dir.resolve()),
+            "data_dir": self._place,
             "options": asdict(self._options),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take over the checkpoint's split and preparation. Where to cut windows is still the user's choice."""
+        """Take over the checkpoint's preparation and, unless ``seed`` is given, its split."""
         if state_dict["version"] > STATE_VERSION:
             raise UserError("The checkpoint's data settings come from a newer version of this package. Upgrade it.")
-        asked, stored = self._request.preparation, Preparation(**state_dict["preparation"])
-        if not self._request.choose_window:
-            stored = replace(stored, window_seconds=asked.window_seconds)
-        stored = replace(stored, step_seconds=asked.step_seconds, cuff_seconds=asked.cuff_seconds)
+        before = (self.seed, self.preparation) if "_division" in vars(self) else None
         self._trained = state_dict
-        same_split = "_division" in vars(self) and (self._seed is not None or self.seed == state_dict["seed"])
-        if not (same_split and self.preparation == stored):
-            for name in ("seed", "_windows", "_division"):
-                vars(self).pop(name, None)
-        self._request = replace(self._request, preparation=stored, adapt=False)
-        vars(self).pop("_unlabelled", None)
+        self._forget("seed", "_unlabelled")
+        if before != (self.seed, self.preparation):
+            self._forget("_windows", "_division")
+
+    def _forget(self, *properties: str) -> None:
+        for name in properties:
+            vars(self).pop(name, None)
+
+    @property
+    def _place(self) -> str | None:
+        return None if self.data_dir is None else str(self.data_dir.resolve())
 
     def _loader(self, dataset: WindowDataset, shuffle: bool = False) -> DataLoader:
-        workers = self.num_workers
-        return DataLoader(dataset, self.batch_size, shuffle, num_workers=workers, collate_fn=already_collated)
+        collate: Any = keep_batch
+        return DataLoader(dataset, self.batch_size, shuffle=shuffle, num_workers=self.num_workers, collate_fn=collate)
+
+    def _evaluation_loader(self, name: str, remedy: str) -> DataLoader:
+        if not len(self._part(name).table):
+            raise UserError(f"There is no {name} data. {remedy}")
+        return self._loader(WindowDataset(self._part(name)))
 
     def _part(self, name: str) -> Part:
         return self._division[0][name]
@@ -224,14 +239,16 @@ class BloodPressureDataModule(LightningDataModule):
     @cached_property
     def _windows(self) -> list[PreparedWindows]:
         """The labelled windows of data_dir, and then of test_dir if there is one."""
+        request, trained = self._request, self._trained
+        # On the training files the same request settles as it did then, and its cache entry is already there.
+        if trained and (trained["data_dir"], trained.get("request")) != (self._place, asdict(request)):
+            request = ingest.Request(self.preparation)
         if self.simulated:
-            main = ingest.load_simulated(self._simulated_subjects, self._request, self.cache_dir)
+            main = ingest.load_simulated(self._simulated_subjects, request, self.cache_dir)
         elif self.data_dir is None:
             raise UserError("Give --data.data_dir, a folder of recordings; or --data.simulated 60 to try without one.")
         else:
-            main = ingest.load_files(
-                self.data_dir / (self.data_type or ""), self._options, self._request, self.cache_dir
-            )
+            main = ingest.load_files(self.data_dir / (self.data_type or ""), self._options, request, self.cache_dir)
         if self.test_dir is None:
             return [main]
         request = ingest.Request(main.preparation)
@@ -257,16 +274,15 @@ class BloodPressureDataModule(LightningDataModule):
         if self.data_dir is None:
             windows = self._windows[0]
         else:
-            request = ingest.Request(self.preparation) if "_windows" in vars(self) else self._request
+            settled = self._trained or "_windows" in vars(self)
+            request = ingest.Request(self.preparation) if settled else self._request
             options = self._options
-            if self._trained and self._trained["data_dir"] != str(self.data_dir.resolve()):
+            if self._trained and self._trained["data_dir"] != self._place:
                 options = options.without(ReadOptions(**self._trained["options"]))
             rate, channel = self._predict_rate or options.rate, self._predict_channel or options.ppg_channel
             options = replace(options, rate=rate, ppg_channel=channel, abp_channel=None, labels=None, labelled=False)
             windows = ingest.load_files(self._folder(self.data_dir), options, request, self.cache_dir)
         say("\n".join(ingest.describe(windows)))
-        if self.simulated or (self._trained and self._trained["data_dir"] is None):
-            say("The training data were simulated: these estimates say nothing about a real person.")
         return windows
 
 

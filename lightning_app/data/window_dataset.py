@@ -36,10 +36,6 @@ class WindowDataset(Dataset):
         return torch.from_numpy(inputs), *(torch.from_numpy(values[chosen]) for values in self.pressures)
 
 
-def already_collated(batch: Any) -> Any:
-    return batch
-
-
 def _random_for(indices: np.ndarray) -> np.ndarray:
     """A random number for each index, by multiply-add-shift hashing with fresh constants.
 

@@ -95,7 +95,7 @@ class Source:
             raise
         except Exception as error:
             # wfdb, h5py, SciPy and openpyxl each report a damaged file by errors of many kinds.
-            raise UserError(f"it cannot be read ({type(error).__name__}: {error}). Is it damaged?") from error
+            raise UserError(f"it cannot be read ({type(error).__name__}: {error}). It may be damaged") from error
 
 
 Item = Recording | WindowRows | Source

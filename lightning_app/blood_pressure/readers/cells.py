@@ -8,9 +8,11 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+import charset_normalizer
 import numpy as np
 import pandas as pd
 
@@ -45,13 +47,14 @@ def is_missing(cell: str) -> bool:
 
 def to_numbers(cells: np.ndarray) -> np.ndarray:
     """A column as floats, with NaN for what is not a number."""
-    try:
-        return cells.astype(float)
-    except ValueError:
-        text = (
-            pd.Series(cells, dtype=object).str.replace("−", "-").str.replace(r"[\s'\u2019]|(?i:mmhg)", "", regex=True)
-        )
-    if _has_decimal_commas(text):
+    with suppress(ValueError):
+        values = cells.astype(float)
+        # Only among such values might 1.002 be the neighbour of 998.
+        small = np.abs(values) < 100
+        if not ((values[small] % 1).any() and (values >= 500).any() and not np.nansum(values[~small] % 1)):
+            return values
+    text = pd.Series(cells, dtype=object).str.replace("−", "-").str.replace(r"[\s'\u2019]|(?i:mmhg)", "", regex=True)
+    if _has_decimal_commas(text[text.str.fullmatch(_NUMBER.pattern)]):
         grouped = text.str.fullmatch(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?")
         text = text.mask(grouped, text.str.replace(".", "")).str.replace(",", ".")
     else:
@@ -59,13 +62,20 @@ def to_numbers(cells: np.ndarray) -> np.ndarray:
     return pd.to_numeric(text, errors="coerce").to_numpy(float, copy=True)
 
 
-def _has_decimal_commas(text: pd.Series) -> bool:
-    text = text[text.str.fullmatch(_NUMBER.pattern)]
-    commas = text[text.str.contains(",")]
+def _has_decimal_commas(numbers: pd.Series) -> bool:
+    """Whether a column is written 1.234,5 and not 1,234.5."""
+    commas, points = numbers[numbers.str.contains(",")], numbers[numbers.str.contains(r"\.")]
     if not commas.str.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?").all():
         return True
-    # Every comma could separate thousands. They do if there are points too, or if values such as 998 go without.
-    return not (text.str.contains(r"\.|,.*,").any() or text.str.fullmatch(r"[-+]?[5-9]\d\d").any())
+    if len(commas) and (len(points) or commas.str.contains(",.*,").any()):
+        return False
+    if points.str.contains(r"\..*\.").any():
+        return True
+    # What is left is 1,002 or 1.002. Beside 998 the mark separates thousands. Otherwise it is read as decimal: if all
+    # values have it that only scales a PPG, and no pressure is in the thousands.
+    marked = commas if len(commas) else points
+    thousands = marked.str.fullmatch(r"[-+]?[1-9]\d?[.,]\d{3}").all() and numbers.str.fullmatch(r"-?[5-9]\d\d").any()
+    return bool(len(commas)) != bool(thousands)
 
 
 def _workbook_rows(path: Path, head: bool) -> list[list[list[str]]]:
@@ -77,14 +87,13 @@ def _workbook_rows(path: Path, head: bool) -> list[list[list[str]]]:
         for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
             sheet.reset_dimensions()  # Some writers record a wrong size.
             rows = islice(sheet.iter_rows(values_only=True), 50 if head else None)
-            sheets.append([["" if cell is None else str(cell) for cell in row] for row in rows])
+            sheets.append([["" if cell is None else _normal(str(cell)) for cell in row] for row in rows])
         return sheets
 
 
 def _text_rows(path: Path, head: bool) -> Iterable[list[str]]:
     with path.open("rb") as file:
-        text = _decode(file.read(HEAD_BYTES if head else -1))
-    text = unicodedata.normalize("NFKC", text).replace("\ufeff", "").replace("\u200b", "").rstrip("\x1a\0")
+        text = _normal(_decode(file.read(HEAD_BYTES if head else -1)))
     lines = io.StringIO(text, newline=None)
     delimiter = _delimiter([line for line in islice(lines, 200) if line.strip()])
     lines.seek(0)
@@ -93,10 +102,15 @@ def _text_rows(path: Path, head: bool) -> Iterable[list[str]]:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
+def _normal(text: str) -> str:
+    """Without invisible characters, and with the plain forms of full-width letters and unbreakable spaces."""
+    return re.sub("[\ufeff\u200b\x1a\0]", "", unicodedata.normalize("NFKC", text))
+
+
 def _decode(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", errors="replace")
-    if b"\0" in data[:200].rstrip(b"\0"):
+    if data[:200].count(0) > len(data[:200]) / 4:
         text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
         if sum(map(str.isascii, text[:200])) < len(text[:200]) / 2:
             raise UserError("it is not text. Save it as CSV or xlsx")
@@ -105,12 +119,14 @@ def _decode(data: bytes) -> str:
         # Not final, because the head of a file may end inside a character.
         return codecs.getincrementaldecoder("utf-8-sig")().decode(data, final=False)
     except UnicodeDecodeError:
-        # The headings that we look for are ASCII, so a wrong guess at the code page only misspells a name.
-        return data.decode("cp1252", errors="replace")
+        # Western text has its accents one by one, and too few of them for a detector, which needs whole words.
+        foreign = b"\n".join(re.findall(rb"(?m)^.*[\x80-\xff]{3}.*", data)[:200])
+        guess = charset_normalizer.from_bytes(foreign).best() if foreign else None
+        return data.decode(guess.encoding if guess else "cp1252", errors="replace")
 
 
 def _delimiter(lines: list[str]) -> str:
-    """What separates the cells of most lines. csv.Sniffer takes decimal commas for delimiters, and titles confuse it."""
+    """What separates the cells of most lines. csv.Sniffer is misled by decimal commas and titles."""
     lines = [re.sub(r'"[^"]*"', "x", line[:2000]).strip("\n ") for line in lines]
     body = lines[len(lines) // 2 :]
 
@@ -125,7 +141,7 @@ def _delimiter(lines: list[str]) -> str:
     if spaces and (not commas or all(re.fullmatch(r"([-+]?\d+(,\d+)? *)+", line[:40].rstrip(",-")) for line in body)):
         return " "
     # One column with decimal commas shows by its heading, which has no comma.
-    headings = [line for line in lines if re.search(r"[^\W\deE]", line) and not is_missing(line)]
-    if commas == 1 and headings and "," not in headings[-1] and all(is_number(line) for line in body[:20]):
+    headings = [line for line in lines[: len(lines) // 2] if re.search(r"[^\W\deE]", line) and not is_missing(line)]
+    if commas == 1 and headings and "," not in headings[-1] and sum(map(is_number, body)) > len(body) / 2:
         return ";"
     return ","

@@ -1,6 +1,7 @@
 """Tables about the recordings: who was measured (subjects.csv), their demographics, and cuff readings."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from lightning_app.blood_pressure.readers.base import PPG_NAMES, check_unit, find_channel, find_name
+from lightning_app.blood_pressure.readers.base import PPG_NAMES, check_unit, find_channel, find_name, plain
 from lightning_app.blood_pressure.readers.cells import TABLE_SUFFIXES, is_missing, read_sheets, to_numbers
 from lightning_app.blood_pressure.readers.timing import TIME_NAMES, elapsed_seconds
 from lightning_app.blood_pressure.recordings import DEMOGRAPHICS, Recording, check_readings
@@ -31,7 +32,7 @@ class _Entry:
 
 def identifier(text: str) -> str:
     """An ID as it is compared: spreadsheets turn 007 into 7 or 7.0, and people vary the case."""
-    text = text.strip().replace("\\", "/").removeprefix("./").casefold()
+    text = unicodedata.normalize("NFKC", text).strip().replace("\\", "/").removeprefix("./").casefold()
     return str(int(whole[1])) if (whole := re.fullmatch(r"(\d+)([.,]0+)?", text)) else text
 
 
@@ -88,7 +89,9 @@ class Labels:
             except UserError as error:
                 raise UserError(f"{path}: {error}.") from None
             except Exception as error:
-                raise UserError(f"{path} cannot be read ({type(error).__name__}: {error}). Is it damaged?") from error
+                raise UserError(
+                    f"{path} cannot be read ({type(error).__name__}: {error}). It may be damaged."
+                ) from error
 
     def _read(self, path: Path) -> None:
         grids = list(read_sheets(path))
@@ -114,7 +117,7 @@ class Labels:
         time = find_name(names, (*TIME_NAMES, "starts", "start"))
         times = np.full(len(body), np.nan) if time is None else elapsed_seconds(names[time], body[:, time])
         people = {key: to_numbers(np.array(column([key, *_with_units(key)]), dtype=object)) for key in DEMOGRAPHICS}
-        people["sex"] = np.array([SEXES.get(identifier(cell), np.nan) for cell in column(["sex", "gender"])])
+        people["sex"] = np.array([SEXES.get(plain(identifier(cell)), np.nan) for cell in column(["sex", "gender"])])
         for row, (record, subject) in enumerate(zip(records, subjects, strict=True)):
             if not record and not subject:
                 continue

@@ -73,6 +73,8 @@ def _headed(grid: np.ndarray, options: ReadOptions) -> tuple[list[str], np.ndarr
     if grid.shape[1] > max(len(grid), 20):
         filled = (grid != "").sum(axis=1)
         grid = grid[filled > filled.max() / 10].T  # Titles are short rows.
+    while len(grid) > 1 and not _is_data(grid[-1]) and not all(map(is_missing, grid[-1])):
+        grid = grid[:-1]  # A footer.
     head = grid[:200]
     # Notes above the header may hold numbers too, so the data begin below the last row that has none.
     texts = [number for number, row in enumerate(head) if not _is_data(row) and not all(map(is_missing, row))]
@@ -83,7 +85,7 @@ def _headed(grid: np.ndarray, options: ReadOptions) -> tuple[list[str], np.ndarr
     # Of a title and a header that both mention the PPG, the header is the fuller row, or else the lower.
     header = max(named or texts, key=lambda number: ((head[number] != "").sum(), number))
     names, first = grid[header].tolist(), header + 1
-    if first in texts:
+    if first in texts or (first < len(grid) and set(grid[first]) <= {"", "-", "--"}):  # A row of units.
         names, first = (
             [f"{name} ({unit})" if unit else name for name, unit in zip(names, grid[first], strict=True)],
             first + 1,
@@ -92,6 +94,10 @@ def _headed(grid: np.ndarray, options: ReadOptions) -> tuple[list[str], np.ndarr
     body = body[(body != grid[header]).any(axis=1)]  # Joined files repeat the header.
     if not named and not texts[0] and grid.shape[1] > 1 and sum(map(bool, names)) == 1:
         names = [str(number + 1) for number in range(grid.shape[1])]  # A title, but no header.
+    if not names[-1] and sum(map(is_number, body[:50, -1])) > len(body[:50]) / 2:
+        raise UserError(
+            "its rows have more cells than its header. Name every column, and use semicolons with decimal commas"
+        )
     used = (body != "").any(axis=0) | np.array([bool(name) for name in names])
     return [name for name, keep in zip(names, used, strict=True) if keep], body[:, used]
 

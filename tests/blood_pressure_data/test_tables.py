@@ -1,0 +1,185 @@
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_app.blood_pressure.readers import ReadOptions, read_recordings
+from lightning_app.blood_pressure.readers.cells import to_numbers
+from lightning_app.errors import UserError
+from tests.blood_pressure_data.files import signals
+
+SIGNALS = signals(seconds=1).round(3)
+
+
+def read(path, **options):
+    (recording,) = read_recordings(path, ReadOptions(**options))
+    return recording
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    marks=st.sampled_from([",.", ";.", ";,", "\t.", "\t,", "|."]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    newline=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
+    title=st.sampled_from([[], ["Étude PPG, 2024"], ["Recording 7", ""]]),
+    names=st.sampled_from([["time", "ppg", "abp"], ["Time (s)", "PLETH", "ART [mmHg]"], ["t_s", "PPG_green", "Abp1"]]),
+    order=st.permutations([0, 1, 2]),
+    in_rows=st.booleans(),
+    trailing=st.booleans(),
+)
+def test_a_table_reads_the_same_however_it_was_saved(marks, encoding, newline, title, names, order, in_rows, trailing):
+    delimiter, decimal = marks
+    cells = np.array([names, *([str(value).replace(".", decimal) for value in row] for row in SIGNALS.to_numpy())])
+    cells = cells[:, order].T if in_rows else cells[:, order]
+    lines = [*title, *(delimiter.join(row) + delimiter * trailing for row in cells)]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "r.csv"
+        path.write_bytes(newline.join(lines).encode(encoding))
+        recording = read(path)
+    assert recording.rate == 125
+    np.testing.assert_allclose([recording.ppg, recording.abp], SIGNALS[["ppg", "abp"]].T)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["998", "1,002"], [998, 1002]),
+        (["998", "1.002"], [998, 1002]),
+        (["950,125", "951"], [950.125, 951]),
+        (["1,002", "0,998"], [1.002, 0.998]),
+        (["12.5", "998"], [12.5, 998]),
+        (["1.234,5", "2 000,25"], [1234.5, 2000.25]),
+        (["1,234.5", "−3", "n/a"], [1234.5, -3, np.nan]),
+        (["1.234.567", "999.000"], [1234567, 999000]),
+    ],
+)
+def test_numbers(cells, expected):
+    np.testing.assert_equal(to_numbers(np.array(cells, dtype=object)), expected)
+
+
+def test_a_workbook_with_notes_and_a_title(data):
+    with pd.ExcelWriter(data / "r.xlsx") as book:
+        pd.DataFrame({"notes": ["seated", "left hand"]}).to_excel(book, sheet_name="About", index=False)
+        SIGNALS.to_excel(book, sheet_name="Signals", index=False, startrow=2, startcol=1)
+    np.testing.assert_allclose(read(data).abp, SIGNALS["abp"])
+
+
+@pytest.mark.parametrize("text", ["ppg\n-\n1,5\n2,25\n3\n4,5\nEnd", "1.5\n2.25\n3\n4.5", "1.5 2.25 3 4.5 " * 6])
+def test_one_channel_needs_only_its_rate(data, text):
+    (data / "r.txt").write_text(text)
+    assert set(read(data, rate=50).ppg) == {1.5, 2.25, 3, 4.5}
+
+
+@pytest.mark.parametrize(
+    ("name", "spell"),
+    [
+        ("time", lambda t: t * 1000),
+        ("time_ms", lambda t: t * 1000),
+        ("timestamp", lambda t: (1.7e12 + t * 1000).astype(int)),
+        ("time", lambda t: t.round(2)),
+        ("time (s)", np.floor),
+        ("Elapsed time", lambda t: [f"0:{each:06.3f}" for each in t]),
+        ("datetime", lambda t: pd.Timestamp("2024-03-05 23:59:55") + pd.to_timedelta(t, "s")),
+    ],
+)
+def test_the_rate_comes_from_any_kind_of_time(data, name, spell):
+    table = signals(seconds=10)
+    pd.DataFrame({name: spell(table["time"]), "ppg": table["ppg"]}).to_csv(data / "r.csv", index=False)
+    recording = read(data)
+    assert recording.rate == 125
+    np.testing.assert_allclose(recording.ppg, table["ppg"])
+
+
+def test_missing_rows_become_a_gap_and_do_not_shift_what_follows(data):
+    table = signals(seconds=4)
+    table.drop(range(200, 300)).to_csv(data / "r.csv", index=False)
+    table.loc[200:299, "ppg"] = np.nan
+    np.testing.assert_allclose(read(data).ppg, table["ppg"])
+
+
+def test_uneven_times_are_interpolated(data):
+    time = np.cumsum(np.random.default_rng(0).uniform(0.02, 0.045, 300))
+    pd.DataFrame({"time": time, "rppg": np.sin(time)}).to_csv(data / "r.csv", index=False)
+    recording = read(data)
+    np.testing.assert_allclose(recording.ppg, np.sin(time[0] + np.arange(300) / recording.rate), atol=5e-3)
+
+
+def test_one_file_may_hold_several_people_with_their_readings(data):
+    parts = [SIGNALS[["time", "ppg"]].assign(Subject=name, SBP=sbp, DBP=70) for name, sbp in (("a", 120), ("b", 140))]
+    pd.concat(parts).to_csv(data / "all.csv", index=False)
+    assert [(r.subject, len(r.ppg), r.cuff[0, 1]) for r in read_recordings(data)] == [("a", 125, 120), ("b", 125, 140)]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        "record,subject,sbp,dbp,age,sex\n007_rest,7,120.5,80,61,F",
+        "Cuff\n\nFile name;Patient ID;Systolic (mmHg);Diastolic (mmHg);Age (years);Gender\n"
+        "007_REST.csv;07;120,5;80;61;female",
+        "subject,BP,age,sex\n7.0,121/82,61,f\n7,120/78,61,f",
+    ],
+)
+def test_cuff_readings_from_a_label_table(data, load, labels):
+    signals()[["time", "ppg"]].to_csv(data / "007_rest.csv", index=False)
+    (data / "readings.csv").write_text(labels)
+    rows = load(data).table()[["subject", "sbp", "dbp", "age", "sex"]]
+    assert rows.to_numpy().tolist() == [["7", 120.5, 80, 61, 0]] * 2
+
+
+def test_subjects_csv_groups_records_from_above_a_subfolder(data, load):
+    (data / "rest").mkdir()
+    for number, name in enumerate(["a", "b", "c"]):
+        signals(number, 8).to_csv(data / "rest" / f"{name}.csv", index=False)
+    (data / "subjects.csv").write_bytes("Record;Subject\r\na;Müller\r\nb;MÜLLER\r\n".encode("cp1252"))
+    assert load(data / "rest").table()["subject"].tolist() == ["Müller", "Müller", "c"]
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "cause"),
+    [
+        (lambda t: t.rename(columns={"ppg": "ecg"}), {}, "no PPG channel; found: time, ecg, abp"),
+        (lambda t: t, {"abp_channel": "line"}, "no line channel; found: time, ppg, abp"),
+        (lambda t: t.drop(columns="abp"), {}, "no reference pressure.*found: time, ppg"),
+        (lambda t: t.drop(columns="time"), {}, "rate is unknown.*--data.rate"),
+        (lambda t: t.assign(time=range(len(t))), {}, "rate is unknown"),
+        (lambda t: t, {"rate": 250}, "sampled at 125 Hz, but --data.rate is 250"),
+        (lambda t: t.assign(abp=t["abp"] / 7.5), {}, "not in mmHg"),
+        (lambda t: t.rename(columns={"abp": "ABP (cmH2O)"}), {}, "in cmH2O, not in mmHg"),
+        (lambda t: t.assign(sbp=80, dbp=120), {}, "swapped"),
+        (lambda t: t.assign(sbp=16, dbp=10.5), {}, "not in mmHg"),
+        (lambda t: t[:500], {}, "lasts 4 s, shorter than a window of 7 s"),
+        (lambda t: pd.concat([t, t]), {}, "time runs backwards"),
+        (lambda t: t.assign(ppg=1), {}, "every window was rejected .2 flat PPG"),
+        (lambda t: t[:0], {}, "no samples"),
+    ],
+)
+def test_bad_input_is_named_with_its_cause(data, load, change, options, cause):
+    change(signals()).to_csv(data / "r.csv", index=False)
+    with pytest.raises(UserError, match=f"r.csv: .*{cause}"):
+        load(data, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("record,sbp,dbp\nr,80,120", "swapped"),
+        ("record,sbp,other\nr,120,80", "needs both sbp and dbp"),
+        ("record,subject\nr,a\nr,b", "belongs to both a and b"),
+        ("name,value\nr,a", "found: name, value"),
+    ],
+)
+def test_a_bad_label_table_stops_the_run(data, load, text, cause):
+    signals().to_csv(data / "r.csv", index=False)
+    (data / "labels.csv").write_text(text)
+    with pytest.raises(UserError, match=f"labels.csv: .*{cause}"):
+        load(data)
+
+
+def test_decimal_commas_between_commas_are_refused(data):
+    (data / "r.csv").write_text("ppg,abp\n" + "1,5,90,25\n" * 9)
+    with pytest.raises(UserError, match="more cells than its header"):
+        read(data, rate=125)
