@@ -10,7 +10,7 @@ REPEATS = 2
 def run(options: Namespace) -> None:
     command = harness.python("benchmarks.contenders.lopsided", options.width, options.repeats, options.accelerator)
     seconds = harness.run_once([command], {"OMP_NUM_THREADS": "1"})
-    del seconds["command_seconds"]
+    del seconds["command_seconds"], seconds["total_seconds"]
     harness.print_table(["Cut", "Seconds a step"], ((cut, f"{value:.3f}") for cut, value in seconds.items()))
     automatic, by_hand = seconds.pop("automatic"), list(seconds.values())
     harness.print_targets(

@@ -60,8 +60,8 @@ def fit_and_test(options: Namespace, config: str, *arguments: object) -> list[Co
 def run_once(commands: Sequence[Command], environment: Mapping[str, str] | None = None) -> Figures:
     """Run commands one after another in a fresh, empty folder.
 
-    Returns ``command_seconds`` for all of them together, and what they passed to ``contenders.figures.report``. Of a
-    figure that several ranks report, the largest counts.
+    Returns ``command_seconds`` for the first, ``total_seconds`` for all together, and what they passed to
+    ``contenders.figures.report``. Of a figure that several ranks report, the largest counts.
     """
     with tempfile.TemporaryDirectory(prefix="benchmark-") as folder:
         reports = Path(folder) / ".figures"
@@ -72,14 +72,15 @@ def run_once(commands: Sequence[Command], environment: Mapping[str, str] | None 
         variables |= {FIGURES_FILE: str(reports), **(environment or {})}
         if sys.platform == "linux":
             variables.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        start = time.perf_counter()
+        start, ends = time.perf_counter(), []
         for command in commands:
             done = subprocess.run(
                 command, cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
             )
             if done.returncode:
                 raise BenchmarkError(f"{shlex.join(command)} ended with {done.returncode}:\n{done.stdout[-5000:]}")
-        figures = {"command_seconds": time.perf_counter() - start}
+            ends.append(time.perf_counter() - start)
+        figures = {"command_seconds": ends[0], "total_seconds": ends[-1]}
         for line in reports.read_text().splitlines():
             for name, value in json.loads(line).items():
                 figures[name] = max(value, figures.get(name, value))

@@ -1,7 +1,7 @@
 """The reference recipe (LeNet-5, Adam 1e-3, global batch 128), trained and tested in five ways.
 
-Training time runs from the first step to the last. This project's includes its logging, progress bar and checkpoints,
-and its whole-command time is that of two commands, ``fit`` and ``test``.
+Training time runs from the first step to the last. This project's includes its logging, progress bar and checkpoints.
+It tests in a second command, where the others test at the end of their only one.
 """
 
 from argparse import Namespace, _ArgumentGroup
@@ -38,6 +38,7 @@ def run(options: Namespace) -> None:
     columns = {
         "Training, s": ("train_seconds", ".1f"),
         "Whole command, s": ("command_seconds", ".1f"),
+        "With testing, s": ("total_seconds", ".1f"),
         "Test accuracy": ("Accuracy/test", ".2%"),
     }
     harness.print_medians(results, columns)
