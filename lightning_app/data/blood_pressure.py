@@ -106,7 +106,9 @@ class BloodPressureDataModule(LightningDataModule):
         self._plan = SplitPlan(
             split, val_split, 0 if test_dir else test_split, folds, fold, shuffle_labels, same_subject_ids
         )
-        self._options = ReadOptions(format, rate, _text(ppg_channel), _text(abp_channel), _text(labels))
+        self._options = ReadOptions(
+            format, rate, _text(ppg_channel), _text(abp_channel), _text(labels), subfolder=bool(data_type)
+        )
         self._predict_rate, self._predict_channel = predict_rate, _text(predict_channel)
         asked = Preparation(
             window_seconds=Preparation.window_seconds if window_seconds is None else window_seconds,
@@ -222,7 +224,10 @@ class BloodPressureDataModule(LightningDataModule):
 
     def _loader(self, dataset: WindowDataset, shuffle: bool = False) -> DataLoader:
         collate: Any = keep_batch
-        return DataLoader(dataset, self.batch_size, shuffle=shuffle, num_workers=self.num_workers, collate_fn=collate)
+        # By keyword: Lightning rebuilds a loader to predict, and fails on positional arguments.
+        return DataLoader(
+            dataset, batch_size=self.batch_size, shuffle=shuffle, num_workers=self.num_workers, collate_fn=collate
+        )
 
     def _evaluation_loader(self, name: str, remedy: str) -> DataLoader:
         if not len(self._part(name).table):

@@ -117,7 +117,7 @@ def test_one_file_may_hold_several_people_with_their_readings(data):
 @pytest.mark.parametrize(
     "labels",
     [
-        "record,subject,sbp,dbp,age,sex\n007_rest,7,120.5,80,61,F",
+        "record,subject,time,sbp,dbp,age,sex\n007_rest,7,10:30,120.5,80,61,F",
         "Cuff\n\nFile name;Patient ID;Systolic (mmHg);Diastolic (mmHg);Age (years);Gender\n"
         "007_REST.csv;07;120,5;80;61;female",
         "subject,BP,age,sex\n7.0,121/82,61,f\n7,120/78,61,f",
@@ -135,7 +135,8 @@ def test_subjects_csv_groups_records_from_above_a_subfolder(data, load):
     for number, name in enumerate(["a", "b", "c"]):
         signals(number, 8).to_csv(data / "rest" / f"{name}.csv", index=False)
     (data / "subjects.csv").write_bytes("Record;Subject\r\na;Müller\r\nb;MÜLLER\r\n".encode("cp1252"))
-    assert load(data / "rest").table()["subject"].tolist() == ["Müller", "Müller", "c"]
+    assert load(data / "rest", subfolder=True).table()["subject"].tolist() == ["Müller", "Müller", "c"]
+    assert load(data / "rest").table()["subject"].tolist() == ["a", "b", "c"]  # What lies above data_dir is not ours.
 
 
 @pytest.mark.parametrize(
@@ -167,6 +168,7 @@ def test_bad_input_is_named_with_its_cause(data, load, change, options, cause):
     ("text", "cause"),
     [
         ("record,sbp,dbp\nr,80,120", "swapped"),
+        ("record,time,sbp,dbp\nr,10:30,120,80\nr,10:35,125,80", "clock times"),
         ("record,sbp,other\nr,120,80", "needs both sbp and dbp"),
         ("record,subject\nr,a\nr,b", "belongs to both a and b"),
         ("name,value\nr,a", "found: name, value"),

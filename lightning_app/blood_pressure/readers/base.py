@@ -20,6 +20,7 @@ class ReadOptions:
     """What the user says about the files. The first five are the data module's options of the same names.
 
     Attributes:
+        subfolder: The path is a subfolder of the user's data folder, whose label tables apply to it.
         labelled: Whether reference pressures are wanted. Prediction does not look at them.
         trained_channel: The PPG's name in the training files, tried before the usual names.
     """
@@ -29,6 +30,7 @@ class ReadOptions:
     ppg_channel: str | None = None
     abp_channel: str | None = None
     labels: str | None = None
+    subfolder: bool = False
     labelled: bool = True
     trained_channel: str | None = None
 

@@ -50,8 +50,8 @@ def to_numbers(cells: np.ndarray) -> np.ndarray:
     with suppress(ValueError):
         values = cells.astype(float)
         # Only among such values might 1.002 be the neighbour of 998.
-        small = np.abs(values) < 100
-        if not ((values[small] % 1).any() and (values >= 500).any() and not np.nansum(values[~small] % 1)):
+        fractional = np.abs(values[np.isfinite(values) & (values != np.trunc(values))])
+        if not (len(fractional) and fractional.max() < 100 and (values >= 500).any()):
             return values
     text = pd.Series(cells, dtype=object).str.replace("−", "-").str.replace(r"[\s'\u2019]|(?i:mmhg)", "", regex=True)
     if _has_decimal_commas(text[text.str.fullmatch(_NUMBER.pattern)]):

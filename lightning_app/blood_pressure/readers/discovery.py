@@ -43,9 +43,7 @@ def find_files(path: Path, options: ReadOptions) -> list[Path]:
         headers = [file for file in files if file.suffix == ".hea"]
         files |= {part for header in headers for part in wfdb_records.parts_of(header) if part.is_file()}
     if options.labelled:
-        # Tables one level up serve a single file, or all the data_type subfolders.
-        beside = path.absolute().parent
-        files |= {beside / (stem + suffix) for stem in _tables_above(path, files) for suffix in TABLE_SUFFIXES}
+        files |= _tables_above(path, files, options)
         if options.labels:
             if not (labels := Path(options.labels).expanduser()).is_file() and not (labels := path / labels).is_file():
                 raise UserError(f"The label table {options.labels} does not exist. Check --data.labels.")
@@ -68,8 +66,8 @@ def find_sources(path: Path, files: list[Path], options: ReadOptions) -> list[So
     }
     chosen = [file for file in label_tables.values() if not named or file.name == named or file.stem != "labels"]
     labels = Labels(chosen if options.labelled else [])
-    if ppg_bp:
-        files = [file for file in files if file in ppg_bp]  # The rest are the data set's quality scores.
+    # Beside its labels, PPG-BP has a workbook of quality scores.
+    files = [file for file in files if not (ppg_bp and file.suffix == ".xlsx")]
     suffixes = SUFFIXES[options.format] if options.format else KNOWN_SUFFIXES
     files = [file for file in files if file.resolve() not in label_tables]
     files = [file for file in files if file.suffix.lower() in suffixes or (options.format and file == path)]
@@ -149,9 +147,13 @@ def _header_for(file: Path) -> Path:
     return header if file.suffix in (".dat", ".mat") and header.is_file() else file
 
 
-def _tables_above(path: Path, files: set[Path]) -> list[str]:
-    stems = ["subjects", "labels", *(["PPG-BP dataset"] if path.name == tables.PPG_BP_FOLDER else [])]
-    return [stem for stem in stems if stem not in {file.stem for file in files}]
+def _tables_above(path: Path, files: set[Path], options: ReadOptions) -> set[Path]:
+    """Where label tables may lie beside a single file, or beside the subfolder that is read."""
+    stems = {"subjects", "labels"} if options.subfolder or path.is_file() else set()
+    if path.name == tables.PPG_BP_FOLDER:
+        stems.add("PPG-BP dataset")
+    stems -= {file.stem for file in files}
+    return {path.absolute().parent / (stem + suffix) for stem in stems for suffix in TABLE_SUFFIXES}
 
 
 def _is_ppg_bp(file: Path, options: ReadOptions) -> bool:

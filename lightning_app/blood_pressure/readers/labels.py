@@ -115,7 +115,12 @@ class Labels:
         if pressures is None and (half := find_name(names, (*SBP_NAMES, *DBP_NAMES))) is not None:
             raise UserError(f"it has {names[half]}, but needs both sbp and dbp; found: {', '.join(names)}")
         time = find_name(names, (*TIME_NAMES, "starts", "start"))
-        times = np.full(len(body), np.nan) if time is None else elapsed_seconds(names[time], body[:, time])
+        # The time of day of a record's only reading is a remark, and need not be placed in the recording.
+        single = len(set(zip(records, subjects, strict=True))) == len(body)
+        if time is None or pressures is None or (single and any(":" in cell for cell in body[:, time])):
+            times = np.full(len(body), np.nan)
+        else:
+            times = elapsed_seconds(names[time], body[:, time])
         people = {key: to_numbers(np.array(column([key, *_with_units(key)]), dtype=object)) for key in DEMOGRAPHICS}
         people["sex"] = np.array([SEXES.get(plain(identifier(cell)), np.nan) for cell in column(["sex", "gender"])])
         for row, (record, subject) in enumerate(zip(records, subjects, strict=True)):
