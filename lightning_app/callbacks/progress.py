@@ -75,7 +75,7 @@ class Progress(ProgressBar):
             return
         if batch_idx == 0:
             totals = trainer.num_predict_batches if trainer.predicting else trainer.num_test_batches
-            totals = trainer.num_val_batches if trainer.validating else totals  # type: ignore[assignment]
+            totals = trainer.num_val_batches if trainer.validating else totals
             label = "Predicting" if trainer.predicting else "Evaluating"
             self._open(label, totals[dataloader_idx] if isinstance(totals, list) else totals)
         self._advance(batch_idx + 1)

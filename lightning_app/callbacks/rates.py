@@ -37,7 +37,7 @@ class RateMonitor(Callback):
         if not trainer.is_global_zero:
             return
         self._samples += _global_rows(trainer, batch)
-        step, interval = trainer.global_step, trainer.log_every_n_steps
+        step, interval = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
         if step == self._step or not interval or (step % interval and not trainer.is_last_batch):
             return
         now = time.perf_counter()

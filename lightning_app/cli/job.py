@@ -13,6 +13,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_app import runs
 from lightning_app.callbacks.last_checkpoint import LastCheckpoint
@@ -137,9 +138,11 @@ class JobCLI(LightningCLI):
             logger = self._logger(datamodule, folder, events=options["logger"] is not False)
             options["logger"] = [logger, *(other for other in _as_list(options["logger"]) if isinstance(other, Logger))]
             ours = self._callbacks(options, files)
-            callbacks = [one for one in ours if not any(isinstance(c, _kind(one)) for c in callbacks)] + callbacks
+            options["callbacks"] = [
+                one for one in ours if not any(isinstance(c, _kind(one)) for c in callbacks)
+            ] + callbacks
         try:
-            trainer = Trainer(**options | {"callbacks": callbacks})
+            trainer = Trainer(**options)
         except (ValueError, TypeError) as error:
             raise UserError(f"The trainer refused its settings: {error}") from error
         return Job(model, datamodule, trainer, files)
@@ -159,6 +162,11 @@ class JobCLI(LightningCLI):
     def trainer_options(self, **changes: Any) -> dict[str, Any]:
         """The Trainer's arguments that go with the modules built last, fitted to this machine."""
         options = dict(vars(self.config_init.trainer)) | changes
+        strategy = options["strategy"]
+        if isinstance(strategy, str) and strategy not in ("auto", *StrategyRegistry):
+            raise UserError(
+                f"--trainer.strategy {strategy} is unknown. Choose {', '.join(STRATEGIES)} or a class path."
+            )
         devices, notices = choose_devices(options)
         for notice in notices:
             self._say_once(notice)
@@ -183,6 +191,7 @@ class JobCLI(LightningCLI):
         return Path(self.config.trainer.default_root_dir or ROOT).expanduser() / name
 
     def _find_last(self, parser: Parser, given: dict[str, Any], names_model: bool) -> Path | None:
+        name: str | None
         if names_model:
             self.config = parser.parse_command_line(self.arguments)
             self.config.name = self.config.name or _default_name(self.config)

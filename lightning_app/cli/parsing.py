@@ -1,5 +1,7 @@
 """The parser, which knows our strategies by their short names, and a first look at the arguments."""
 
+import json
+import re
 from argparse import ArgumentError
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +19,10 @@ STRATEGIES = {
     "pipeline": "lightning_app.strategies.PipelineStrategy",
 }
 _STRATEGY = "trainer.strategy"
+# The parser tells of every way in which it tried to read a value. These lines say nothing of what is wrong.
+_ATTEMPTS = re.compile(
+    r"Does not validate against|Subtypes: |Errors:$|Given value|Expected a <class 'NoneType'>|Expected a path but"
+)
 
 
 class Parser(LightningArgumentParser):
@@ -26,26 +32,42 @@ class Parser(LightningArgumentParser):
         """Parse ``arguments``, raising UserError for what is wrong with them."""
         expanded = []
         for option, value in _pairs(arguments):
-            if option in (f"--{_STRATEGY}", f"--{_STRATEGY}.help"):
+            if option == f"--{_STRATEGY}.help":
                 value = STRATEGIES.get(str(value), value)
+            elif option == f"--{_STRATEGY}" and (path := _strategy_path(value)):
+                value = json.dumps({"class_path": path})
             expanded.append(option if value is None else f"{option}={value}")
         try:
             return _expand(self.parse_args(expanded))
         except ArgumentError as error:
-            raise UserError(f"{error}\nFor the options, see: {self.prog} --help") from error
+            raise UserError(f"{_shorten(error)}\nFor the options, see: {self.prog} --help") from error
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
         try:
             return _expand(super().parse_path(path, *args, **kwargs))
         except (ArgumentError, UnicodeDecodeError, yaml.YAMLError) as error:
-            raise UserError(f"{path} is not a valid config: {error}") from error
+            raise UserError(f"{path} is not a valid config: {_shorten(error)}") from error
+
+
+def _shorten(error: Exception) -> str:
+    text = re.sub(r"Type typing\.Callable.*? a callable class: ", "", str(error))
+    text = re.sub(r'Parser key "(.*?)"', r"In \1", text)
+    lines = (line.strip().removeprefix("- ") for line in text.splitlines())
+    kept = [re.sub(r"<class '(.*?)'>", r"\1", line) for line in lines if line and not _ATTEMPTS.match(line)]
+    return "\n  ".join(kept)
 
 
 def _expand(config: Namespace) -> Namespace:
-    strategy = config.get(_STRATEGY)
-    if isinstance(strategy, str) and strategy in STRATEGIES:
-        config[_STRATEGY] = Namespace(class_path=STRATEGIES[strategy])
+    if path := _strategy_path(config.get(_STRATEGY)):
+        config[_STRATEGY] = Namespace(class_path=path)
     return config
+
+
+def _strategy_path(value: Any) -> str | None:
+    """The class path that ``value`` stands for, unless it is one of Lightning's names or already says more."""
+    if not isinstance(value, str):
+        return None
+    return value if re.fullmatch(r"(\w+\.)+[A-Z]\w*", value) else STRATEGIES.get(value)
 
 
 def _pairs(arguments: list[str]) -> Iterator[tuple[str, str | None]]:

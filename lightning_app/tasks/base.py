@@ -124,6 +124,9 @@ class Task(LightningModule):
         """
         checkpoint = checkpoints.read_checkpoint(checkpoint_path)
         stored = settings.stored_in(checkpoint).get("model") or settings.describe_call(cls, {})
+        arguments = stored.get("init_args") if isinstance(stored, dict) else None
+        if isinstance(arguments, dict) and "pretrained" in arguments:
+            overrides.setdefault("pretrained", None)  # The checkpoint's weights would replace them.
         task = settings.rebuild(stored, cls, overrides, checkpoint_path)
         task.on_load_checkpoint(checkpoint)
         try:

@@ -18,7 +18,7 @@ from lightning_app.verification.recording import Follower, Recorder
 
 Build = Callable[[], tuple[LightningModule, Any]]
 
-_ONLY_TRAINING = {
+_ONLY_TRAINING: dict[str, Any] = {
     "logger": False,
     "enable_checkpointing": False,
     "enable_progress_bar": False,
@@ -54,7 +54,7 @@ def verify(
     if steps < 1 or (tolerance is not None and tolerance <= 0):
         raise UserError("verify needs steps and a tolerance above 0.")
     record = Recorder(strategy)
-    options = trainer_options | _ONLY_TRAINING | {"max_steps": steps, "callbacks": [record]}
+    options: dict[str, Any] = trainer_options | _ONLY_TRAINING | {"max_steps": steps, "callbacks": [record]}
     trainer = Trainer(strategy=strategy, **options)
     # cuDNN would otherwise round float32 to ten bits, differently for each batch size.
     with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):

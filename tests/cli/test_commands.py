@@ -91,8 +91,8 @@ def test_pretrained_weights_serve_test_and_are_not_needed_once_there_is_a_checkp
     cli(f"fit {job}")
     Path("zero.pth").unlink()
     cli(f"test --ckpt_path {LAST}")
-    cli(f"fit {job} --ckpt_path last --trainer.max_epochs 3")
     assert Classifier.load_from_checkpoint(LAST).model.layers[0].weight.any()
+    cli(f"fit {job} --ckpt_path last --trainer.max_epochs 3")
 
 
 def test_a_torchvision_factory_is_a_network(cli):
@@ -116,6 +116,7 @@ def test_an_optimizer_keeps_its_own_defaults(cli):
     [
         (None, "", "DDPStrategy"),
         (None, "--trainer.strategy fsdp", "FSDP2Strategy"),
+        (None, "--trainer.strategy lightning_app.strategies.FSDP2Strategy", "FSDP2Strategy"),
         ("pipeline", "", "PipelineStrategy"),
         ("fsdp", "--trainer.strategy=pipeline", "PipelineStrategy"),
         ("{class_path: lightning_app.strategies.DDPStrategy, init_args: {find_unused_parameters: true}}",
