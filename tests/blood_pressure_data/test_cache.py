@@ -83,7 +83,8 @@ def test_large_entries_and_workers_read_the_same_rows(data, load, monkeypatch):
     windows = load(write_hdf5(data / "t.h5", arrays))
     monkeypatch.setattr(cache, "RESIDENT_BYTES", 0)
     rows = np.random.default_rng(0).permutation(200)
-    assert len(sent := pickle.dumps(windows)) < 1000
+    sent = pickle.dumps(windows)
+    assert len(sent) < 1000
     np.testing.assert_equal(pickle.loads(sent).take(rows)[:, 0], arrays["ppg"][rows])
 
 

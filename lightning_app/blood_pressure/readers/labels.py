@@ -38,10 +38,10 @@ def identifier(text: str) -> str:
 
 def read_pressures(names: Sequence[str], body: np.ndarray) -> np.ndarray | None:
     """The (rows, 2) readings in a table's SBP and DBP columns, if it has them."""
-    columns = [find_name(names, SBP_NAMES), find_name(names, DBP_NAMES)]
-    if columns[0] is not None and columns[1] is not None:
-        check_unit(f"{names[columns[0]]} {names[columns[1]]}")
-        cells = body[:, columns]
+    sbp, dbp = find_name(names, SBP_NAMES), find_name(names, DBP_NAMES)
+    if sbp is not None and dbp is not None:
+        check_unit(f"{names[sbp]} {names[dbp]}")
+        cells = body[:, [sbp, dbp]]
     elif (both := find_name(names, BOTH_NAMES)) is not None and any("/" in cell for cell in body[:50, both]):
         cells = np.array([cell.partition("/")[::2] for cell in body[:, both]], dtype=object)
     else:
