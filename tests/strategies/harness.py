@@ -10,6 +10,8 @@ from lightning_app import UserError, launch
 
 
 def trainer_for(strategy, devices, **options):
+    if hasattr(strategy, "timeout"):
+        strategy.timeout = 90  # A hang then fails its test, with the case's name.
     quiet = {
         "logger": False,
         "enable_checkpointing": False,

@@ -86,7 +86,7 @@ def _choose_cuts(module: LightningModule, trace: Trace, stages: int, balance: st
             "from more submodules, or use fsdp."
         )
     costs = [call.seconds if balance == "time" else _size(module, call.name) for call in trace.calls]
-    return [trace.calls[index].name for index in best_split(costs, places, stages)]
+    return [trace.calls[i].begins or trace.calls[i].name for i in best_split(costs, places, stages)]
 
 
 def resolve_names(module: LightningModule, names: Sequence[str], stages: int) -> list[str]:

@@ -41,6 +41,8 @@ class Call:
     """What the block returned, with a ``Slot`` for each tensor."""
     slots: list[Slot] = field(default_factory=list)
     seconds: float = 0.0
+    begins: str = ""
+    """The largest opened module whose first call this is. A cut before it need not open that module."""
 
 
 @dataclass
@@ -113,6 +115,8 @@ class Tracer(TorchFunctionMode):
         self._scopes.append([])
         output = forward(*args, **kwargs)
         self._close_scope(name or "forward", first)
+        if first < len(self.trace.calls):
+            self.trace.calls[first].begins = name
         return output
 
     def _require_first_call(self, name: str) -> None:
