@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from lightning_app.callbacks.last_checkpoint import LastCheckpoint
     from lightning_app.callbacks.predictions import PredictionWriter
     from lightning_app.callbacks.show_replicas import ShowReplicas
+    from lightning_app.callbacks.show_shards import ShowShards
 
-__all__ = ["BloodPressureReport", "LastCheckpoint", "PredictionWriter", "ShowReplicas"]
+__all__ = ["BloodPressureReport", "LastCheckpoint", "PredictionWriter", "ShowReplicas", "ShowShards"]
 __getattr__ = lazy_exports(
     __name__,
     {
@@ -18,5 +19,6 @@ __getattr__ = lazy_exports(
         "BloodPressureReport": "blood_pressure_report",
         "PredictionWriter": "predictions",
         "ShowReplicas": "show_replicas",
+        "ShowShards": "show_shards",
     },
 )

@@ -134,4 +134,4 @@ class TensorDataModule(LightningDataModule):
         if self.trainer is not None:
             rows.move_to(self.trainer.strategy.root_device)
         # No workers: indexing a batch costs less than passing it between processes.
-        return DataLoader(rows, self.batch_size, shuffle=shuffle, collate_fn=keep_batch)  # type: ignore[arg-type]
+        return DataLoader(rows, batch_size=self.batch_size, shuffle=shuffle, collate_fn=keep_batch)  # type: ignore[arg-type]
