@@ -48,7 +48,7 @@ def write_weights(weights: Mapping[str, Any], output: Path) -> None:
 
 def require_onnx() -> None:
     if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise UserError("Exporting to ONNX needs an extra: pip install 'lightning-parallel[onnx]'")
+        raise UserError("Exporting to ONNX needs two more packages: pip install onnx onnxscript")
 
 
 def write_onnx(network: nn.Module, inputs: tuple[Tensor, ...], output: Path) -> None:

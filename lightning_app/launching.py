@@ -15,7 +15,7 @@ from typing import IO, Any, TypeVar
 import cloudpickle
 
 from lightning_app.errors import UserError
-from lightning_app.processes import Ranks, describe_exit, exit_with_parent
+from lightning_app.processes import Ranks, describe_exit, exit_with_parent, quick_imports
 
 Result = TypeVar("Result")
 
@@ -87,7 +87,9 @@ def _serve(folder: Path) -> None:
     exit_with_parent()
     rank = int(os.environ["LOCAL_RANK"])
     try:
-        result: Any = pickle.loads((folder / "function").read_bytes())()
+        with quick_imports():
+            function = pickle.loads((folder / "function").read_bytes())
+        result: Any = function()
         if rank == 0:
             (folder / "result").write_bytes(cloudpickle.dumps(result))
     except Exception as error:

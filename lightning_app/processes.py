@@ -1,5 +1,6 @@
 """Starting the ranks of a run on one machine, and seeing to it that none outlives the run."""
 
+import gc
 import os
 import shutil
 import socket
@@ -7,9 +8,12 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from lightning_app import standby
 
 # The ranks meet through a file in this folder, so they need no port and nothing listens on the network.
 MEETING_PLACE = "LIGHTNING_APP_MEETING_PLACE"
@@ -33,7 +37,9 @@ class Ranks:
     def start(self, command: list[str], ranks: Iterable[int], **options: Any) -> None:
         for rank in ranks:
             environment = {**os.environ, **self.environment, "LOCAL_RANK": str(rank), _PARENT: str(os.getpid())}
-            self.children[rank] = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, **options)
+            self.children[rank] = standby.call(rank, command, environment) or subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, **options
+            )
 
     def wait(self) -> tuple[int, int] | None:
         """Wait until all have ended well, or return the rank and exit status of the first that has not."""
@@ -59,6 +65,17 @@ def describe_exit(rank: int, status: int) -> str:
         return f"Rank {rank} exited with status {status}."
     hint = " If nobody killed it, the machine may have run out of memory." if status == -9 else ""
     return f"Rank {rank} was killed by signal {-status}.{hint}"
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Imports make millions of objects that live to the end. Keep the garbage collector from ever visiting them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def exit_with_parent() -> None:

@@ -71,8 +71,11 @@ def load_whole(entries: Any) -> Any:
     return loaded
 
 
-def write_folder(checkpoint: dict[str, Any], path: Path) -> None:
-    """Write this rank's entries of ``checkpoint``. All ranks call it; ``path`` must be on a disk that they share."""
+def write_folder(checkpoint: dict[str, Any], path: Path, order: Iterable[str] = ()) -> None:
+    """Write this rank's entries of ``checkpoint``. All ranks call it; ``path`` must be on a disk that they share.
+
+    ``order`` is that of the weights' names, for when no rank has them all.
+    """
     tensors: dict[str, Tensor] = {}
 
     def set_aside(key: str, tensor: Tensor) -> Tensor:
@@ -99,6 +102,8 @@ def write_folder(checkpoint: dict[str, Any], path: Path) -> None:
                 index["state_dict"].update(weights)
                 for merged, part in zip(index.get("optimizer_states", []), optimizers, strict=True):
                     merged["state"].update(part["state"])
+            names = index["state_dict"]
+            names.update({name: names.pop(name) for name in order if name in names})
             _commit(index, staging, path)
     except dcp.CheckpointException as failure:
         raise next(iter(failure.failures.values()))[0] from None

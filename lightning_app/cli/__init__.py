@@ -5,7 +5,10 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 
+from lightning_app import standby
+from lightning_app.cli.arguments import processes_wanted
 from lightning_app.cli.reporting import reported
+from lightning_app.processes import quick_imports
 
 # Each name leads to a function of this package that takes the remaining arguments.
 COMMANDS = {
@@ -25,7 +28,22 @@ def main(argv: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
     command = _parser().parse_args(arguments[:1] or ["--help"]).command
     module, function = COMMANDS[command][0].split(":")
-    return reported(lambda: getattr(import_module(f"{__name__}.{module}"), function)(arguments[1:]))
+
+    def run() -> int | None:
+        if argv is None:
+            _prepare_process(command, arguments[1:], module)
+        return getattr(import_module(f"{__name__}.{module}"), function)(arguments[1:])
+
+    return reported(run)
+
+
+def _prepare_process(command: str, arguments: list[str], module: str) -> None:
+    """Shorten the start-up of a process that runs nothing but this command."""
+    if command not in ("init", "export"):
+        standby.start(processes_wanted(arguments))
+    with quick_imports():
+        import_module(f"{__name__}.{module}")
+    standby.await_call()
 
 
 def _parser() -> argparse.ArgumentParser:

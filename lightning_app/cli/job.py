@@ -23,8 +23,9 @@ from lightning_app.callbacks.rates import RateMonitor
 from lightning_app.callbacks.run_files import RunFiles
 from lightning_app.checkpoints import read_checkpoint, read_weights
 from lightning_app.cli import COMMANDS
+from lightning_app.cli.arguments import STRATEGIES, glance
 from lightning_app.cli.devices import choose_devices
-from lightning_app.cli.parsing import STRATEGIES, Parser, glance
+from lightning_app.cli.parsing import Parser
 from lightning_app.cli.quiet import quieten
 from lightning_app.cli.stored import StoreSettings, defaults_from
 from lightning_app.console import say
@@ -138,9 +139,9 @@ class JobCLI(LightningCLI):
             logger = self._logger(datamodule, folder, events=options["logger"] is not False)
             options["logger"] = [logger, *(other for other in _as_list(options["logger"]) if isinstance(other, Logger))]
             ours = self._callbacks(options, files)
-            options["callbacks"] = [
-                one for one in ours if not any(isinstance(c, _kind(one)) for c in callbacks)
-            ] + callbacks
+            ours = [one for one in ours if not any(isinstance(given, _kind(one)) for given in callbacks)]
+            # Lightning looks for the best checkpoint in the first checkpoint callback, so that must be the user's.
+            options["callbacks"] = sorted(ours + callbacks, key=lambda one: isinstance(one, LastCheckpoint))
         try:
             trainer = Trainer(**options)
         except (ValueError, TypeError) as error:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from lightning_app.callbacks.last_checkpoint import Interrupted
 from lightning_app.callbacks.progress import format_number
+from lightning_app.cli.arguments import without
 from lightning_app.cli.job import Job, JobCLI
-from lightning_app.cli.parsing import without
 from lightning_app.console import say
 from lightning_app.runs import RunLogger
 

@@ -15,11 +15,11 @@ def tune_allocator(parameters: int, sharded: bool) -> None:
     if platform.libc_ver()[0] != "glibc" or chosen or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
         return
     mallopt = ctypes.CDLL(None).mallopt
-    if parameters < _LARGE_MODEL:
+    if parameters < _LARGE_MODEL or not sharded:
         # Keep freed memory. Otherwise each step's activations are mapped anew and page-fault, a third of its time.
         mallopt(_M_MMAP_THRESHOLD, 32 * _MEGABYTE)
         mallopt(_M_TRIM_THRESHOLD, 1024 * _MEGABYTE)
-    elif sharded:
+    else:
         # Give freed memory back. Otherwise gathered weights fragment the heap, and sharding saves nothing.
         mallopt(_M_MMAP_THRESHOLD, _MEGABYTE)
         mallopt(_M_TRIM_THRESHOLD, _MEGABYTE)

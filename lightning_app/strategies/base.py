@@ -117,7 +117,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self.say_once(f"Layout: {self.describe_layout()}")
         if self.root_device.type == "cpu":
             sizes = (p.numel() for p in self.module.parameters() if not nn.parameter.is_lazy(p))
-            tune_allocator(sum(sizes), self.splits_model)
+            tune_allocator(sum(sizes), self.label == "fsdp")
         if fitting and self._layer_sync:
             self.model = self._layer_sync.apply(self.module)
         self.precision_plugin.convert_module(self.module)

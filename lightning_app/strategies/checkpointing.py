@@ -92,7 +92,7 @@ class PortableCheckpoints(DDPStrategy):
         problem = None
         try:
             if self.sharded_checkpoints:
-                write_folder(checkpoint, Path(self.broadcast(str(filepath))))
+                write_folder(checkpoint, Path(self.broadcast(str(filepath))), self.module.state_dict())
             elif self.is_global_zero:
                 self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
         except (OSError, RuntimeError, UserError) as error:

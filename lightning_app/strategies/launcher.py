@@ -16,6 +16,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 from lightning_app.errors import UserError
 from lightning_app.processes import MEETING_PLACE, PROCESSES, Ranks, describe_exit, exit_with_parent
+from lightning_app.standby import own_command
 
 # How long rank 0 gets to report an error of its own, or the command that resumes, after another rank has failed.
 _GRACE_SECONDS = 10
@@ -68,17 +69,16 @@ class _Supervisor:
     failed = False
 
     def __init__(self, processes: int, nodes: int) -> None:
-        main = sys.modules["__main__"]
-        if not hasattr(main, "__file__"):
+        command = own_command()
+        if command is None:
             raise UserError(
                 f"A notebook or prompt cannot be run again for each of {processes} processes. Build the Trainer "
                 f"in a function, and call lightning_app.launch(function, {processes})."
             )
-        program = ["-m", main.__spec__.name] if main.__spec__ else [str(Path(sys.argv[0]).absolute())]
         self.ranks = Ranks(processes, one_machine=nodes == 1)
         self.ending = threading.Lock()
         os.environ.update(self.ranks.environment, LOCAL_RANK="0")
-        self.ranks.start([sys.executable, *program, *sys.argv[1:]], range(1, processes))
+        self.ranks.start(command, range(1, processes))
         atexit.register(self._at_exit)
         threading.Thread(target=self._watch, daemon=True).start()
 

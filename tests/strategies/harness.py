@@ -1,49 +1,36 @@
-"""Runs many cases in one launch, since each process spends seconds on imports, and compares with plain PyTorch."""
-
-import traceback
+"""Trainers for the tests, and the plain PyTorch loop that they are compared with."""
 
 import lightning as L
+import pytest
 import torch
-import torch.distributed as dist
 
-from lightning_app import UserError, launch
+from lightning_app.strategies import DDPStrategy, FSDP2Strategy, PipelineStrategy
 
-
-def trainer_for(strategy, devices, **options):
-    if hasattr(strategy, "timeout"):
-        strategy.timeout = 90  # A hang then fails its test, with the case's name.
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
-    return L.Trainer(**{"accelerator": "cpu", "strategy": strategy, "devices": devices, **quiet, **options})
+LAYOUTS = ["ddp", "fsdp", "pipeline"]
+each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 
-def run_cases(cases, processes):
-    """Call each of ``cases`` with the number of processes. Returns, by name, the list of every rank's result."""
+def on_ranks(*counts):
+    """Run a test inside each rank of a real launch, once for each number of processes. See conftest.py."""
+    return lambda test: pytest.mark.parametrize("processes", counts)(pytest.mark.ranks(test))
 
-    def run_all():
-        import logging
-        import warnings
 
-        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-        warnings.simplefilter("ignore")
-        results = {}
-        for name, case in cases.items():
-            try:
-                own = case(processes)
-            except UserError as error:
-                own = error
-            except Exception as error:
-                raise RuntimeError(f"in the case {name}:\n{traceback.format_exc()}") from error
-            results[name] = [own] * processes
-            if processes > 1:
-                dist.all_gather_object(results[name], own)
-        return results
+def trainer_for(layout, devices, strategy_options=None, **options):
+    kind = {"ddp": DDPStrategy, "fsdp": FSDP2Strategy, "pipeline": PipelineStrategy}[layout]
+    # The models are too small for the default to make units. A hang fails its test when the timeout is up.
+    units = {"min_params": 1} if layout == "fsdp" and "layer_classes" not in (strategy_options or {}) else {}
+    strategy = kind(**{"timeout": 90, **units, **(strategy_options or {})})
+    return stock_trainer(**{"strategy": strategy, "devices": devices, **options})
 
-    return launch(run_all, processes)
+
+def stock_trainer(**options):
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    return L.Trainer(**{"accelerator": "cpu", "devices": 1, **quiet, **options})
+
+
+def weights_of(trainer):
+    """The whole weights, on every rank."""
+    return trainer.strategy.broadcast(trainer.strategy.full_state_dict())
 
 
 def plain_fit(module, batches, accumulate=1, clip_norm=None, clip_value=None):
@@ -63,13 +50,6 @@ def plain_fit(module, batches, accumulate=1, clip_norm=None, clip_value=None):
                 optimizer.step()
                 optimizer.zero_grad()
     return losses
-
-
-def succeeded(ranks):
-    for result in ranks:
-        if isinstance(result, Exception):
-            raise result
-    return ranks
 
 
 def assert_same_weights(actual, expected, tolerance=1e-5):

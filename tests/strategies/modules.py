@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_app.models import BloodPressureLSTM, LeNet5
+
 
 def draw(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
@@ -62,8 +64,18 @@ class Uneven(Base):
     rows = 22
 
 
+class BuiltLate(Base):
+    def build(self):
+        return None
+
+    def configure_model(self):
+        if self.net is None:
+            torch.manual_seed(0)
+            self.net = mlp()
+
+
 class Awkward(Base):
-    """Dict batches, submodules called directly, a frozen layer, a buffer, a scalar, a long skip, two optimizer groups."""
+    """Dict batches, a submodule called directly, a frozen layer, a buffer, a scalar, a long skip, two groups."""
 
     def __init__(self):
         super().__init__()
@@ -150,6 +162,25 @@ class TwoHeads(Base):
         x, high, low = batch
         first, second = self.net(x)
         return F.mse_loss(first, high) + F.mse_loss(second, low)
+
+
+class Pressure(TwoHeads):
+    lr = 1e-4
+
+    def build(self):
+        return BloodPressureLSTM(strides=[2, 2], width=4, hidden=4, layers=2)
+
+    def dataset(self):
+        pressures = (mean + 10 * draw(self.rows, seed=mean) for mean in (120, 80))
+        return TensorDataset(draw(self.rows, 1, 40), *pressures)
+
+
+class LeNet(Base):
+    def build(self):
+        return LeNet5()
+
+    def dataset(self):
+        return TensorDataset(draw(self.rows, 1, 32, 32), labels(self.rows))
 
 
 class Branching(Base):

@@ -1,0 +1,83 @@
+"""A first look at the arguments, which needs neither the parser nor torch."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lightning_app.errors import UserError
+
+STRATEGIES = {
+    "ddp": "lightning_app.strategies.DDPStrategy",
+    "fsdp": "lightning_app.strategies.FSDP2Strategy",
+    "pipeline": "lightning_app.strategies.PipelineStrategy",
+}
+
+
+def pairs(arguments: list[str]) -> Iterator[tuple[str, str | None]]:
+    """Each option with its value, whether they were given as one word or as two."""
+    remaining = list(arguments)
+    while remaining:
+        word = remaining.pop(0)
+        word = "--config" if word == "-c" else word
+        option, equals, value = word.partition("=")
+        if word.startswith("--") and equals:
+            yield option, value
+        elif word.startswith("--") and remaining and not remaining[0].startswith(("--", "-c", "-h")):
+            yield word, remaining.pop(0)
+        else:
+            yield word, None
+
+
+def without(arguments: list[str], option: str) -> list[str]:
+    """``arguments`` less ``option`` and its value."""
+    return [word for pair in pairs(arguments) if pair[0] != option for word in pair if word is not None]
+
+
+def glance(arguments: list[str]) -> dict[str, Any]:
+    """What the user has set, in options and config files, by dotted name and unchecked.
+
+    The full parser cannot tell: it takes ``--data.batch_size`` only once it knows the data module, which may be
+    named by the checkpoint that these same arguments point to. Whatever is wrong here, it reports later.
+    """
+    given: dict[str, Any] = {}
+    for option, value in pairs(arguments):
+        name = option.removeprefix("--")
+        if name == "config":
+            content = _read(value)
+            if isinstance(content, str) and "://" not in content and not Path(str(value)).exists():
+                hint = " `lightning-app init` writes the shipped ones." if content.startswith("configs") else ""
+                raise UserError(f"The config file {value} does not exist.{hint}")
+            given |= _flatten(content, "")
+        elif name in ("model", "data", "trainer"):
+            content = _read(value)
+            given |= _flatten({"class_path": content} if isinstance(content, str) else content, name)
+        else:
+            given[name] = None if value == "null" else value
+    return given
+
+
+def _read(value: str | None) -> Any:
+    try:
+        is_file = value is not None and len(value) < 255 and Path(value).is_file()
+        return yaml.safe_load(Path(str(value)).read_text() if is_file else value or "")
+    except (OSError, ValueError, yaml.YAMLError):
+        return None
+
+
+def _flatten(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {name: value}
+    parts = (_flatten(item, f"{name}.{key}".lstrip(".")) for key, item in value.items())
+    return {key: item for part in parts for key, item in part.items()}
+
+
+def processes_wanted(arguments: list[str]) -> int:
+    """How many processes one of our strategies will probably start on this machine."""
+    given = glance(arguments)
+    strategy = given.get("trainer.strategy.class_path") or given.get("trainer.strategy") or "ddp"
+    devices = str(given.get("trainer.devices"))
+    only_asks = any(word == "-h" or word.endswith("help") or word.startswith("--print_config") for word in arguments)
+    ours = strategy in (*STRATEGIES, *STRATEGIES.values())
+    return int(devices) if ours and devices.isdecimal() and not only_asks else 1

@@ -1,0 +1,92 @@
+"""Properties of dividing batches and of placing cuts, for sizes of every kind."""
+
+import itertools
+from collections import namedtuple
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from lightning_app.strategies.loading import Position, SharedLoader
+from lightning_app.strategies.pipeline.planning import best_split
+from lightning_app.strategies.rows import Share, count_rows, join_rows, take_rows
+
+quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+Pair = namedtuple("Pair", ["x", "y"])
+
+
+@dataclass
+class Record:
+    x: torch.Tensor
+    names: list
+
+
+@quick
+@given(rows=st.integers(1, 40), parts=st.integers(1, 9))
+def test_shares_cover_a_batch_once_and_evenly(rows, parts):
+    shares = [Share.of(rows, part, parts) for part in range(parts)]
+    assert [row for share in shares for row in range(share.start, share.stop)] == list(range(rows))
+    assert max(share.rows for share in shares) - min(share.rows for share in shares) <= 1
+
+
+@quick
+@given(rows=st.integers(1, 12), parts=st.integers(1, 5))
+def test_a_nested_batch_is_the_same_once_divided_and_joined(rows, parts):
+    x, names = torch.arange(rows * 13).view(rows, 13), [f"row {row}" for row in range(rows)]
+    batch = {"pair": Pair(x, x[:, 0]), "record": Record(x, names), "scale": 0.5}
+    shares = [Share.of(rows, part, parts) for part in range(parts)]
+    pieces = [take_rows(batch, share) for share in shares]
+    assert [count_rows(piece) for piece in pieces] == [max(share.rows, 1) for share in shares]
+    joined = join_rows(pieces, [share.rows for share in shares])
+    assert joined["pair"].x.equal(x) and joined["pair"].y.equal(x[:, 0]) and joined["record"].x.equal(x)
+    assert (joined["record"].names, joined["scale"]) == (names, 0.5)
+
+
+@quick
+@given(
+    rows=st.integers(1, 30),
+    batch=st.integers(1, 9),
+    replicas=st.integers(1, 4),
+    drop_last=st.booleans(),
+    data=st.data(),
+)
+def test_replicas_see_the_shuffled_batches_of_one_process_from_any_position(rows, batch, replicas, drop_last, data):
+    loader = DataLoader(list(range(rows)), batch_size=batch, shuffle=True, drop_last=drop_last)
+    first = data.draw(st.integers(0, max(len(loader) - 1, 0)))
+
+    def seen(replica, replicas, first):
+        shared = SharedLoader(loader, replica, replicas, lambda: Position(5, 2, first))
+        return [part.tolist()[: shared.shares.popleft().rows] for part in shared]
+
+    alone = seen(0, 1, 0)
+    together = zip(*(seen(replica, replicas, first) for replica in range(replicas)), strict=True)
+    assert [list(itertools.chain(*parts)) for parts in together] == alone[first:]
+    samples = list(itertools.chain(*alone))
+    assert len(set(samples)) == len(samples) == (rows - rows % batch if drop_last else rows)
+
+
+def test_a_rank_fetches_only_its_share():
+    fetched = []
+
+    class Numbers(list):
+        def __getitem__(self, index):
+            fetched.append(index)
+            return index
+
+    list(SharedLoader(DataLoader(Numbers(range(8)), batch_size=4), 1, 2, lambda: Position(0, 0, 0)))
+    assert fetched == [2, 3, 6, 7]
+
+
+@quick
+@given(costs=st.lists(st.floats(0, 100), min_size=4, max_size=9), stages=st.integers(1, 4))
+def test_the_best_split_is_as_good_as_trying_all(costs, stages):
+    def slowest(cuts):
+        return max(sum(costs[start:end]) for start, end in itertools.pairwise([0, *cuts, len(costs)]))
+
+    places = range(1, len(costs))
+    cuts = best_split(costs, places, stages)
+    assert len(set(cuts)) == stages - 1
+    assert slowest(cuts) == pytest.approx(min(map(slowest, itertools.combinations(places, stages - 1))), abs=1e-9)

@@ -1,0 +1,34 @@
+"""Setting a private name that a library has dropped raises nothing, so these tests look for each one."""
+
+import inspect
+
+import lightning as L
+import pytest
+from torchmetrics import MeanMetric
+
+from tests.strategies.harness import stock_trainer
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "user"),
+    [
+        ("_signal_connector", "_sigterm_notifier_fn", "register_signal_handlers"),
+        ("fit_loop.epoch_loop", "_broadcast_sigterm_tensor", "advance"),
+        ("fit_loop.epoch_loop", "_batches_that_stepped", "on_advance_end"),
+        ("fit_loop.epoch_loop", "reset", "run"),
+        ("_accelerator_connector", "use_distributed_sampler", "__init__"),
+        ("test_loop", "inference_mode", "__init__"),
+        ("predict_loop", "inference_mode", "__init__"),
+        ("precision_plugin", "clip_grad_by_norm", "clip_gradients"),
+    ],
+)
+def test_lightning_still_uses_what_we_replace(owner, name, user):
+    target = stock_trainer()
+    for part in owner.split("."):
+        target = getattr(target, part)
+    assert f"self.{name}" in inspect.getsource(getattr(target, user))
+
+
+def test_modules_and_metrics_still_keep_what_we_set():
+    assert "_device" in vars(L.LightningModule())
+    assert {"_update_count", "_computed", "_forward_cache"} <= vars(MeanMetric()).keys()

@@ -1,0 +1,84 @@
+"""What a strategy cannot do is refused on all ranks, with the cause. A hang would fail on the timeout."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_app import UserError
+from lightning_app.strategies import DDPStrategy, FSDP2Strategy, PipelineStrategy
+from tests.strategies import modules as m
+from tests.strategies.harness import on_ranks, trainer_for
+
+
+class OneLayer(m.Base):
+    def build(self):
+        return nn.Linear(6, 3)
+
+
+class Twice(m.Base):
+    def loss(self, batch):
+        return (self(batch[0]) - self(-batch[0])).square().mean()
+
+
+class Manual(m.Base):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+
+class Lazy(m.Base):
+    def build(self):
+        return nn.Sequential(nn.LazyLinear(8), nn.Linear(8, 3))
+
+
+class WholeLoss(m.Base):
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters())
+
+
+class OwnSampler(m.Base):
+    def loader(self):
+        return DataLoader(self.dataset(), batch_size=4, sampler=DistributedSampler(self.dataset(), 2, 0))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("layout", "options", "module_class", "message"),
+    [
+        ("pipeline", {}, OneLayer, "cannot be cut into 2 stages, only into 1"),
+        ("pipeline", {}, Twice, r"calls self\(...\) twice"),
+        ("pipeline", {}, m.Penalised, "uses the parameter net.0.* outside the network"),
+        ("pipeline", {}, Manual, "cannot serve manual optimization"),
+        ("pipeline", {}, OwnSampler, "its own DistributedSampler"),
+        ("pipeline", {"split_at": ["nowhere"]}, m.Base, "no such module. Choose from: net.0, net.2, "),
+        ("pipeline", {"split_at": ["0"]}, m.Base, "would leave a stage empty"),
+        ("pipeline", {"stages": 3}, m.Base, "3 stages cannot run on 2 processes"),
+        ("pipeline", {"microbatches": 1}, m.Base, "at least 2 microbatches"),
+        ("fsdp", {"layer_classes": ["Conv2d"]}, m.Base, "no such layer. Choose from: Linear, Sequential"),
+        ("fsdp", {"shard_size": 3}, m.Base, "does not divide the 2 processes. Choose from: 1, 2"),
+        ("fsdp", {}, Lazy, "lazy or on the meta device"),
+        ("ddp", {}, WholeLoss, "LBFGS needs the whole loss"),
+    ],
+)
+def test_refused_before_any_weight_changes(processes, layout, options, module_class, message):
+    module, trainer = module_class(), trainer_for(layout, processes, options, max_epochs=1)
+    with pytest.raises(UserError, match=message):
+        trainer.fit(module, module.loader())
+    assert trainer.global_step == 0
+
+
+@pytest.mark.parametrize(
+    ("strategy", "options", "message"),
+    [
+        (FSDP2Strategy, {"compile": True}, "torch.compile is not available under fsdp"),
+        (PipelineStrategy, {"compile": True}, "torch.compile is not available under pipeline"),
+        (FSDP2Strategy, {"min_params": 1, "layer_classes": ["Linear"]}, "only one of the two"),
+        (PipelineStrategy, {"schedule": "fastest"}, "Choose from: gpipe, 1f1b"),
+        (PipelineStrategy, {"stages": 0}, "at least 1"),
+        (DDPStrategy, {"timeout": 0}, "above 0"),
+    ],
+)
+def test_bad_options_are_refused_at_once(strategy, options, message):
+    with pytest.raises(UserError, match=message):
+        strategy(**options)
