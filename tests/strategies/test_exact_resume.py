@@ -69,6 +69,10 @@ class Diary(L.Callback):
             os.kill(os.getpid(), self.number)
 
 
+def saved_in(folder):
+    return sorted(path.name for path in Path(folder, "checkpoints").iterdir())
+
+
 def run(layout, processes, folder, diary, module=None, strategy=None, every=None, **options):
     """Start or continue the run in ``folder``. Returns the trainer, or None if a signal stopped it."""
     module, last = module or Noisy(), Path(folder, "checkpoints/last.ckpt")
@@ -97,7 +101,7 @@ def assert_identical_after(stops, layout, processes, interval="step", **options)
     assert_same_weights(weights_of(trainer), weights_of(expected), tolerance=0)
     assert (trainer.global_step, broken.rates) == (expected.global_step, whole.rates)
     assert trainer.checkpoint_callback.best_model_score == expected.checkpoint_callback.best_model_score
-    assert sorted(os.listdir("broken/checkpoints")) == sorted(os.listdir("whole/checkpoints"))
+    assert saved_in("broken") == saved_in("whole")
 
 
 @on_ranks(1, 2)
@@ -137,7 +141,7 @@ def test_a_run_that_max_steps_ended_goes_on_where_it_was(processes, steps):
 def test_another_layout_goes_on_with_the_same_batches_and_rates(processes):
     whole, broken = Diary(), Diary()
     expected = run("ddp", processes, "whole", whole, Noisy(dropout=0))
-    for layout, broken.stop in (("fsdp", 4), ("pipeline", 9), ("ddp", None)):  # noqa: B020
+    for layout, broken.stop in (("fsdp", 4), ("pipeline", 9), ("ddp", None)):
         trainer = run(layout, processes, "broken", broken, Noisy(dropout=0))
     assert_same_weights(weights_of(trainer), weights_of(expected))
     assert broken.rates == whole.rates
@@ -200,4 +204,4 @@ def test_a_full_disk_is_named_and_keeps_the_last_good_checkpoint(processes, layo
         run(layout, processes, "run", Diary(stop=5), **options)
     assert_same_weights(read_weights("run/checkpoints/last.ckpt"), before, tolerance=0)
     torch.distributed.barrier()
-    assert os.listdir("run/checkpoints") == ["last.ckpt"]
+    assert saved_in("run") == ["last.ckpt"]
