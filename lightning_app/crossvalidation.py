@@ -51,7 +51,8 @@ def _run_fold(trainer: Trainer, model: LightningModule, data: LightningDataModul
     trainer.fit(model, datamodule=data)
     keepers = (callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint))
     best = next((keeper for keeper in keepers if keeper.monitor and keeper.best_model_path), None)
-    trainer.test(model, datamodule=data, ckpt_path=best and best.best_model_path, verbose=False, weights_only=True)
+    path = best.best_model_path if best else None
+    trainer.test(model, datamodule=data, ckpt_path=path, verbose=False, weights_only=True)
     if report.results is None:
         raise UserError("A fold was not tested. Leave --trainer.limit_test_batches above 0.")
     report.results.facts["Weights"] = f"Each fold's {f'best by {best.monitor}' if best else 'after its last epoch'}."

@@ -35,7 +35,7 @@ def fsdp(inputs: Tensor, labels: Tensor) -> Layout:
 
 
 def pipeline(inputs: Tensor, labels: Tensor) -> Layout:
-    set_malloc_thresholds(mmap_mb=1, trim_mb=1)
+    set_malloc_thresholds(mmap_mb=32, trim_mb=1024)
     width, rank, ranks = inputs.shape[1], dist.get_rank(), dist.get_world_size()
     part = mlp(width, [4 * width] * len(range(rank, DEPTH, ranks))).to(inputs.device)
     schedule = Schedule1F1B(PipelineStage(part, rank, ranks, inputs.device), MICROBATCHES, loss_fn=F.cross_entropy)

@@ -13,6 +13,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from benchmarks.contenders.figures import now, report
 from benchmarks.contenders.ranks import join, set_malloc_thresholds
 from lightning_app.models import LeNet5
+from lightning_app.strategies.shared_memory import SharedMemory
 
 GLOBAL_BATCH = 128
 RATE = 1e-3
@@ -38,6 +39,7 @@ def main(data_dir: str, epochs: str, accelerator: str, processes: str) -> None:
     vector_to_parameters(weights, parameters)
     weights.grad = torch.zeros_like(weights)
     optimizer = torch.optim.Adam([weights], RATE, fused=True)
+    shared = SharedMemory.connect(timeout=60) if device.type == "cpu" else None
 
     dist.barrier()
     start = now()
@@ -46,7 +48,10 @@ def main(data_dir: str, epochs: str, accelerator: str, processes: str) -> None:
             rows = batch[rank::ranks]
             loss = F.cross_entropy(model(images.index_select(0, rows)), labels[rows], reduction="sum") / len(batch)
             torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, parameters)], out=weights.grad)
-            dist.all_reduce(weights.grad)
+            if shared:
+                torch.sum(shared.gather(weights.grad), 0, out=weights.grad)
+            else:
+                dist.all_reduce(weights.grad)
             optimizer.step()
     report(train_seconds=now() - start)
 

@@ -78,7 +78,7 @@ class BloodPressureReport(Callback):
         if trainer.ckpt_path:
             self.results.facts["Weights"] = str(trainer.ckpt_path)
         folder = _folder(trainer)
-        if self.write and trainer.is_global_zero and not trainer.fast_dev_run:
+        if self.write and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             # Here, so that training does not wait for matplotlib to load.
             from lightning_app.blood_pressure.report import write_report
 
@@ -87,7 +87,7 @@ class BloodPressureReport(Callback):
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         rows = self._all_rows(trainer, trainer.predict_dataloaders).reshape(-1, 2)
         path = _folder(trainer) / "predictions.csv"
-        if not trainer.is_global_zero or trainer.fast_dev_run:
+        if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         data = window_data(trainer)
         if data is None:

@@ -56,11 +56,11 @@ class LastCheckpoint(Checkpoint):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx % trainer.accumulate_grad_batches:
             return  # Half-summed gradients are not in a checkpoint.
-        due = self.every_n_steps and trainer.global_step % self.every_n_steps == 0
+        due = self.every_n_steps is not None and trainer.global_step % self.every_n_steps == 0
         watch = _watch(trainer)
         if watch:
             watch.receive()
-            due = due or watch.save_due or watch.signal
+            due = due or watch.save_due or watch.signal != 0
         if due:
             self._save(trainer)
         if watch and watch.signal:
@@ -72,7 +72,7 @@ class LastCheckpoint(Checkpoint):
         self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        if trainer.fast_dev_run or trainer.global_step == self._saved_step:
+        if trainer.fast_dev_run or trainer.global_step == self._saved_step:  # type: ignore[attr-defined]
             return
         trainer.save_checkpoint(self.path, weights_only=False)
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()

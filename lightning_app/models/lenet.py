@@ -22,12 +22,15 @@ class LeNet5(nn.Module):
         self.fc2 = nn.Linear(84, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        x = F.relu(self.conv1(images))  # 6 × 28 × 28
-        # 2×2 average pooling. With only six channels, a CPU does it faster as a convolution than by avg_pool2d.
-        x = F.conv2d(x, x.new_full((6, 1, 2, 2), 0.25), stride=2, groups=6)  # 6 × 14 × 14
-        x = F.avg_pool2d(F.relu(self.conv2(x)), 2)  # 16 × 5 × 5
+        x = _pool(self.conv1(images).relu_(), channels=6)  # 6 × 14 × 14
+        x = _pool(self.conv2(x).relu_(), channels=16)  # 16 × 5 × 5
         x = F.relu(self.conv3(x)).flatten(1)  # 120
         return self.fc2(F.relu(self.fc1(x)))
+
+
+def _pool(x: Tensor, channels: int) -> Tensor:
+    """2×2 average pooling. With so few channels, a CPU does it faster as a convolution than by ``avg_pool2d``."""
+    return F.conv2d(x, x.new_full((channels, 1, 2, 2), 0.25), stride=2, groups=channels)
 
 
 class GreyImageConv2d(nn.Conv2d):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -64,6 +65,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self.weight = Weight(1.0, 1, True)
         self._said: set[str] = set()
         self._steps_begun = 0
+        self._loaders: WeakSet[SharedLoader] = WeakSet()
         self._restore_random_state: Callable[[], None] = lambda: None
 
     @property
@@ -126,6 +128,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
             self.setup_optimizers(trainer)
             if self.world_size > 1 and any(isinstance(o, torch.optim.LBFGS) for o in self.optimizers):
                 raise UserError("LBFGS needs the whole loss in one process. Use --trainer.devices 1, or Adam or SGD.")
+            for optimizer in self.optimizers if self.root_device.type == "cpu" else []:
+                internals.skip_graph_check(optimizer)
             self._notice_batch_norm()
         self.setup_precision_plugin()
         self._restore_random_state = remember_random_state()
@@ -159,6 +163,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     def teardown(self) -> None:
         self._restore_random_state()
+        for loader in self._loaders:
+            loader.end_workers()
         self.release_devices()
 
     def release_devices(self) -> None:
@@ -187,6 +193,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         if isinstance(dataloader, SharedLoader):  # A CombinedLoader keeps its wrapped loaders from an earlier run.
             dataloader = dataloader.loader
         loader = SharedLoader(dataloader, self.replica, self.replicas, self._position)
+        self._loaders.add(loader)
         if loader.own_sampler is not None and self.world_size > 1:
             self.say_once(
                 "Notice: a loader has its own DistributedSampler and is left alone. Its batch size is per rank, and "
@@ -224,7 +231,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
         parts: list[Any] = [None] * self.world_size
         dist.all_gather_object(parts, (self.replica, outputs, self.share.rows))
         by_replica = {replica: (part, rows) for replica, part, rows in parts}
-        return join_rows(*zip(*(by_replica[replica] for replica in range(self.replicas)), strict=True), squeezed)
+        pieces, counts = zip(*(by_replica[replica] for replica in range(self.replicas)), strict=True)
+        return join_rows(pieces, counts, squeezed)
 
     # Steps
 

@@ -146,7 +146,7 @@ class PortableCheckpoints(DDPStrategy):
 
 
 def _explain(error: BaseException, filepath: Any) -> str:
-    cause: BaseException | None = error
+    cause: Any = error
     while cause and not isinstance(cause, OSError):  # torch's writer wraps the error of the file.
         cause = cause.__context__
     if cause is None and "unexpected pos" not in str(error):

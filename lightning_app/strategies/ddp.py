@@ -1,5 +1,7 @@
 """Data parallelism: every rank holds the whole model, and the ranks average their gradients."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from lightning.pytorch.trainer.states import TrainerFn
@@ -8,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_app.strategies.base import GlobalBatchStrategy
 from lightning_app.strategies.collectives import copy_from_first_rank
+from lightning_app.strategies.shared_memory import CAPACITY, SharedMemory
 
 
 class DDPStrategy(GlobalBatchStrategy):
@@ -44,18 +47,33 @@ class DDPStrategy(GlobalBatchStrategy):
             copy_from_first_rank([*self.module.parameters(), *self.module.buffers()])
             return
         self.configure_ddp()
-        if self.root_device.type == "cpu" and self.world_size > 2:
+        if self.root_device.type == "cpu":
             assert isinstance(self.model, DistributedDataParallel)
-            self.model.register_comm_hook(None, _average_in_float64)
+            self.watch.shared = SharedMemory.connect(self.timeout) if self.num_nodes == 1 else None
+            self.model.register_comm_hook(self.watch.shared, _average)
+
+    def release_devices(self) -> None:
+        if self.watch.shared and not self.trainer.interrupted:  # After an error, this rank reports before others do.
+            self.watch.shared.close()
+        self.watch.shared = None
+        super().release_devices()
 
 
-def _average_in_float64(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """An average that does not depend on the order of its terms.
+def _average(shared: SharedMemory | None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """An average on CPUs that does not depend on the order of its terms.
 
     DDP lays its buckets out anew after its first step, which changes that order for three ranks or more. In float32,
     a resumed run's first step would then round differently from the same step of an unbroken run.
     """
-    gradients = bucket.buffer()
-    total = gradients.double()
-    future = dist.all_reduce(total, async_op=True).get_future()
-    return future.then(lambda _: gradients.copy_(total / dist.get_world_size()))
+    gradients, ranks = bucket.buffer(), dist.get_world_size()
+    terms = gradients.double() if ranks > 2 else gradients
+    if shared and gradients.nbytes <= CAPACITY:
+        first, *others = shared.gather(gradients)
+        terms.copy_(first)
+        for other in others:
+            terms += other
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(gradients.copy_(terms.div_(ranks)))
+        return future
+    future = dist.all_reduce(terms, async_op=True).get_future()
+    return future.then(lambda done: gradients.copy_(done.value()[0].div_(ranks)))

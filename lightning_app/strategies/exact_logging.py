@@ -9,6 +9,8 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from lightning_app.strategies import internals
+
 _LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist")
 
 
@@ -61,6 +63,8 @@ def log_exactly(module: LightningModule, weight: Weight, entry: Entry) -> None:
         if entry.reduction == "mean":
             scale, options["batch_size"] = _mean_weight(weight, options.get("batch_size"))
             value = value * scale if scale else torch.zeros_like(value)
+            if value.ndim == 0 and internals.add_to_epoch_value(module, name, value, options["batch_size"]):
+                return
         elif entry.reduction == "sum" and not weight.counted:
             value = torch.zeros_like(value)
     type(module).log(module, name, value, **options)

@@ -1,10 +1,12 @@
-"""Every private name of Lightning's loops and connectors that the strategies rely on."""
+"""Every private name of Lightning's loops and connectors, and of torch's optimizers, that the strategies rely on."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
 
 _COUNTS = ("ready", "started", "processed", "completed")
 
@@ -22,7 +24,7 @@ def take_over(trainer: Trainer, on_sigterm: Callable[[int, Any], None]) -> None:
 
 def active_loaders(trainer: Trainer) -> list[Any]:
     combined = getattr(trainer._active_loop, "_combined_loader", None)
-    return combined.flattened if combined else []
+    return [] if combined is None else combined.flattened
 
 
 def batches_begun(trainer: Trainer) -> int:
@@ -40,6 +42,25 @@ def set_device(module: LightningModule, device: torch.device) -> None:
     for child in module.modules():
         if isinstance(child, LightningModule):
             child._device = device
+
+
+def add_to_epoch_value(module: LightningModule, name: str, value: Tensor, batch_size: int) -> bool:
+    """Add to a value that this step has logged before, for the epoch only. False if there is no such value.
+
+    ``log`` would check all its arguments again, which takes a twentieth of a small model's step.
+    """
+    results, key = module.trainer._results, f"{module._current_fx_name}.{name}"
+    if results is None or results.dataloader_idx is not None or key not in results or results[key].meta.on_step:
+        return False
+    results.update_metrics(key, value, batch_size)
+    return True
+
+
+def skip_graph_check(optimizer: Optimizer) -> None:
+    """For a run on CPUs. A CUDA build of torch looks for the GPU driver in every step if it has found none."""
+    for name in ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check"):
+        if hasattr(optimizer, name):
+            setattr(optimizer, name, lambda: None)
 
 
 def forget_unstarted(loops: dict[str, Any]) -> None:
@@ -62,11 +83,11 @@ def resume_loops(trainer: Trainer, loops: dict[str, Any]) -> None:
     forget_unstarted(loops)
     fit, inner = trainer.fit_loop, trainer.fit_loop.epoch_loop
     fit.load_state_dict({**loops["fit_loop"], "state_dict": {}})
-    batches = inner.batch_progress
+    batches: Any = inner.batch_progress
     done, total = batches.current.processed, batches.total.processed
     limit = trainer.limit_train_batches
     finished = batches.is_last_batch or not done or (isinstance(limit, int) and done >= limit)
-    started = fit.epoch_progress.current.started
+    started = fit.epoch_progress.current.started  # type: ignore[attr-defined]
     epoch = max(0, started if finished and done else started - 1)
     done = 0 if finished else done
     if batches.current.completed < batches.current.processed:  # Saved in on_train_batch_end, before this is counted.

@@ -43,7 +43,7 @@ class SharedLoader:
         # Lightning fetches ahead, so shares wait here until their batch is used.
         self.shares: deque[Share] = deque()
         self._requests = _Requests()
-        self._fetcher = _fetcher(loader, self._requests) if _is_indexed(loader) else None
+        self._fetcher: Any = None
 
     def __getattr__(self, name: str) -> Any:
         # The position comes from the trainer's count, so a loader's own saved state must stay out of it.
@@ -58,12 +58,18 @@ class SharedLoader:
         self.shares.clear()
         return self._batches(self.position())
 
+    def end_workers(self) -> None:
+        """Persistent workers that are left to the garbage collector make it wait five seconds for each."""
+        self._fetcher = None
+
     def _batches(self, start: Position) -> Iterator[Any]:
-        if self._fetcher is None:
+        if not _is_indexed(self.loader):
             batches = (self._cut(batch) for _, batch in _walk(lambda _: self.loader, start))
         else:
             order = _walk(partial(_index_order, self.loader.batch_sampler, start.epoch), start)
             self._requests.items = (self._request(indices, position) for position, indices in order)
+            if self._fetcher is None:
+                self._fetcher = _fetcher(self.loader, self._requests)
             batches = iter(self._fetcher)
         for batch, share in batches:
             self.shares.append(share)
@@ -115,7 +121,7 @@ def _index_order(batch_sampler: Any, epoch: int, lap: int) -> Iterable[Any]:
         batch_sampler = copy.copy(batch_sampler)
         batch_sampler.sampler = sampler = copy.copy(batch_sampler.sampler)
         seed = derive(generator.initial_seed(), epoch, lap)
-        sampler.generator = torch.Generator(generator.device).manual_seed(seed)  # type: ignore[union-attr]
+        sampler.generator = torch.Generator(generator.device).manual_seed(seed)
     return batch_sampler
 
 
@@ -157,9 +163,11 @@ class _Shares:
         setattr(self._dataset, name, value)
 
     def __getitem__(self, request: _Request) -> tuple[Any, Share]:
-        dataset, indices = self._dataset, request.indices
+        dataset: Any = self._dataset
+        indices = request.indices
         while type(dataset) is Subset:
-            dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+            indices = [dataset.indices[index] for index in indices]
+            dataset = dataset.dataset
         if hasattr(dataset, "__getitems__"):
             reseed(Draw.FETCH, *request.position, request.share.start)
             samples = dataset.__getitems__(indices)

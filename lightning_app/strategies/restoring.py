@@ -87,7 +87,7 @@ def load_state(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
-    lazy = isinstance(value, nn.parameter.UninitializedTensorMixin)
+    lazy = nn.parameter.is_lazy(value)
     return tuple(value.shape) if isinstance(value, Tensor | InFolder) and not lazy else None
 
 

@@ -1,5 +1,6 @@
 """News that any rank can raise and all must act on together: a signal, a save that is due, a loss gone wrong."""
 
+import math
 import signal
 import threading
 from typing import Any
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_app.errors import UserError
+from lightning_app.strategies.shared_memory import SharedMemory
 
 
 class Watch:
@@ -21,6 +23,8 @@ class Watch:
         self.signal = 0
         """The signal that some rank has received, as all ranks know since the last ``receive``."""
         self.save_due = False
+        self.shared: SharedMemory | None = None
+        """A quicker way than a collective, if the strategy has one."""
         self._own_signal = 0
         self._own_save = False
         self._losses: list[tuple[int, Tensor]] = []
@@ -43,12 +47,16 @@ class Watch:
 
     def send(self) -> None:
         self.receive()
-        bad_step = next((step for step, loss in self._losses if not torch.isfinite(loss).all()), 0)
+        bad_step = next((step for step, loss in self._losses if not math.isfinite(loss.sum())), 0)
         news = torch.tensor([self._own_signal, self._own_save, bad_step])
         self._losses.clear()
         self._own_save = False
-        several = dist.is_initialized() and dist.get_world_size() > 1
-        self._pending = news, dist.all_reduce(news, dist.ReduceOp.MAX, async_op=True) if several else None
+        if self.shared:
+            self._pending = self.shared.gather(news).amax(0), None
+        elif dist.is_initialized() and dist.get_world_size() > 1:
+            self._pending = news, dist.all_reduce(news, dist.ReduceOp.MAX, async_op=True)
+        else:
+            self._pending = news, None
 
     def receive(self) -> None:
         """Take in what ``send`` sent, if anything. Raises on every rank if any had a loss that is not finite."""

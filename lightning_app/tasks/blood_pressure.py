@@ -122,7 +122,7 @@ class BloodPressureRegressor(Task):
         return estimates, tuple(reference.reshape(len(inputs)).to(estimates[0].dtype) for reference in references)
 
     def _evaluate(self, batch: Batch, split: str) -> dict[str, Tensor]:
-        rows, losses = {}, []
+        rows, losses = dict[str, Tensor](), []
         for index, (target, estimate, reference) in enumerate(zip(TARGETS, *self._estimate(batch), strict=True)):
             rows |= {target: estimate, f"{target}_reference": reference}
             losses.append(F.mse_loss(estimate, reference))

@@ -144,7 +144,7 @@ class TwoHeads(Base):
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
-            self.lstms = nn.ModuleList([nn.LSTM(2, 6, batch_first=True), nn.LSTM(6, 6, batch_first=True)])
+            self.lstms = nn.ModuleList(nn.LSTM(inputs, 6, batch_first=True) for inputs in (2, 6, 6, 6))
             self.high, self.low = nn.Linear(6, 1), nn.Linear(6, 1)
 
         def forward(self, x):

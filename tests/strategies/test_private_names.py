@@ -4,8 +4,10 @@ import inspect
 
 import lightning as L
 import pytest
+import torch
 from torchmetrics import MeanMetric
 
+from lightning_app.strategies import internals
 from tests.strategies.harness import stock_trainer
 
 
@@ -27,6 +29,13 @@ def test_lightning_still_uses_what_we_replace(owner, name, user):
     for part in owner.split("."):
         target = getattr(target, part)
     assert f"self.{name}" in inspect.getsource(getattr(target, user))
+
+
+def test_adam_still_makes_the_check_that_we_skip():
+    optimizer = torch.optim.Adam([torch.zeros(1)])
+    internals.skip_graph_check(optimizer)
+    (name,) = (name for name in vars(optimizer) if "graph" in name and callable(getattr(optimizer, name)))
+    assert f"self.{name}()" in inspect.getsource(torch.optim.Adam.step)
 
 
 def test_modules_and_metrics_still_keep_what_we_set():

@@ -90,7 +90,7 @@ def _merge_entries(parts: list[tuple[Entry, float]]) -> Entry:
     options = first.options
     if options.get("batch_size") is not None:
         options = {**options, "batch_size": sum(entry.options["batch_size"] for entry, _ in parts)}
-    reduce = {"sum": torch.sum, "max": torch.max, "min": torch.min}.get(first.reduction)
+    reduce: Any = {"sum": torch.sum, "max": torch.max, "min": torch.min}.get(first.reduction)
     return Entry(first.name, reduce(torch.stack(values)) if reduce else _mean(values, weights), options)
 
 

@@ -155,7 +155,8 @@ class PipelineStrategy(GlobalBatchStrategy):
 
     def _group(self, ranks: tuple[int, ...]) -> dist.ProcessGroup:
         if ranks not in self._groups:
-            self._groups[ranks] = dist.new_group(list(ranks), timeout=timedelta(seconds=self.timeout))
+            group: Any = dist.new_group(list(ranks), timeout=timedelta(seconds=self.timeout))
+            self._groups[ranks] = group
         return self._groups[ranks]
 
     def _cut(self, step: Callable[[], Any], microbatches: int) -> Engine:
@@ -207,7 +208,8 @@ class PipelineStrategy(GlobalBatchStrategy):
 
     def pre_backward(self, closure_loss: Tensor) -> None:
         while self._gradients:
-            parameter, parameter.grad = self._gradients.popitem()
+            parameter, gradient = self._gradients.popitem()
+            parameter.grad = gradient
         if self._engine and not internals.is_accumulating(self.trainer):
             self._engine.weights.sum_gradients()
 

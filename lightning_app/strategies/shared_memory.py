@@ -1,0 +1,104 @@
+"""Small tensors exchanged through shared memory, between CPU ranks on one machine.
+
+A gloo collective passes through sockets and two threads of its own, which costs milliseconds when the ranks occupy all
+cores. For a model of LeNet's size that is a third of a step.
+"""
+
+import mmap
+import os
+import select
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+CAPACITY = 1 << 20
+"""The most bytes that a rank can send at once."""
+_MOST_RANKS = 8  # Each rank reads every other's tensor. Beyond that, gloo's ring does less work.
+_SPIN_SECONDS = 0.005  # Waking from sleep takes longer than the usual wait for another rank.
+
+
+class SharedMemory:
+    """Each rank writes its tensor into its own slot, and then sends a byte down a pipe to every other rank.
+
+    There are two sets of slots, used in turn: a rank can be one exchange ahead of another, but never two.
+    """
+
+    def __init__(self, folder: Path, timeout: float) -> None:
+        self.rank, self.timeout, self.turn = dist.get_rank(), timeout, 0
+        self.others = [rank for rank in range(dist.get_world_size()) if rank != self.rank]
+        with (folder / "slots").open("r+b") as file:
+            self.slots = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+        self.slots = self.slots.view(2, dist.get_world_size(), CAPACITY)
+        self.inbox = [os.open(folder / f"{other}-{self.rank}", os.O_RDONLY | os.O_NONBLOCK) for other in self.others]
+        self.outbox: list[int] = []
+
+    @classmethod
+    def connect(cls, timeout: float) -> Self | None:
+        """All ranks call it. They get None unless each of them can open the same files."""
+        if not hasattr(os, "mkfifo") or dist.get_world_size() > _MOST_RANKS:
+            return None
+        folders = [_make_files() if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(folders)
+        folder, shared = folders[0], None
+        if folder is None:
+            return None
+        with suppress(OSError):
+            shared = cls(folder, timeout)
+        failures = torch.tensor(int(shared is None))
+        dist.all_reduce(failures)  # Also, a pipe can be opened for writing only once it has its reader.
+        if shared and failures:
+            shared.close()
+        elif shared:
+            shared.outbox = [os.open(folder / f"{shared.rank}-{other}", os.O_WRONLY) for other in shared.others]
+        dist.barrier()
+        if dist.get_rank() == 0:
+            shutil.rmtree(folder)
+        return None if failures else shared
+
+    def gather(self, vector: Tensor) -> Tensor:
+        """Every rank's ``vector`` as the rows of a matrix, which is valid until the next call."""
+        self.turn = 1 - self.turn
+        rows = self.slots[self.turn, :, : vector.nbytes].view(vector.dtype)
+        rows[self.rank] = vector
+        for pipe in self.outbox:
+            with suppress(BrokenPipeError):  # Reading from that rank reports it.
+                os.write(pipe, b".")
+        for other, pipe in zip(self.others, self.inbox, strict=True):
+            self._wait(other, pipe)
+        return rows
+
+    def close(self) -> None:
+        while self.inbox or self.outbox:
+            os.close((self.inbox or self.outbox).pop())
+
+    def _wait(self, other: int, pipe: int) -> None:
+        poller, start = select.poll(), time.monotonic()
+        poller.register(pipe, select.POLLIN)
+        while not poller.poll(0) and time.monotonic() - start < _SPIN_SECONDS:
+            os.sched_yield()
+        if not poller.poll(min(1000 * self.timeout, 2**31 - 1)):
+            raise RuntimeError(f"Timed out waiting {self.timeout:g} s for rank {other}.")
+        if not os.read(pipe, 1):
+            raise RuntimeError(f"Connection closed by peer: rank {other} has left the run.")
+
+
+def _make_files() -> Path | None:
+    ranks = range(dist.get_world_size())
+    with suppress(OSError):
+        folder = Path(tempfile.mkdtemp(prefix="lightning-app-", dir="/dev/shm" if Path("/dev/shm").is_dir() else None))
+        try:
+            # Written in full: a write to a sparse mapping on a full disk would kill the process.
+            (folder / "slots").write_bytes(bytes(2 * len(ranks) * CAPACITY))
+            for name in (f"{sender}-{receiver}" for sender in ranks for receiver in ranks):
+                os.mkfifo(folder / name)
+            return folder
+        except OSError:
+            shutil.rmtree(folder)
+    return None
