@@ -1,4 +1,4 @@
-"""A 100-million-parameter MLP with Adam: time of a step, and peak memory, with one thread a process.
+"""A 100-million-parameter MLP with Adam: time of the fastest step, and peak memory, with one thread a process.
 
 Memory is the largest rank's, above its imports (on GPUs: what torch allocated there), over start-up and training. For
 this project's strategies that includes writing a folder checkpoint.
@@ -14,7 +14,7 @@ SINGLE, HAND_FSDP, HAND_PIPELINE = "one process", "hand-written fully_shard", "h
 
 def add_options(group: _ArgumentGroup) -> None:
     group.add_argument("--width", type=harness.positive, default=1024, help="and batch; also for cuts (default: 1024)")
-    group.add_argument("--steps", type=harness.positive, default=2, help="timed after one of warm-up (default: 2)")
+    group.add_argument("--steps", type=harness.positive, default=5, help="timed after one of warm-up (default: 5)")
 
 
 def run(options: Namespace) -> None:

@@ -3,7 +3,6 @@
 import json
 import os
 import resource
-import statistics
 import sys
 import time
 from itertools import pairwise
@@ -29,8 +28,8 @@ def now() -> float:
 
 
 def step_seconds(ends: list[float]) -> float:
-    """The median step, from the time at which each one ended. That leaves out the first, the warm-up."""
-    return statistics.median(later - earlier for earlier, later in pairwise(ends))
+    """The fastest step after the first, from the times at which they ended. Other load only ever adds time."""
+    return min(later - earlier for earlier, later in pairwise(ends))
 
 
 def peak_mb() -> float:

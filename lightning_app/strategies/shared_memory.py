@@ -9,7 +9,6 @@ import os
 import select
 import shutil
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -21,7 +20,6 @@ from torch import Tensor
 CAPACITY = 1 << 20
 """The most bytes that a rank can send at once."""
 _MOST_RANKS = 8  # Each rank reads every other's tensor. Beyond that, gloo's ring does less work.
-_SPIN_SECONDS = 0.005  # Waking from sleep takes longer than the usual wait for another rank.
 
 
 class SharedMemory:
@@ -79,10 +77,8 @@ class SharedMemory:
             os.close((self.inbox or self.outbox).pop())
 
     def _wait(self, other: int, pipe: int) -> None:
-        poller, start = select.poll(), time.monotonic()
+        poller = select.poll()
         poller.register(pipe, select.POLLIN)
-        while not poller.poll(0) and time.monotonic() - start < _SPIN_SECONDS:
-            os.sched_yield()
         if not poller.poll(min(1000 * self.timeout, 2**31 - 1)):
             raise RuntimeError(f"Timed out waiting {self.timeout:g} s for rank {other}.")
         if not os.read(pipe, 1):
