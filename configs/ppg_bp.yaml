@@ -39,6 +39,6 @@ data:
   init_args:
     band: [0.5, 12.0]
     derivatives: 2
-    crop_seconds: 1.0
+    crop_seconds: 1.4
     batch_size: 32
     val_split: 0 # The last epoch's weights are tested, so there is nothing to choose.

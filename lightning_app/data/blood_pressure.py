@@ -265,7 +265,7 @@ class BloodPressureDataModule(LightningDataModule):
         parts, notes = cohort.divide(main, self._plan, self.seed, *test)
         notes = ingest.describe(main) + [f"test_dir: {line}" for each in test for line in ingest.describe(each)] + notes
         if self.simulated:
-            notes.insert(0, "The data are simulated: results say nothing about real people.")
+            notes.insert(0, "The data is simulated: results say nothing about real people.")
         if self._options.rate:
             notes.append(f"Files that give no rate were read at {self._options.rate:g} Hz.")
         unit = "subjects" if self.has_subjects else "records"

@@ -175,3 +175,14 @@ def test_a_bug_in_the_users_code_keeps_its_traceback(cli):
     error = cli("fit --config own.yaml --model.fail_on_rank 0", status=1).err
     assert 'mine.py", line' in error
     assert error.rstrip().endswith("ZeroDivisionError: a bug of my own")
+
+
+def test_a_digits_run_imports_nothing_of_blood_pressure(cli):
+    cli("init")
+    code = (
+        "import sys; from lightning_app.cli import main\n"
+        "assert main('fit --config configs/digits.yaml --trainer.devices 1 --trainer.max_steps 1'.split()) == 0\n"
+        "print([name for name in sys.modules if 'blood_pressure' in name or name in ('wfdb', 'h5py')])"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert result.stdout.splitlines()[-1] == "[]"

@@ -74,7 +74,7 @@ def test_blood_pressure(tmp_path):
             assert error["Fine-tuned"] == min(error.values())
             # The loaded model gives the test's estimates from the raw signal, but for the window with the gap.
             raw, tested = kernel.value(f"(estimates['{target}'].fillna(0).tolist(), after['{target}'].tolist())")
-            assert raw == pytest.approx([*tested[:2], 0, *tested[3:]], abs=1)
+            assert raw == pytest.approx([*tested[:2], 0, *tested[3:]], abs=0.5)
         assert kernel.value("estimates['rejected'][2]") == "gap in the PPG"
 
         folder = write_cohort(tmp_path / "ward", simulate_cohort(5, seconds=112, rate=200, seed=1))

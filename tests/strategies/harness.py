@@ -5,13 +5,14 @@ import pytest
 import torch
 
 from lightning_app.strategies import DDPStrategy, FSDP2Strategy, PipelineStrategy
+from tests.strategies.modules import Base
 
 LAYOUTS = ["ddp", "fsdp", "pipeline"]
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 
 def on_ranks(*counts):
-    """Run a test inside each rank of a real launch, once for each number of processes. See conftest.py."""
+    """Run a test inside each rank of a real launch, once for each number of processes. See tests/ranks.py."""
     return lambda test: pytest.mark.parametrize("processes", counts)(pytest.mark.ranks(test))
 
 
@@ -26,6 +27,11 @@ def trainer_for(layout, devices, strategy_options=None, **options):
 def stock_trainer(**options):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     return L.Trainer(**{"accelerator": "cpu", "devices": 1, **quiet, **options})
+
+
+def meet(processes):
+    """Make sure that the ranks have a process group."""
+    trainer_for("ddp", processes).validate(Base(), Base().loader(), verbose=False)
 
 
 def weights_of(trainer):

@@ -15,10 +15,10 @@ from tests.strategies.harness import LAYOUTS, assert_same_weights, plain_fit, tr
 STEPS = 20
 
 
-def case(processes, layout, module, loop=(), **options):
+def case(processes, layout, module, loop=(), marks=(), **options):
     settings = [f"{key}={value}" for key, value in (*options.items(), *dict(loop).items())]
     name = "-".join([f"{layout}x{processes}", module.__name__, *settings])
-    return pytest.param(processes, layout, module, tuple(dict(loop).items()), options, id=name)
+    return pytest.param(processes, layout, module, tuple(dict(loop).items()), options, id=name, marks=marks)
 
 
 def all_cases():
@@ -46,11 +46,12 @@ def all_cases():
     yield case(2, "pipeline", m.Awkward, split_at=["layers.2"])
     yield case(3, "pipeline", m.Tied, balance="memory")
     yield case(4, "pipeline", m.Tied, {"accumulate": 2, "clip_norm": 0.01}, stages=2)
-    for schedule in SCHEDULES:
-        for module in (m.Awkward, m.ViT, m.GPT2, m.TwoHeads, m.ResNet, m.Pressure):
-            yield case(2, "pipeline", module, schedule=schedule)
-            yield case(3, "pipeline", module, schedule=schedule)
-            yield case(4, "pipeline", module, schedule=schedule, stages=2)
+    # By default a third of these run, chosen so that every pair of schedule, module and shape meets.
+    for i, schedule in enumerate(SCHEDULES):
+        for j, module in enumerate((m.Awkward, m.ViT, m.GPT2, m.TwoHeads, m.Pressure, m.ResNet)):
+            for k, (processes, stages) in enumerate(((2, 2), (3, 3), (4, 2))):
+                marks = [pytest.mark.exhaustive] if (i + j + k + 1) % 3 else []
+                yield case(processes, "pipeline", module, marks=marks, schedule=schedule, stages=stages)
 
 
 class LoggedLosses(L.Callback):

@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 import warnings
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from io import StringIO
 
@@ -70,12 +70,12 @@ def _run_all(calls, root, processes):
     for number, call in enumerate(calls):
         (root / str(number)).mkdir(exist_ok=True)
         os.chdir(root / str(number))
-        failure = ""
+        failure, errors = "", StringIO()
         try:
-            with redirect_stdout(StringIO()):
+            with redirect_stdout(StringIO()), redirect_stderr(errors):
                 call()
         except (Exception, pytest.fail.Exception):
-            failure = f"On rank {rank}:\n{traceback.format_exc()}"
+            failure = f"On rank {rank}:\n{traceback.format_exc()}{errors.getvalue()}"
         (root / f"{number}.rank{rank}").write_text(failure)
         deadline = time.monotonic() + (10 if failure else 200)
         while len(list(root.glob(f"{number}.rank*"))) < processes:

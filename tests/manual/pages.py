@@ -1,0 +1,83 @@
+"""The code in the README, the docs and the configs' opening comments, and a folder in which a reader would run it."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch.distributed as dist
+
+from tests.strategies.harness import meet
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# A block is a file to save if the sentence before it ends with the file's name.
+_BLOCK = re.compile(r"(?:`([\w.]+)`:\n\n)?^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+_COMMAND = re.compile(r"(?:lightning-app|-m lightning_app) (.*)")
+
+
+def scripts(page):
+    return [code for name, language, code in _BLOCK.findall(page.read_text()) if language == "python" and not name]
+
+
+def commands(path):
+    """The arguments of each ``lightning-app`` command in a page's blocks, a config's comments or the Makefile."""
+    text = path.read_text()
+    if path.suffix == ".md":
+        text = "".join(code for _, language, code in _BLOCK.findall(text) if language in ("bash", "sh"))
+    return [shlex.split(line, comments=True) for line in _COMMAND.findall(text.replace("\\\n", " "))]
+
+
+@contextmanager
+def readers_folder(processes):
+    """Fill the current folder with what the pages take for granted. Every rank enters it."""
+    from lightning_app.blood_pressure.simulation import simulate_cohort, write_cohort
+    from tests.jobs.fake_mnist import write_fake_mnist
+
+    meet(processes)
+    if dist.get_rank() == 0:
+        shutil.copytree(ROOT / "configs", "configs")
+        shutil.copy(Path(__file__).with_name("flowers.py"), ".")
+        for name, _, code in (block for page in PAGES for block in _BLOCK.findall(page.read_text()) if block[0]):
+            Path(name).write_text(code)
+        write_fake_mnist(Path("data"), train=400, test=20)
+        cohort = write_cohort("RECORDINGS", simulate_cohort(10, seconds=70, rate=250))
+        shutil.copytree(cohort, "PPG_BP_FOLDER")
+        for name in ("recording.csv", "person.csv"):
+            shutil.copy(min(cohort.glob("simulated*.csv")), name)
+    dist.barrier()
+    with (
+        mock.patch.dict(os.environ, XDG_CACHE_HOME=str(Path("cache").resolve())),
+        mock.patch.object(sys, "path", [*sys.path, str(Path.cwd())]),
+    ):
+        yield
+
+
+def run_shortened(arguments, processes):
+    from lightning_app.cli import main
+
+    command = arguments[0]
+    if command in ("init", "export") or arguments[-2].endswith("help"):
+        if dist.get_rank() == 0:
+            assert _status(main, arguments) == 0, arguments
+    else:
+        more = f"--trainer.accelerator cpu --trainer.num_nodes 1 --trainer.devices {processes}"
+        if command in ("fit", "crossval"):
+            more += " --trainer.max_epochs 2 --trainer.limit_train_batches 2 --trainer.limit_val_batches 1"
+        if command == "crossval":
+            more += " --folds 2"
+        if "--trainer.strategy.shard_size" in arguments:
+            more += f" --trainer.strategy.shard_size {processes}"
+        assert _status(main, [*arguments, *more.split()]) == 0, arguments
+    dist.barrier()
+
+
+def _status(main, arguments):
+    try:
+        return main(arguments)
+    except SystemExit as stop:
+        return stop.code

@@ -1,0 +1,70 @@
+"""Every command in the README, the docs and the shipped configs runs, shortened, and so does every script."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+import yaml
+
+from tests.manual.pages import PAGES, ROOT, commands, readers_folder, run_shortened, scripts
+from tests.strategies.harness import on_ranks
+
+JOBS = sorted(ROOT.glob("configs/*.yaml"))
+OVERLAYS = sorted(ROOT.glob("configs/strategies/*.yaml"))
+
+
+def name(value):
+    return getattr(value, "name", None)
+
+
+def metrics(folder):
+    return json.loads(Path("runs", folder, "metrics.json").read_text())
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("page", [page for page in (*PAGES, ROOT / "Makefile") if commands(page)], ids=name)
+def test_the_code_of_a_page(processes, page):
+    with readers_folder(processes):
+        for arguments in commands(page):
+            run_shortened(arguments, processes)
+        for script in scripts(page) if dist.get_rank() == 0 else []:
+            exec(script, {"__name__": "__main__"})
+    assert list(Path().rglob("last.ckpt"))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("config", JOBS, ids=name)
+def test_a_job_by_the_commands_at_its_top(processes, config):
+    with readers_folder(processes):
+        for arguments in commands(config):
+            run_shortened(arguments, processes)
+    values = metrics(f"{config.stem}/version_0").values()
+    assert values and all(math.isfinite(value) for value in values)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("processes", "overlay"),
+    [(yaml.safe_load(path.read_text())["trainer"].get("devices", 2), path) for path in OVERLAYS],
+    ids=name,
+)
+def test_an_overlay_gives_the_losses_of_ddp(processes, overlay):
+    (arguments,) = commands(overlay)
+    with readers_folder(processes):
+        run_shortened(arguments, processes)
+        run_shortened([*arguments, "--trainer.strategy", "ddp"], processes)
+    assert overlay.stem.partition("_")[0] in Path("runs/digits/version_0/config.yaml").read_text().lower()
+    assert metrics("digits/version_0") == pytest.approx(metrics("digits/version_1"), abs=1e-4)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
