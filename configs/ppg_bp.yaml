@@ -2,7 +2,7 @@
 #
 #   lightning-app crossval --config configs/ppg_bp.yaml --data.data_dir PPG_BP_FOLDER
 #
-# EXPECT
+# Expect a minute or two, and errors of about 82% (SBP) and 91% (DBP) of those of predicting the mean.
 name: ppg_bp
 seed_everything: 0
 

@@ -10,6 +10,8 @@ from lightning_app.cli.arguments import processes_wanted
 from lightning_app.cli.reporting import reported
 from lightning_app.processes import quick_imports
 
+__all__ = ["main"]
+
 # Each name leads to a function of this package that takes the remaining arguments.
 COMMANDS = {
     "fit": ("run:fit", "Train a model, or continue a run."),

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
-from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from lightning_app.blood_pressure import cohort, ingest
@@ -17,6 +16,7 @@ from lightning_app.blood_pressure.cohort import Part, SplitPlan
 from lightning_app.blood_pressure.readers import Format, ReadOptions
 from lightning_app.blood_pressure.signals import Preparation
 from lightning_app.console import say
+from lightning_app.data.base import OptionalValidation
 from lightning_app.data.tensors import keep_batch
 from lightning_app.data.window_dataset import WindowDataset
 from lightning_app.errors import UserError
@@ -24,7 +24,7 @@ from lightning_app.errors import UserError
 STATE_VERSION = 1
 
 
-class BloodPressureDataModule(LightningDataModule):
+class BloodPressureDataModule(OptionalValidation):
     """Windows of pulse waveform as ``(inputs, sbp, dbp)``: (batch, channel, time), and two pressures in mmHg.
 
     Args:
@@ -121,7 +121,6 @@ class BloodPressureDataModule(LightningDataModule):
         )
         self._request = ingest.Request(asked, adapt=True, choose_window=window_seconds is None)
         self._seed = seed
-        self._val_limit: int | float | None = None
         self._trained: dict[str, Any] = {}
 
     # Everything is loaded on first use, because Lightning hands over a checkpoint's state only after `setup`.
@@ -138,13 +137,8 @@ class BloodPressureDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         if stage == "fit" or (self.trainer is None and stage != "predict"):
             self._division  # noqa: B018
-        if stage == "fit" and self.trainer is not None and not self._plan.val_split:
-            # Lightning warns of an empty validation loader and of a missing one. This is the quiet way to skip it.
-            self._val_limit, self.trainer.limit_val_batches = self.trainer.limit_val_batches, 0
-
-    def teardown(self, stage: str) -> None:
-        if self.trainer is not None and self._val_limit is not None:
-            self.trainer.limit_val_batches, self._val_limit = self._val_limit, None
+        if stage == "fit" and not self._plan.val_split:
+            self.skip_validation()
 
     def train_dataloader(self) -> DataLoader:
         crop = None if self.crop_seconds is None else round(self.crop_seconds * self.preparation.rate)

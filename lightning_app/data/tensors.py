@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_app.data.base import OptionalValidation
 from lightning_app.errors import UserError
 
 Batch = tuple[Tensor, Tensor]
@@ -88,7 +88,7 @@ def hold_out(rows: Tensor, fraction: float, option: str) -> tuple[Tensor, Tensor
     return shuffled[count:].sort().values, shuffled[:count].sort().values
 
 
-class TensorDataModule(LightningDataModule):
+class TensorDataModule(OptionalValidation):
     """Serves the ``Rows`` that a subclass loads. ``predict`` runs on the test rows."""
 
     def __init__(self, batch_size: int, shuffle: bool = True) -> None:
@@ -98,7 +98,6 @@ class TensorDataModule(LightningDataModule):
         self.batch_size = batch_size
         self.shuffle = shuffle
         self.splits: dict[str, Rows] = {}
-        self._val_limit: int | float | None = None
 
     def load(self, stage: str | None) -> None:
         """Put into ``splits`` those of "train", "val" and "test" that ``stage`` needs: with None, all."""
@@ -109,13 +108,8 @@ class TensorDataModule(LightningDataModule):
         split = {"validate": "val", "test": "test", "predict": "test"}.get(stage or "")
         if split and not len(self.splits[split]):
             raise UserError(f"There is nothing to {stage} on, since {split}_split holds out no sample. Raise it.")
-        if stage == "fit" and self.trainer is not None and not len(self.splits["val"]):
-            # Lightning warns of an empty validation loader and of a missing one. This is the only quiet way to skip it.
-            self._val_limit, self.trainer.limit_val_batches = self.trainer.limit_val_batches, 0
-
-    def teardown(self, stage: str) -> None:
-        if self.trainer is not None and self._val_limit is not None:
-            self.trainer.limit_val_batches, self._val_limit = self._val_limit, None
+        if stage == "fit" and not len(self.splits["val"]):
+            self.skip_validation()
 
     def train_dataloader(self) -> DataLoader[Batch]:
         return self._loader("train", self.shuffle)

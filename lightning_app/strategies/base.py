@@ -12,9 +12,7 @@ from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_app.checkpoints import SafeCheckpointIO
@@ -23,6 +21,7 @@ from lightning_app.errors import UserError
 from lightning_app.strategies import internals
 from lightning_app.strategies.allocator import tune_allocator
 from lightning_app.strategies.checkpointing import PortableCheckpoints
+from lightning_app.strategies.checks import check_module, trains_batch_norm
 from lightning_app.strategies.exact_logging import Weight, diverted_log, log_exactly
 from lightning_app.strategies.launcher import Launcher, join_group
 from lightning_app.strategies.loading import Position, SharedLoader
@@ -30,8 +29,6 @@ from lightning_app.strategies.records import Records
 from lightning_app.strategies.rows import Share, count_rows, join_rows, map_tensors
 from lightning_app.strategies.seeds import Draw, remember_random_state, reseed
 from lightning_app.strategies.watch import Watch
-
-STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 class GlobalBatchStrategy(PortableCheckpoints):
@@ -136,24 +133,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     def check_setup(self) -> None:
         """Refuse what cannot work, before any time is spent."""
-        for step in STEPS:
-            if is_param_in_hook_signature(getattr(self.module, step), "dataloader_iter", explicit=True):
-                raise UserError(f"{self.label} divides each batch, so {step} must take a batch, not dataloader_iter.")
-        if self.label != "fsdp" and any(isinstance(p, DTensor) for p in self.module.parameters()):
-            raise UserError(
-                f"This module was sharded by an earlier fsdp run, and cannot move to {self.label}. Build a fresh one, "
-                "and give it that run's checkpoint or full_state_dict()."
-            )
-        if self.splits_model and any(p.is_meta or nn.parameter.is_lazy(p) for p in self.module.parameters()):
-            raise UserError(
-                f"{self.label} needs initialised weights, and some are lazy or on the meta device. Build the model on "
-                "the CPU with all its sizes given; it never goes to a GPU whole."
-            )
-        if self.splits_model and getattr(self.precision_plugin, "scaler", None):
-            raise UserError(
-                f"16-mixed scales the loss on each rank apart, which cannot work under {self.label}. "
-                "Use --trainer.precision bf16-mixed, which needs no scaling."
-            )
+        check_module(self.module, self.label, self.splits_model)
 
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:
         """A model that is to be split is built on the CPU, since it may not fit on a GPU."""
@@ -177,8 +157,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self.watch.on_signal(number)
 
     def _notice_batch_norm(self) -> None:
-        kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-        if self.batch_norm_scope() and any(isinstance(m, kinds) and m.training for m in self.module.modules()):
+        if self.batch_norm_scope() and trains_batch_norm(self.module):
             self.say_once(
                 f"Notice: BatchNorm takes its statistics per {self.batch_norm_scope()}, so results depend on the "
                 "layout. GroupNorm and LayerNorm do not."
