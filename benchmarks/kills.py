@@ -1,7 +1,7 @@
 """Kills real runs at random moments, resumes them, and compares their weights with an unbroken run's, bit for bit.
 
-Each strategy and kind of checkpoint gets one run, which is killed several times on its way. It saves after every step,
-so many kills land in a save. The victim is the first rank, the last rank or all of them.
+Each strategy and kind of checkpoint gets one run, which is killed several times on its way. It saves after every step.
+The victim is the first rank, the last rank or all of them. One kill of each run waits for the next save to begin.
 """
 
 import itertools
@@ -47,7 +47,7 @@ def add_options(group: _ArgumentGroup) -> None:
 def run(options: Namespace) -> None:
     draws, rows = random.Random(0), []
     for strategy, kind in itertools.product(("ddp", "fsdp", "pipeline"), ("file", "folder")):
-        victims = draws.choices(["first", "last", "all"], k=options.kills)
+        victims = ["all, saving", *draws.choices(["first", "last", "all"], k=options.kills - 1)]
         with tempfile.TemporaryDirectory(prefix="kills-") as folder:
             outcome = trial(Path(folder), strategy, kind == "folder", victims, draws, options)
         rows.append((strategy, kind, *outcome[:2], f"{outcome.slowest_exit:.1f}", "yes" if outcome.identical else "NO"))
@@ -72,7 +72,7 @@ def trial(
     during_saves, exits = 0, []
     for victim in victims:
         exits.append(broken.kill(victim, after=draws.uniform(0, 0.7 * stretch)))
-        during_saves += any(broken.checkpoints.glob(".*partial"))
+        during_saves += broken.is_saving()
         read_weights(broken.checkpoints / "last.ckpt")
     broken.finish()
     expected, actual = (read_weights(one.checkpoints / "last.ckpt") for one in (whole, broken))
@@ -98,13 +98,19 @@ class _Run:
         process = self._start()
         ranks = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
         time.sleep(after)
-        for rank in {"first": ranks[:1], "last": ranks[-1:], "all": ranks[::-1]}[victim]:
+        while victim == "all, saving" and process.poll() is None and not self.is_saving():
+            time.sleep(0.0001)
+        for rank in {"first": ranks[:1], "last": ranks[-1:]}.get(victim, ranks):
             rank.kill()
         start = time.monotonic()
         output, _ = process.communicate(timeout=30)  # The pipe stays open as long as any rank lives.
         if process.returncode == 0:
             raise harness.BenchmarkError(f"A killed run reported success:\n{output}")
         return time.monotonic() - start
+
+    def is_saving(self) -> bool:
+        """After a kill: whether a save was cut short."""
+        return any(self.checkpoints.glob(".*partial"))
 
     def _start(self) -> subprocess.Popen[str]:
         """Start the command, and wait until it has saved."""
