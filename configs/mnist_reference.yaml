@@ -2,7 +2,7 @@
 # lightning-app test --name mnist_reference --ckpt_path last
 #
 # The classic recipe, which the speed benchmark runs: LeNet-5 with constant Adam for 5 epochs on all 60,000 images.
-# Expect 98.6 to 98.9% on the test images.
+# Expect 98.3 to 98.9% on the test images, depending on the seed.
 # MNIST (11 MB) is downloaded into data/, unless --data.data_dir names a folder that has it.
 name: mnist_reference
 seed_everything: 0
