@@ -10,12 +10,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_app.blood_pressure.report import compute_metrics, write_report
 from lightning_app.blood_pressure.results import Results, pool
 from lightning_app.callbacks.blood_pressure_report import BloodPressureReport
-from lightning_app.console import say
+from lightning_app.console import nothing_twice, say
 from lightning_app.errors import UserError
 
 Fold = tuple[Trainer, LightningModule, LightningDataModule]
 
 
+@nothing_twice()
 def cross_validate(build: Callable[[int], Fold], folds: int, folder: str | os.PathLike[str]) -> dict[str, float]:
     """Train and test each fold, and report on the pooled estimates. Under a parallel strategy, every rank calls this.
 

@@ -28,6 +28,11 @@ def _launch_folder(tmp_path):
     return tmp_path
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("ranks"):
+        item.add_marker(pytest.mark.timeout(2400))  # It may be the one that waits for the whole launch.
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if not pyfuncitem.get_closest_marker("ranks"):

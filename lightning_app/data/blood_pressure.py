@@ -264,7 +264,8 @@ class BloodPressureDataModule(OptionalValidation):
             notes.append(f"Files that give no rate were read at {self._options.rate:g} Hz.")
         unit = "subjects" if self.has_subjects else "records"
         sizes = [f"{name} {len(part.table):,} ({part.table['subject'].nunique():,})" for name, part in parts.items()]
-        say("\n".join([*notes, f"Windows ({unit}): {', '.join(sizes)}"]))
+        for line in (*notes, f"Windows ({unit}): {', '.join(sizes)}"):
+            say(line)
         return parts, notes
 
     @cached_property

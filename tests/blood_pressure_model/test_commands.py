@@ -54,6 +54,7 @@ def test_crossval_on_two_processes_equals_one():
     assert done.returncode == 0, done.stderr
     one, two = sorted(Path("runs/blood_pressure_simulated").iterdir())
     assert done.stdout.splitlines()[-1] == str(two)
+    assert done.stdout.count("are usable") == done.stdout.count("Layout:") == 1
     assert {path.name for path in two.iterdir()} == {
         "fold_0",
         "fold_1",

@@ -1,6 +1,7 @@
 """Setting a private name that a library has dropped raises nothing, so these tests look for each one."""
 
 import inspect
+import re
 
 import lightning as L
 import pytest
@@ -34,8 +35,8 @@ def test_lightning_still_uses_what_we_replace(owner, name, user):
 def test_adam_still_makes_the_check_that_we_skip():
     optimizer = torch.optim.Adam([torch.zeros(1)])
     internals.skip_graph_check(optimizer)
-    (name,) = (name for name in vars(optimizer) if "graph" in name and callable(getattr(optimizer, name)))
-    assert f"self.{name}()" in inspect.getsource(torch.optim.Adam.step)
+    called = re.findall(r"self\.(\w*graph_capture\w*)\(\)", inspect.getsource(torch.optim.Adam.step))
+    assert called and set(called) <= vars(optimizer).keys()
 
 
 def test_modules_and_metrics_still_keep_what_we_set():
