@@ -22,7 +22,7 @@ def run(options: Namespace) -> None:
 def _measure(
     options: Namespace, data_dir: Path, config: str, strategies: tuple[str, ...], seeds: int, target: float
 ) -> None:
-    results: harness.Results = {name: [] for name in strategies if name in (options.only or strategies)}
+    results: harness.Results = {name: [] for name in strategies if harness.is_selected(name, options)}
     for seed in range(seeds):
         for strategy, rounds in results.items():
             settings = ("--data.data_dir", data_dir, "--seed_everything", seed, "--trainer.strategy", strategy)

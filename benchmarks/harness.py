@@ -87,11 +87,16 @@ def run_once(commands: Sequence[Command], environment: Mapping[str, str] | None 
         return figures
 
 
+def is_selected(name: str, options: Namespace) -> bool:
+    """Whether ``--only`` admits the contender ``name``."""
+    return any(word in name for word in options.only or [""])
+
+
 def compare(
     contenders: Mapping[str, Sequence[Command]], options: Namespace, environment: Mapping[str, str] | None = None
 ) -> Results:
     """Run each contender that ``--only`` admits once in each of ``--repeats`` rounds."""
-    results: Results = {name: [] for name in contenders if any(word in name for word in options.only or [""])}
+    results: Results = {name: [] for name in contenders if is_selected(name, options)}
     if not results:
         raise BenchmarkError(f"--only matches none of: {', '.join(contenders)}.")
     for number in range(1, options.repeats + 1):

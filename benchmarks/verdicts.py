@@ -23,7 +23,7 @@ def run(options: Namespace) -> None:
 
     rows = []
     for name, (folder, config, more) in JOBS.items():
-        if not any(word in name for word in options.only or [""]):
+        if not harness.is_selected(name, options):
             continue
         with tempfile.TemporaryDirectory(prefix="verdicts-") as root:
             place = ("--trainer.default_root_dir", root, "--trainer.accelerator", options.accelerator)

@@ -9,6 +9,7 @@ from tests.strategies.modules import Base
 
 LAYOUTS = ["ddp", "fsdp", "pipeline"]
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
+each_kind = pytest.mark.parametrize("sharded", [False, True], ids=["file", "folder"])
 
 
 def on_ranks(*counts):
@@ -56,6 +57,13 @@ def plain_fit(module, batches, accumulate=1, clip_norm=None, clip_value=None):
                 optimizer.step()
                 optimizer.zero_grad()
     return losses
+
+
+def plainly_trained(module_class, epochs=3, **loop):
+    """A fresh module after ``epochs`` of the reference loop."""
+    module = module_class()
+    plain_fit(module, [list(module.loader())] * epochs, **loop)
+    return module
 
 
 def assert_same_weights(actual, expected, tolerance=1e-5):

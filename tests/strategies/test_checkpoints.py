@@ -18,15 +18,14 @@ from tests.strategies import modules as m
 from tests.strategies.harness import (
     LAYOUTS,
     assert_same_weights,
+    each_kind,
     each_layout,
     on_ranks,
-    plain_fit,
+    plainly_trained,
     stock_trainer,
     trainer_for,
     weights_of,
 )
-
-each_kind = pytest.mark.parametrize("sharded", [False, True], ids=["file", "folder"])
 
 
 class WithAdam(m.Awkward):
@@ -40,12 +39,6 @@ class TiedWithAdam(m.Tied):
     def configure_optimizers(self):
         self.adam = torch.optim.Adam(self.parameters(), lr=0.01)
         return self.adam
-
-
-def unbroken(module_class, epochs):
-    module = module_class()
-    plain_fit(module, [list(module.loader())] * epochs)
-    return module
 
 
 def assert_holds(path, expected):
@@ -74,7 +67,7 @@ def test_adam_moves_through_every_layout_and_number_of_processes(tmp_path):
     for epoch in range(1, done + 1):
         for sharded in (False, True):
             assert (tmp_path / f"{sharded}{epoch}.ckpt").is_dir() == sharded
-            assert_holds(tmp_path / f"{sharded}{epoch}.ckpt", unbroken(WithAdam, epoch))
+            assert_holds(tmp_path / f"{sharded}{epoch}.ckpt", plainly_trained(WithAdam, epoch))
 
 
 @on_ranks(2)
@@ -87,7 +80,7 @@ def test_a_tied_weight_passes_from_each_layout_to_each_other(processes, sharded)
         trainer = trainer_for(layout, processes, {"sharded_checkpoints": sharded}, **options)
         trainer.fit(module, module.loader(), ckpt_path=path)
         path = "checkpoints/last.ckpt"
-        assert_holds(path, unbroken(TiedWithAdam, epoch))
+        assert_holds(path, plainly_trained(TiedWithAdam, epoch))
 
 
 @on_ranks(2)
@@ -105,7 +98,7 @@ def test_stock_lightning_reads_our_file_and_we_read_its(processes, layout):
     trainer.save_checkpoint("second.ckpt")
     stock(3, "second.ckpt", f"third{rank}.ckpt")
     assert torch.load("second.ckpt", weights_only=True)[KEY]["format"] == FORMAT
-    assert_holds(f"third{rank}.ckpt", unbroken(WithAdam, 3))
+    assert_holds(f"third{rank}.ckpt", plainly_trained(WithAdam, 3))
 
 
 @on_ranks(2)
@@ -145,7 +138,7 @@ def test_the_saved_rate_wins_with_a_notice(processes, sharded):
     with redirect_stdout(StringIO()) as text:
         trainer.fit(module, module.loader(), ckpt_path="slow.ckpt")
     assert ("saved settings: lr=0.1 (not 5.0)" in text.getvalue()) == trainer.is_global_zero
-    assert_same_weights(weights_of(trainer), unbroken(m.Base, 2).state_dict())
+    assert_same_weights(weights_of(trainer), plainly_trained(m.Base, 2).state_dict())
 
 
 class Wider(m.Base):

@@ -21,7 +21,7 @@ from lightning_app.checkpoints import read_checkpoint, read_weights
 from lightning_app.schedules import WarmupCosine
 from lightning_app.strategies.loading import Position, SharedLoader
 from tests.strategies import modules as m
-from tests.strategies.harness import assert_same_weights, each_layout, on_ranks, trainer_for, weights_of
+from tests.strategies.harness import assert_same_weights, each_kind, each_layout, on_ranks, trainer_for, weights_of
 
 STEPS = 18  # 3 epochs of 6
 
@@ -193,7 +193,7 @@ def test_a_loss_that_is_not_finite_on_one_rank_stops_all_and_keeps_the_good_chec
 
 @on_ranks(2)
 @each_layout
-@pytest.mark.parametrize("sharded", [False, True], ids=["file", "folder"])
+@each_kind
 def test_a_full_disk_is_named_and_keeps_the_last_good_checkpoint(processes, layout, sharded):
     options = {"strategy": {"sharded_checkpoints": sharded}, "limit_val_batches": 0}
     run(layout, processes, "run", Diary(stop=3), **options)

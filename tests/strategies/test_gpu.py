@@ -6,7 +6,15 @@ import torch
 
 from lightning_app import UserError
 from tests.strategies import modules as m
-from tests.strategies.harness import LAYOUTS, assert_same_weights, each_layout, plain_fit, trainer_for, weights_of
+from tests.strategies.harness import (
+    LAYOUTS,
+    assert_same_weights,
+    each_kind,
+    each_layout,
+    plainly_trained,
+    trainer_for,
+    weights_of,
+)
 
 
 def needs(gpus):
@@ -16,17 +24,11 @@ def needs(gpus):
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks, pytest.mark.parametrize("processes", [needs(1), needs(2)])]
 
 
-def trained(module_class, epochs=3, **loop):
-    module = module_class()
-    plain_fit(module, [list(module.loader())] * epochs, **loop)
-    return module
-
-
 @pytest.mark.parametrize("module_class", [m.Awkward, m.Tied, m.TwoHeads])
 @pytest.mark.parametrize(("layout", "options"), [*((name, {}) for name in LAYOUTS), ("fsdp", {"cpu_offload": True})])
 def test_fit_and_validate_give_the_result_of_a_cpu(processes, layout, options, module_class):
     torch.backends.cudnn.allow_tf32 = False
-    module, expected = module_class(), trained(module_class, clip_norm=0.1)
+    module, expected = module_class(), plainly_trained(module_class, clip_norm=0.1)
     trainer = trainer_for(layout, processes, options, accelerator="cuda", max_epochs=3, gradient_clip_val=0.1)
     trainer.fit(module, module.loader(), module.loader())
     during = trainer.callback_metrics["val"].item()
@@ -44,7 +46,7 @@ def test_mixed_precision_trains_or_is_refused(processes, layout, precision):
             trainer.fit(module, module.loader())
     else:
         trainer.fit(module, module.loader())
-        assert_same_weights(weights_of(trainer), trained(m.Uneven).state_dict(), tolerance=0.02)
+        assert_same_weights(weights_of(trainer), plainly_trained(m.Uneven).state_dict(), tolerance=0.02)
 
 
 def test_offloaded_shards_are_in_pinned_host_memory(processes):
@@ -58,11 +60,11 @@ def test_offloaded_shards_are_in_pinned_host_memory(processes):
     assert check.pinned and all(check.pinned)
 
 
-@pytest.mark.parametrize("sharded", [False, True], ids=["file", "folder"])
+@each_kind
 def test_a_checkpoint_moves_between_layouts(processes, sharded):
     for epoch, layout in enumerate(LAYOUTS, 1):
         module = m.Base()
         trainer = trainer_for(layout, processes, {"sharded_checkpoints": sharded}, accelerator="cuda", max_epochs=epoch)
         trainer.fit(module, module.loader(), ckpt_path=f"{epoch - 1}.ckpt" if epoch > 1 else None)
         trainer.save_checkpoint(f"{epoch}.ckpt")
-    assert_same_weights(weights_of(trainer), trained(m.Base).state_dict(), tolerance=1e-4)
+    assert_same_weights(weights_of(trainer), plainly_trained(m.Base).state_dict(), tolerance=1e-4)
