@@ -1,5 +1,7 @@
 """Running a function on several processes from a notebook."""
 
+import importlib
+import io
 import os
 import pickle
 import socket
@@ -10,6 +12,7 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any, TypeVar
 
 import cloudpickle
@@ -33,7 +36,7 @@ def launch(function: Callable[[], Result], processes: int) -> Result:
         raise UserError(f"launch needs at least one process, not {processes}.")
     ranks = Ranks(processes)
     try:
-        (ranks.folder / "function").write_bytes(cloudpickle.dumps(function))
+        (ranks.folder / "function").write_bytes(pickled(function))
         ranks.environment |= {
             "PYTHONPATH": os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path),
             "PYTHONUNBUFFERED": "1",
@@ -56,6 +59,21 @@ def launch(function: Callable[[], Result], processes: int) -> Result:
         ranks.end()
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle knows only plain modules, and such ones as torch.backends.cudnn have a class of their own.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
+def pickled(value: Any) -> bytes:
+    """``value`` with the classes and functions that another interpreter could not import."""
+    with io.BytesIO() as file:
+        _Pickler(file).dump(value)
+        return file.getvalue()
+
+
 def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -74,9 +92,9 @@ def _first_error(folder: Path, rank: int, status: int) -> BaseException:
     reports = sorted(folder.glob("error-*"))
     if status < 0 or not reports:
         return RuntimeError(describe_exit(rank, status))
-    text, pickled = pickle.loads(reports[0].read_bytes())
+    text, stored = pickle.loads(reports[0].read_bytes())
     try:
-        error = pickle.loads(pickled)
+        error = pickle.loads(stored)
     except Exception:  # Not every exception survives pickling; its text does.
         return RuntimeError(text)
     error.add_note(text)
@@ -96,10 +114,10 @@ def _serve(folder: Path) -> None:
         name = f"error-{time.time_ns()}-{rank}"
         text = f"On rank {rank}:\n{traceback.format_exc()}"
         try:
-            pickled = cloudpickle.dumps(error)
+            stored = cloudpickle.dumps(error)
         except Exception:
-            pickled = b""
-        (folder / f".{name}").write_bytes(pickle.dumps((text, pickled)))
+            stored = b""
+        (folder / f".{name}").write_bytes(pickle.dumps((text, stored)))
         (folder / f".{name}").rename(folder / name)
         os._exit(1)  # An orderly exit could wait for ranks that are waiting for this one.
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_app import standby
+from lightning_app.errors import UserError
 
 # The ranks meet through a file in this folder, so they need no port and nothing listens on the network.
 MEETING_PLACE = "LIGHTNING_APP_MEETING_PLACE"
@@ -25,6 +27,8 @@ class Ranks:
     """Child processes that all run one command, and the settings by which they find each other."""
 
     def __init__(self, processes: int, one_machine: bool = True) -> None:
+        if sys.platform == "win32" and processes > 1:
+            raise UserError(f"{processes} processes cannot start on Windows. Run under WSL, or use one device.")
         self.children: dict[int, subprocess.Popen[Any]] = {}
         self.folder = Path(tempfile.mkdtemp(prefix="lightning-app-"))
         self.environment = {PROCESSES: str(processes)}

@@ -1,12 +1,17 @@
 """Runs the tests marked ``ranks`` on real processes.
 
-A process spends seconds on imports, so all selected tests with one number of processes share a launch, whose time
-shows under the first of them. If a failure leaves a rank waiting, the remaining tests get a new launch.
-Each test starts in an empty folder that its ranks share, and takes parameters but no fixtures.
+Importing torch and Lightning takes seconds, so one server process does it once and the ranks are forked from it. They
+serve one test after another, and are replaced after a failure, which may have left some of them waiting.
+
+Each test starts in an empty folder that its ranks share, and takes parameters but no fixtures. With a parameter
+``device="pretend"``, its ranks have the device of tests/pretend_device.
 """
 
 import logging
+import multiprocessing
 import os
+import pickle
+import socket
 import sys
 import time
 import traceback
@@ -14,76 +19,122 @@ import warnings
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from io import StringIO
+from multiprocessing.connection import wait
+from pathlib import Path
 
 import cloudpickle
 import pytest
 
-from lightning_app import launch
+from lightning_app.launching import pickled
+from lightning_app.processes import Ranks, exit_with_parent
+from tests.pretend_device import build
 
-_FAILURE = pytest.StashKey[str]()
+_TEST_SECONDS = 400
+_GRACE_SECONDS = 1  # How long the other ranks get to report, once one has failed.
+_POOLS = pytest.StashKey[dict]()
+
+
+class Pool:
+    def __init__(self, processes, library=None):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tests.preload"])
+        self.meeting = Ranks(processes)
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = str(probe.getsockname()[1])
+        environment = {**self.meeting.environment, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        self.pipes, self.children = [], []
+        with pytest.MonkeyPatch.context() as patch:  # For the server, which starts with the first pool.
+            patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+            patch.setenv("OMP_NUM_THREADS", "1")
+            for rank in range(processes):
+                ours, theirs = context.Pipe()
+                child = context.Process(target=_serve, args=(theirs, {**environment, "LOCAL_RANK": str(rank)}, library))
+                child.start()
+                theirs.close()
+                self.pipes.append(ours)
+                self.children.append(child)
+
+    def run(self, call, folder):
+        """What went wrong on each rank that has something to say."""
+        for pipe in self.pipes:
+            pipe.send_bytes(pickled((call, folder)))
+        waiting, failures, deadline = list(self.pipes), [], time.monotonic() + _TEST_SECONDS
+        while waiting and (ready := wait(waiting, max(deadline - time.monotonic(), 0))):
+            for pipe in ready:
+                waiting.remove(pipe)
+                try:
+                    failure = pipe.recv()
+                except (EOFError, ConnectionError):
+                    failure = "The process has died."
+                if failure:
+                    failures.append(f"On rank {self.pipes.index(pipe)}:\n{failure}")
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        return failures + [f"Rank {self.pipes.index(pipe)} has not finished." for pipe in waiting]
+
+    def end(self):
+        for child in self.children:
+            child.kill()
+            child.join()
+        self.meeting.end()
 
 
 @pytest.fixture(autouse=True)
-def _launch_folder(tmp_path):
-    return tmp_path
-
-
-def pytest_itemcollected(item):
-    if item.get_closest_marker("ranks"):
-        item.add_marker(pytest.mark.timeout(2400))  # It may be the one that waits for the whole launch.
+def _ranks_folder(request):
+    return request.getfixturevalue("tmp_path") if request.node.get_closest_marker("ranks") else None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if not pyfuncitem.get_closest_marker("ranks"):
         return None
-    if _FAILURE not in pyfuncitem.stash:
-        _launch_from(pyfuncitem)
-    if pyfuncitem.stash[_FAILURE]:
-        pytest.fail(pyfuncitem.stash[_FAILURE], pytrace=False)
+    parameters, pools = pyfuncitem.callspec.params, pyfuncitem.config.stash.setdefault(_POOLS, {})
+    library = build.library_or_skip(pyfuncitem.config) if parameters.get("device") == "pretend" else None
+    key = (parameters["processes"], library)
+    cloudpickle.register_pickle_by_value(pyfuncitem.module)  # An import would lose pytest's detailed assertions.
+    pool = pools.pop(key, None) or Pool(*key)
+    try:
+        failures = pool.run(partial(pyfuncitem.function, **parameters), pyfuncitem.funcargs["_ranks_folder"])
+    except BaseException:
+        pool.end()
+        raise
+    finally:
+        cloudpickle.unregister_pickle_by_value(pyfuncitem.module)
+    if failures:
+        pool.end()
+        pytest.fail("\n".join(failures), pytrace=False)
+    pools[key] = pool
     return True
 
 
-def _launch_from(first):
-    processes, items, root = first.callspec.params["processes"], first.session.items, first.funcargs["_launch_folder"]
-    batch = [
-        item
-        for item in items[items.index(first) :]
-        if item.get_closest_marker("ranks")
-        and item.callspec.params["processes"] == processes
-        and not any(mark.args[0] for mark in item.iter_markers("skipif"))
-    ]
-    for module in {sys.modules[__name__], *(item.module for item in batch)}:
-        cloudpickle.register_pickle_by_value(module)  # An import would lose pytest's detailed assertions.
-    calls, crash = [partial(item.function, **item.callspec.params) for item in batch], None
-    try:
-        launch(partial(_run_all, calls, root, processes), processes)
-    except Exception as error:
-        crash = "\n".join([repr(error), *getattr(error, "__notes__", [])])
-    for number, item in enumerate(batch):
-        reports = [path.read_text() for path in sorted(root.glob(f"{number}.rank*"))]
-        item.stash[_FAILURE] = next(filter(None, reports), "")
-        if len(reports) < processes:
-            item.stash[_FAILURE] = item.stash[_FAILURE] or crash
-            break
+def pytest_unconfigure(config):
+    for pool in config.stash.get(_POOLS, {}).values():
+        pool.end()
 
 
-def _run_all(calls, root, processes):
+def _serve(pipe, environment, library):
+    from lightning.pytorch.utilities import rank_zero_only
+
+    os.environ.update(environment, LIGHTNING_APP_PARENT=str(os.getppid()))
+    exit_with_parent()
+    multiprocessing.set_start_method(None, force=True)  # Loader workers start as they do in a user's process.
+    rank_zero_only.rank = int(environment["LOCAL_RANK"])
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
-    rank = os.environ["LOCAL_RANK"]
-    for number, call in enumerate(calls):
-        (root / str(number)).mkdir(exist_ok=True)
-        os.chdir(root / str(number))
-        failure, errors = "", StringIO()
+    if library:
+        from tests.pretend_device import device
+
+        device.install(library)
+    while True:
+        message, failure, errors, before = pipe.recv_bytes(), "", StringIO(), dict(os.environ)
         try:
+            call, folder = pickle.loads(message)
+            os.chdir(folder)
             with redirect_stdout(StringIO()), redirect_stderr(errors):
                 call()
-        except (Exception, pytest.fail.Exception):
-            failure = f"On rank {rank}:\n{traceback.format_exc()}{errors.getvalue()}"
-        (root / f"{number}.rank{rank}").write_text(failure)
-        deadline = time.monotonic() + (10 if failure else 200)
-        while len(list(root.glob(f"{number}.rank*"))) < processes:
-            if time.monotonic() > deadline:
-                raise TimeoutError("Another rank has not finished this test.")
-            time.sleep(0.01)
+        except BaseException:
+            failure = traceback.format_exc() + errors.getvalue()
+        os.environ.clear()
+        os.environ.update(before)
+        sys.stdout.flush()
+        pipe.send(failure)

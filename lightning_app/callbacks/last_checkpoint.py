@@ -1,6 +1,7 @@
 """``last.ckpt``: the checkpoint from which a run goes on as if it had never stopped."""
 
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ class Interrupted(SystemExit):
 
 
 class LastCheckpoint(Checkpoint):
-    """Writes ``checkpoints/last.ckpt`` after each epoch, at the end, and on SIGTERM or Ctrl-C.
+    """Writes ``checkpoints/last.ckpt`` after each epoch, at the end, and on SIGTERM, SIGHUP or Ctrl-C.
 
     It saves when the next epoch or batch is about to start. Only then have validation, the best checkpoints and every
     scheduler seen the step before.
@@ -44,10 +45,13 @@ class LastCheckpoint(Checkpoint):
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
         if self.every_n_minutes and not _watch(trainer):
             raise UserError("every_n_minutes needs the ddp, fsdp or pipeline strategy. Use every_n_steps instead.")
+        if isinstance(trainer.strategy, GlobalBatchStrategy):
+            trainer.strategy.between_epochs.append(partial(self._between_epochs, trainer, trainer.strategy.watch))
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if _watch(trainer):
-            self._save(trainer)
+    def _between_epochs(self, trainer: Trainer, watch: Watch) -> None:
+        self._save(trainer)
+        if watch.signal:
+            raise Interrupted(self.path, watch.signal)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not _watch(trainer):  # Lightning's own strategies resume best from here.

@@ -50,7 +50,7 @@ def plain_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     for key in ("hyper_parameters", "datamodule_hyper_parameters"):
         if key in result:
             settings = {name: _simplify(value) for name, value in result[key].items()}
-            result[key] = {name: value for name, value in settings.items() if _is_plain(value)}
+            result[key] = {name: value for name, value in settings.items() if is_plain(value)}
     if "optimizer_states" in result:
         result["lr_schedulers"] = _simplify(result.get("lr_schedulers", []))
         result["optimizer_states"] = [
@@ -75,11 +75,12 @@ def _simplify(value: Any) -> Any:
     return value
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    """Whether ``weights_only=True`` accepts ``value``."""
     if type(value) is dict:
-        return all(map(_is_plain, value.items()))
+        return all(map(is_plain, value.items()))
     if type(value) in (list, tuple, set):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return type(value) in (*_PLAIN, torch.Tensor)
 
 

@@ -13,6 +13,9 @@ from lightning_app.blood_pressure.cohort import Part
 class WindowDataset(Dataset):
     """``(inputs, sbp, dbp)``, or the inputs alone if not ``labelled``. ``crop`` cuts each to that many samples."""
 
+    draws_by_index = True
+    """Asks the strategies for the same seed on all ranks, so that the crops do not depend on their number."""
+
     def __init__(self, part: Part, labelled: bool = True, crop: int | None = None) -> None:
         self.windows, self.rows, self.crop = part.windows, part.table.index.to_numpy(), crop
         self.pressures = [part.table[key].to_numpy(np.float32) for key in ("sbp", "dbp")] if labelled else []

@@ -1,6 +1,8 @@
 """What all strategies share, on one device too: global batches, exact metrics and derived random state."""
 
+import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -8,7 +10,6 @@ from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -18,16 +19,21 @@ from torch.optim import Optimizer
 from lightning_app.checkpoints import SafeCheckpointIO
 from lightning_app.console import say
 from lightning_app.errors import UserError
-from lightning_app.strategies import internals
+from lightning_app.strategies import checks, guards, hooks, internals
 from lightning_app.strategies.allocator import tune_allocator
+from lightning_app.strategies.backward import OnBackward, without_nan_gradients
 from lightning_app.strategies.checkpointing import PortableCheckpoints
-from lightning_app.strategies.checks import check_module, trains_batch_norm
-from lightning_app.strategies.exact_logging import Weight, diverted_log, log_exactly
+from lightning_app.strategies.exact_logging import MERGED, Logs, Weight
+from lightning_app.strategies.exchange import Exchange
 from lightning_app.strategies.launcher import Launcher, join_group
 from lightning_app.strategies.loading import Position, SharedLoader
+from lightning_app.strategies.patches import HookOwner, Patches, defined_hooks, package_of_hook
+from lightning_app.strategies.placement import hide_filler_from_batch_norm
 from lightning_app.strategies.records import Records
+from lightning_app.strategies.resuming import RunState
 from lightning_app.strategies.rows import Share, count_rows, join_rows, map_tensors
-from lightning_app.strategies.seeds import Draw, remember_random_state, reseed
+from lightning_app.strategies.seeds import Draw, get_random_state, remember_random_state, reseed, set_random_state
+from lightning_app.strategies.shared_memory import SharedMemory
 from lightning_app.strategies.watch import Watch
 
 
@@ -47,6 +53,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
     label = ""
     """The strategy's name on the command line."""
     splits_model = False
+    logs: Logs
 
     def __init__(self, sharded_checkpoints: bool = False, timeout: float = 1800.0, compile: bool = False) -> None:
         if timeout <= 0:
@@ -56,14 +63,20 @@ class GlobalBatchStrategy(PortableCheckpoints):
         super().__init__(timeout=timedelta(seconds=timeout))
         self.sharded_checkpoints, self.timeout, self.compile = sharded_checkpoints, timeout, compile
         self.seed = 0
-        self.watch = Watch()
+        self.watch, self.exchange = Watch(), Exchange()
+        self.patches = Patches()
+        """What this run has changed in the Trainer, the module and the callbacks."""
         self.share = Share(0, 1, 1)
         """This replica's rows of the current batch."""
-        self.weight = Weight(1.0, 1, True)
+        self.weight = Weight(1.0, 1, 1)
+        self.between_epochs: list[Callable[[], None]] = []
+        """Called on all ranks once an epoch has ended, before anything of the next one runs."""
         self._said: set[str] = set()
         self._steps_begun = 0
+        self._first_step: int | None = None
+        self._no_gradient = False
         self._loaders: WeakSet[SharedLoader] = WeakSet()
-        self._restore_random_state: Callable[[], None] = lambda: None
+        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
     @property
     def replicas(self) -> int:
@@ -78,6 +91,16 @@ class GlobalBatchStrategy(PortableCheckpoints):
     def place_model(self) -> None:
         """Lay the module out over the devices."""
         raise NotImplementedError
+
+    def copy_buffers(self) -> None:
+        """Give all replicas the first one's buffers, such as BatchNorm's running statistics."""
+
+    def group_of(self, ranks: tuple[int, ...]) -> dist.ProcessGroup:
+        """A process group with the run's timeout. All ranks ask for the same groups in the same order."""
+        if ranks not in self._groups:
+            group: Any = dist.new_group(list(ranks), timeout=timedelta(seconds=self.timeout))
+            self._groups[ranks] = group
+        return self._groups[ranks]
 
     def describe_layout(self) -> str:
         kind = self.root_device.type.upper().replace("CUDA", "GPU")
@@ -97,21 +120,28 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     def setup_distributed(self) -> None:
         assert self.cluster_environment is not None
-        reset_seed()
         self.set_world_ranks()
         if self.world_size > 1 or self.splits_model or dist.is_initialized():
             join_group(self.cluster_environment, self.root_device, timedelta(seconds=self.timeout))
-        self.watch = Watch()
-        internals.take_over(self.trainer, self._on_sigterm)
+        trainer, self.watch = self.trainer, Watch()
+        self.watch.shared = SharedMemory.connect(self.timeout) if self.world_size > 1 and self.num_nodes == 1 else None
+        self.exchange, self.run_state = Exchange(self.world_size, self.watch.shared), RunState(trainer)
+        internals.take_over(trainer, self.patches, self._on_sigterm)
+        internals.wrap_epochs(trainer, self.patches, self._begin_epoch, self._end_epoch)
+        internals.wrap_loading(trainer, self.patches, self._build_loaders)
         # Evaluation draws a new seed, so that predicting twice with dropout gives two samples.
-        fitting = self.trainer.state.fn == TrainerFn.FITTING
-        self.seed = self.broadcast(torch.initial_seed() if fitting else int(torch.randint(2**31, ())))
-        self._steps_begun = 0
+        fitting = trainer.state.fn == TrainerFn.FITTING
+        seed = os.environ.get("PL_GLOBAL_SEED", torch.initial_seed()) if fitting else torch.randint(2**31, ())
+        # With the first rank's random state, a random split in setup() is the same on all ranks, seeded or not.
+        self.seed, state = self.broadcast((int(seed), get_random_state()))
+        set_random_state(state)
+        self._steps_begun, self._first_step = 0, None
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == TrainerFn.FITTING
+        self.finish_loading()
         self.check_setup()
         self.say_once(f"Layout: {self.describe_layout()}")
         if self.root_device.type == "cpu":
@@ -121,6 +151,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
             self.model = self._layer_sync.apply(self.module)
         self.precision_plugin.convert_module(self.module)
         self.place_model()
+        hide_filler_from_batch_norm(self.module, lambda: not self.share.rows, self.patches)
+        self.wrap_hooks(hooks.owners_on_all_ranks(trainer, self.exchange))
         if fitting:
             self.setup_optimizers(trainer)
             if self.world_size > 1 and any(isinstance(o, torch.optim.LBFGS) for o in self.optimizers):
@@ -128,12 +160,29 @@ class GlobalBatchStrategy(PortableCheckpoints):
             for optimizer in self.optimizers if self.root_device.type == "cpu" else []:
                 internals.skip_graph_check(optimizer)
             self._notice_batch_norm()
+            self.run_state.epoch_hooks.watch(self.patches)
+        self.note_infinite_weights()
         self.setup_precision_plugin()
-        self._restore_random_state = remember_random_state()
+        self.patches.on_undo(remember_random_state())
 
     def check_setup(self) -> None:
         """Refuse what cannot work, before any time is spent."""
-        check_module(self.module, self.label, self.splits_model)
+        checks.check_module(self.module, self.label, self.splits_model)
+
+    def wrap_hooks(self, owners: list[HookOwner]) -> None:
+        """Send ``self.log`` to ``logs``, and merge what the user's hooks log as that of a step is merged."""
+        self.logs = Logs(self.module, self.exchange, self.run_state.add_earlier_values)
+        for owner in (self.module, *self.trainer.callbacks):  # type: ignore[attr-defined]
+            self.patches.set(owner, "log", self.logs.log)
+        internals.before_reading_metrics(self.trainer, self.patches, self.logs.flush)
+
+        def merged(name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            weight = self.weight if name in hooks.IN_BATCH else None
+            return self.logs.collect(name, weight, partial(hook, *args, **kwargs))
+
+        for owner, name in defined_hooks(owners, hooks.IN_BATCH + hooks.BETWEEN_BATCHES):
+            if package_of_hook(owner, name) not in ("lightning", "lightning_app"):
+                self.patches.wrap(owner, name, partial(merged, name))
 
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:
         """A model that is to be split is built on the CPU, since it may not fit on a GPU."""
@@ -142,22 +191,22 @@ class GlobalBatchStrategy(PortableCheckpoints):
         return super().tensor_init_context(empty_init)
 
     def teardown(self) -> None:
-        self._restore_random_state()
+        self.patches.undo()
+        self.between_epochs.clear()
         for loader in self._loaders:
             loader.end_workers()
-        self.release_devices()
+        if self.watch.shared and not self.trainer.interrupted:  # After an error, this rank reports before others do.
+            self.watch.shared.close()
+        self.watch.shared = self.exchange.shared = None
+        if not any(parameter.is_meta for parameter in self.module.parameters()):
+            self.release_devices()
 
     def release_devices(self) -> None:
         """Move the module and the optimizers back to the CPU."""
         super().teardown()
 
-    def _on_sigterm(self, number: int, frame: Any) -> None:
-        if self.trainer.state.fn != TrainerFn.FITTING:
-            raise SystemExit(128 + number)
-        self.watch.on_signal(number)
-
     def _notice_batch_norm(self) -> None:
-        if self.batch_norm_scope() and trains_batch_norm(self.module):
+        if self.batch_norm_scope() and checks.trains_batch_norm(self.module):
             self.say_once(
                 f"Notice: BatchNorm takes its statistics per {self.batch_norm_scope()}, so results depend on the "
                 "layout. GroupNorm and LayerNorm do not."
@@ -165,6 +214,42 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     def batch_norm_scope(self) -> str | None:
         return "rank" if self.world_size > 1 else None
+
+    # Epochs
+
+    def on_train_start(self) -> None:
+        self.watch.handle_signals()
+        self.run_state.start_training(self._source)
+        self._first_step = self.trainer.global_step
+
+    def _begin_epoch(self, begin: Callable[[], None]) -> None:
+        for listener in self.between_epochs:
+            listener()
+        with self.run_state.epoch_hooks.epoch_start():
+            reseed(self.seed, self.trainer.current_epoch, Draw.EPOCH)
+            begin()
+
+    def _end_epoch(self, end: Callable[[], None]) -> None:
+        if not internals.batches_begun(self.trainer):
+            checks.report_empty_epoch(self.trainer)
+        self.copy_buffers()
+        end()
+        self.run_state.end_epoch()
+        self.watch.receive()
+        self.check_weights()
+
+    def _build_loaders(self, stage: str, build: Callable[[], None]) -> None:
+        def seeded() -> None:
+            # A resumed run must draw the same subset as the stopped one. The first epoch keeps the user's own state.
+            if stage not in ("train", "val") or not self.trainer.current_epoch:
+                return build()
+            restore = remember_random_state()
+            reseed(self.seed, self.trainer.current_epoch, Draw.LOADERS)
+            build()
+            restore()
+
+        with checks.requiring_samples(self.trainer, stage):
+            self.run_state.build_loaders(stage, seeded)
 
     # Batches
 
@@ -178,6 +263,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
                 "Notice: a loader has its own DistributedSampler and is left alone. Its batch size is per rank, and "
                 "it may repeat samples. Remove the sampler to get the results of one process."
             )
+        elif self.world_size > 1:
+            guards.require_equal_loaders(self.exchange.all_gather("building a loader", checks.lengths_of(dataloader)))
         return loader
 
     def _position(self) -> Position:
@@ -193,10 +280,22 @@ class GlobalBatchStrategy(PortableCheckpoints):
         else:
             rows = count_rows(batch) or 1
             self.share = Share(0, rows, rows * self.replicas)
+        self.weight = Weight(self.share.rows * self.replicas / self.share.total, self.share.rows, self.share.total)
         self._steps_begun += 1
-        # Hooks that augment on the device draw from here.
-        reseed(*self.step_position(), Draw.TRANSFER)
-        return super().batch_to_device(batch, device, dataloader_idx)
+        if checks.has_transfer_hooks(self.trainer):  # They may augment on the device.
+            reseed(*self.step_position(), Draw.TRANSFER)
+        batch = super().batch_to_device(batch, device, dataloader_idx)
+        current = loaders if self.trainer.training else loaders[dataloader_idx : dataloader_idx + 1]
+        if self.world_size > 1 and any(loader.fingerprint is not None for loader in current):
+            self.check_first_batch(batch, [loader.fingerprint for loader in current])
+            for loader in current:
+                loader.fingerprint = None
+        reseed(*self.step_position()[:-1], Draw.BEFORE_STEP)
+        return batch
+
+    def check_first_batch(self, batch: Any, loaded: list[Any]) -> None:
+        """``batch`` is this rank's share, and ``loaded`` identifies the whole batch of each loader."""
+        guards.require_equal_loaders(self.exchange.all_gather("loading its first batch", tuple(loaded)))
 
     def step_position(self) -> tuple[int, ...]:
         """The source of this step's random numbers. Replicas differ, so that their dropout masks do."""
@@ -216,10 +315,14 @@ class GlobalBatchStrategy(PortableCheckpoints):
     # Steps
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        output = self._step("training_step", *args, **kwargs)
+        automatic = self.module.automatic_optimization
+        with nullcontext() if automatic else OnBackward(self.run_backward):
+            output = self._step("training_step", *args, **kwargs)
         loss = output.get("loss") if isinstance(output, dict) else output
         if isinstance(loss, Tensor) and self.weight.scale:
-            self.watch.note_loss(self.trainer.global_step + 1, loss)
+            self.watch.note_loss(self.trainer.global_step + automatic, loss)
+        if not automatic:
+            self.watch.send()
         return output
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -236,15 +339,30 @@ class GlobalBatchStrategy(PortableCheckpoints):
             self._said.add(name)
             shares = " + ".join(str(Share.of(self.share.total, r, self.replicas).rows) for r in range(self.replicas))
             self.say_once(f"Global batch: {self.share.total} rows; each replica's share: {shares}")
-        self.weight = self._weigh(name, batch)
-        return self.run_step(name, batch, *args, **kwargs)
+        if self.replicas > 1 and name != "predict_step" and hasattr(self.module, "batch_weight"):
+            own = self.stated_weight(batch) if self.share.rows else 0.0
+            total = sum(self.exchange.all_gather("weighing a batch", own)) / self.world_size
+            self.weight = self.weight._replace(scale=own / (total or 1.0))
+
+        def run() -> Any:
+            output = self.run_step(name, batch, *args, **kwargs)
+            if name == "training_step" and self.module.automatic_optimization:
+                self.logs.remark = (checks.is_constant(output), self.weight.scale > 0)
+            return output
+
+        output = self.logs.collect(name, self.weight, run)
+        self._no_gradient = bool(self.logs.remarks) and all(constant for constant, _ in self.logs.remarks)
+        if any(constant for constant, _ in self.logs.remarks) and not self._no_gradient:
+            self.on_constant_loss(counts=(True, True) in self.logs.remarks)
+        # Outside steps all ranks draw the same numbers, as they do in stock Lightning after seed_everything.
+        reseed(*self.step_position()[:-1], Draw.AFTER_STEP)
+        return output
 
     def run_step(self, name: str, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        """Run the module's step on this replica's share, with exact logging."""
+        """Run the module's step on this replica's share."""
         reseed(*self.step_position(), Draw.STEP)
         records = None if self.share.rows else Records(self.module)
-        with diverted_log(self.module, partial(log_exactly, self.module, self.weight)):
-            output = self.call_step(name, batch, *args, **kwargs)
+        output = self.call_step(name, batch, *args, **kwargs)
         if records:
             records.undo_filler()
         return output
@@ -252,29 +370,47 @@ class GlobalBatchStrategy(PortableCheckpoints):
     def call_step(self, name: str, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(), name)(*args, **kwargs)
 
-    def _weigh(self, name: str, batch: Any) -> Weight:
-        own, total = float(self.share.rows), float(self.share.total)
-        if self.replicas > 1 and name != "predict_step" and hasattr(self.module, "batch_weight"):
-            own = self.stated_weight(batch) if self.share.rows else 0.0
-            summed = torch.tensor(own, dtype=torch.float64)
-            dist.all_reduce(summed)
-            total = summed.item() * self.replicas / self.world_size or 1.0
-        return Weight(own * self.replicas / total, self.share.total, self.share.rows > 0)
-
     def stated_weight(self, batch: Any) -> float:
         return float(self.module.batch_weight(batch))  # type: ignore[operator]
 
+    def on_constant_loss(self, counts: bool) -> None:
+        """Some ranks' steps have returned None or a constant. ``counts`` if one of their shares has weight."""
+        if counts and not hasattr(self.module, "batch_weight"):
+            self.say_once(
+                "Notice: training_step returned None or a constant for one rank's samples, and they count as samples "
+                "without a gradient. If the loss is a mean over only some samples, such as the labelled ones, the "
+                "result differs from one process's: give the module a batch_weight(batch) that returns their number."
+            )
+
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        with OnBackward(self.run_backward) if self.module.automatic_optimization else nullcontext():
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+
+    def run_backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
+        """Run a backward pass of this rank's share, with the loss scaled by that share's weight."""
         scale = self.weight.scale
-        return super().backward(closure_loss if scale == 1 else closure_loss * scale, optimizer, *args, **kwargs)
+        if self.replicas > 1 and not any(root.requires_grad for root in roots):
+            if self._no_gradient:
+                backward(roots)  # No rank's loss has a gradient, so torch's error is due.
+            return
+        if scale != 1 and any(root.numel() > 1 for root in roots):
+            self.say_once(
+                "Notice: a backward pass starts from a tensor that is no scalar loss, so it is not weighed by the "
+                "size of each rank's share. Where a batch does not divide evenly, the result differs from one process's."
+            )
+        with torch.enable_grad():
+            roots = [root * scale if scale != 1 and root.numel() == 1 else root for root in roots]
+        with nullcontext() if scale else without_nan_gradients(roots):
+            backward(roots)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         output = super().optimizer_step(*args, **kwargs)
-        self.watch.send()
+        if self.module.automatic_optimization:
+            self.watch.send()
         return output
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self.world_size == 1 or not isinstance(tensor, Tensor):
+        if self.world_size == 1 or group is MERGED or not isinstance(tensor, Tensor):
             return tensor
         if reduce_op not in ("mean", "avg"):
             return super().reduce(tensor, group, reduce_op)
@@ -283,19 +419,31 @@ class GlobalBatchStrategy(PortableCheckpoints):
         dist.all_reduce(total, group=group)
         return total / dist.get_world_size(group)
 
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if self.exchange.ranks > 1:
+            self.exchange.all_gather("waiting at a barrier")
+        else:
+            super().barrier(*args, **kwargs)
+
     # Stopping
 
-    def on_train_start(self) -> None:
-        self.watch.handle_ctrl_c()
+    def _on_sigterm(self, number: int, frame: Any) -> None:
+        if self.trainer.state.fn != TrainerFn.FITTING:
+            raise SystemExit(128 + number)
+        self.watch.on_signal(number)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.watch.receive()
         if self.watch.signal and batch_idx % self.trainer.accumulate_grad_batches == 0:
             raise SIGTERMException(128 + self.watch.signal)
+        if self._first_step is not None and self.trainer.global_step > self._first_step:
+            self._first_step = None
+            self.check_weights()  # Most faults show at once, and an epoch can take hours.
 
     def on_validation_start(self) -> None:
         self.watch.receive()
         self._steps_begun = 0
+        self.copy_buffers()
 
     def on_train_end(self) -> None:
         self.watch.receive()

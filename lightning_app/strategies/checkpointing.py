@@ -1,21 +1,22 @@
 """The part of a strategy that makes one checkpoint serve every layout."""
 
 import errno
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_app.checkpoints import FORMAT, KEY, plain_checkpoint, write_folder
 from lightning_app.errors import UserError
-from lightning_app.strategies import internals, restoring
+from lightning_app.strategies import guards, internals, restoring
+from lightning_app.strategies.exchange import Exchange
+from lightning_app.strategies.resuming import RunState
 from lightning_app.strategies.rows import map_tensors
 from lightning_app.strategies.watch import Watch
 
@@ -29,7 +30,11 @@ class PortableCheckpoints(DDPStrategy):
     sharded_checkpoints: bool
     seed: int
     watch: Watch
+    exchange: Exchange
+    run_state: RunState
     _source = ""
+    _after_loading: Callable[[], None] | None = None
+    _infinite_at_start: frozenset[Any] = frozenset()
 
     @property
     def module(self) -> LightningModule:
@@ -47,10 +52,13 @@ class PortableCheckpoints(DDPStrategy):
         """
         gathered = {}
         for name, entry in entries.items():  # One at a time, so that no device holds more than one whole tensor.
-            whole = map_tensors(lambda tensor: tensor.full_tensor() if isinstance(tensor, DTensor) else tensor, entry)
+            whole = map_tensors(self._whole, entry)
             if self.is_global_zero:
                 gathered[name] = map_tensors(lambda tensor: tensor.detach().cpu(), whole)
         return gathered
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.root_device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
 
     def full_state_dict(self) -> dict[str, Any]:
         """The module's whole ``state_dict`` on rank 0, and an empty one elsewhere. All ranks must call it."""
@@ -84,11 +92,13 @@ class PortableCheckpoints(DDPStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         self.watch.settle()
-        self._require_finite_weights(filepath)
+        self.check_weights(f"{filepath} was not written")
         checkpoint = plain_checkpoint(checkpoint)
         checkpoint[KEY] = {"format": FORMAT, **checkpoint.get(KEY, {}), "layout": self.layout_state()}
         if "loops" in checkpoint:
             internals.forget_unstarted(checkpoint["loops"])
+        if "optimizer_states" in checkpoint:
+            checkpoint[KEY]["progress"] = self.run_state.state(self.exchange)
         problem = None
         try:
             if self.sharded_checkpoints:
@@ -102,7 +112,14 @@ class PortableCheckpoints(DDPStrategy):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         self._source = str(checkpoint_path)
+        if self.trainer.state.fn == TrainerFn.FITTING:
+            self._after_loading = self.run_state.epoch_hooks.note_loaded_attributes()
         return super().load_checkpoint(checkpoint_path, weights_only)
+
+    def finish_loading(self) -> None:
+        if self._after_loading:
+            self._after_loading()
+        self._after_loading = None
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
         restoring.load_weights(self.module, checkpoint["state_dict"], strict, self._source)
@@ -116,6 +133,7 @@ class PortableCheckpoints(DDPStrategy):
             )
         if "loops" in checkpoint:
             internals.resume_loops(self.trainer, checkpoint.pop("loops"))
+            self.run_state.load(checkpoint.get(KEY, {}).get("progress", {}), self._source)
             limit = self.trainer.max_epochs
             if limit is not None and 0 <= limit < self.trainer.current_epoch:
                 raise UserError(
@@ -132,17 +150,36 @@ class PortableCheckpoints(DDPStrategy):
         for optimizer, stored in zip(self.optimizers, states, strict=False):
             restoring.load_state(optimizer, stored)
 
-    def _require_finite_weights(self, filepath: Any) -> None:
-        """A step can ruin the weights although its own loss was finite."""
-        shards = (p.to_local() if isinstance(p, DTensor) else p for p in self.module.parameters() if p.requires_grad)
-        ruined = torch.tensor(int(any(shard.isnan().any() for shard in shards)))
-        if self.world_size > 1:
-            dist.all_reduce(ruined)
-        if ruined:
-            raise UserError(
-                f"The weights are not finite after step {self.trainer.global_step}, so {filepath} was not written. "
-                "Check the data for NaN, lower the learning rate, or set --trainer.gradient_clip_val."
-            )
+    def own_checksums(self) -> dict[tuple[str, Any], guards.Checksum]:
+        """Of the weights that this rank holds, by name and by which shard they are."""
+        parts = {}
+        for name, parameter in self.own_entries(dict(self.module.named_parameters())).items():
+            if isinstance(parameter, DTensor):
+                place = zip(parameter.device_mesh.get_coordinate() or (), parameter.placements, strict=True)
+                parts[name, tuple(i for i, placement in place if placement.is_shard())] = parameter.detach().to_local()
+            elif not nn.parameter.is_lazy(parameter):
+                parts[name, ()] = parameter
+        return guards.checksums(parts)
+
+    def note_infinite_weights(self) -> None:
+        """A model may begin with infinite weights on purpose, such as the forbidden transitions of a CRF."""
+        own = [key[0] for key, checksum in self.own_checksums().items() if checksum.infinities]
+        self._infinite_at_start = frozenset().union(*self.exchange.all_gather("setting up", own))
+
+    def check_weights(self, consequence: str = "the run stops") -> None:
+        """Raise on all ranks if weights are not finite, or if their copies or the learning rates differ."""
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
+        ranks = self.exchange.all_gather("checking the weights", (self.own_checksums(), rates))
+        # A step can ruin the weights although its own loss was finite.
+        for (name, _), checksum in (item for weights, _ in ranks for item in weights.items()):
+            if checksum.nans or (checksum.infinities and name not in self._infinite_at_start):
+                raise UserError(
+                    f"The weights are not finite after step {self.trainer.global_step} ({name} is one), so "
+                    f"{consequence}. Check the data for NaN, lower the learning rate, or set "
+                    "--trainer.gradient_clip_val."
+                )
+        guards.require_equal_replicas(ranks, self.trainer.global_step)
 
 
 def _explain(error: BaseException, filepath: Any) -> str:

@@ -1,23 +1,23 @@
 """Data parallelism: every rank holds the whole model, and the ranks average their gradients."""
 
+from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
+from lightning_app.strategies import internals
+from lightning_app.strategies.averaging import GradientAverager
 from lightning_app.strategies.base import GlobalBatchStrategy
 from lightning_app.strategies.collectives import copy_from_first_rank
-from lightning_app.strategies.shared_memory import CAPACITY, SharedMemory
 
 
 class DDPStrategy(GlobalBatchStrategy):
-    """Lightning's DDP with global batches: the same weights and metrics on any number of processes.
+    """Data parallelism with global batches: the same weights and metrics on any number of processes.
 
     Args:
-        find_unused_parameters: Allow parameters that a step's loss does not depend on, at a small cost on each step.
+        find_unused_parameters: Has no effect, since parameters that a step does not use are always allowed.
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
         compile: Run the module's networks through ``torch.compile``.
@@ -33,7 +33,9 @@ class DDPStrategy(GlobalBatchStrategy):
         compile: bool = False,
     ) -> None:
         super().__init__(sharded_checkpoints, timeout, compile)
-        self._ddp_kwargs = {"find_unused_parameters": find_unused_parameters, "gradient_as_bucket_view": True}
+        self._averager: GradientAverager | None = None
+        self._buffer_owners: list[Any] = []
+        self._averaged = False
 
     def place_model(self) -> None:
         self.model_to_device()
@@ -43,37 +45,41 @@ class DDPStrategy(GlobalBatchStrategy):
                     network.compile()  # In place, so the parameter names stay.
         if self.world_size == 1:
             return
-        if self.trainer.state.fn != TrainerFn.FITTING:
-            copy_from_first_rank([*self.module.parameters(), *self.module.buffers()])
-            return
-        self.configure_ddp()
-        if self.root_device.type == "cpu":
-            assert isinstance(self.model, DistributedDataParallel)
-            self.watch.shared = SharedMemory.connect(self.timeout) if self.num_nodes == 1 else None
-            self.model.register_comm_hook(self.watch.shared, _average)
+        copy_from_first_rank([*self.module.parameters(), *self.module.buffers()])
+        self._buffer_owners = [layer for layer in self.module.modules() if any(True for _ in layer.buffers(False))]
+        if self.trainer.state.fn == TrainerFn.FITTING:
+            keep = 1 if self.module.automatic_optimization else 4
+            self._averager = GradientAverager(self.module, self.exchange.shared, keep)
+
+    def call_step(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == "training_step":
+            self._averaged = False
+            self.copy_buffers()
+        return super().call_step(name, *args, **kwargs)
+
+    def copy_buffers(self) -> None:
+        if self._buffer_owners:
+            copy_from_first_rank(buffer for layer in self._buffer_owners for buffer in layer.buffers(recurse=False))
+
+    def run_backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
+        run = super().run_backward
+        accumulating = self.module.automatic_optimization and internals.is_accumulating(self.trainer)
+        if self._averager is None or accumulating:
+            return run(roots, backward)
+        self._averaged = True
+        self._averager.run(lambda: run(roots, backward))
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        def averaged_closure() -> Any:
+            loss = closure()
+            if self._averager and not self._averaged and self.module.automatic_optimization:
+                self._averager.run(lambda: None)  # This rank's step returned None, but the others' may not have.
+            return loss
+
+        return super().optimizer_step(optimizer, averaged_closure, *args, **kwargs)
 
     def release_devices(self) -> None:
-        if self.watch.shared and not self.trainer.interrupted:  # After an error, this rank reports before others do.
-            self.watch.shared.close()
-        self.watch.shared = None
+        if self._averager:
+            self._averager.close()
+        self._averager, self._buffer_owners = None, []
         super().release_devices()
-
-
-def _average(shared: SharedMemory | None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """An average on CPUs that does not depend on the order of its terms.
-
-    DDP lays its buckets out anew after its first step, which changes that order for three ranks or more. In float32,
-    a resumed run's first step would then round differently from the same step of an unbroken run.
-    """
-    gradients, ranks = bucket.buffer(), dist.get_world_size()
-    terms = gradients.double() if ranks > 2 else gradients
-    if shared and gradients.nbytes <= CAPACITY:
-        first, *others = shared.gather(gradients)
-        terms.copy_(first)
-        for other in others:
-            terms += other
-        future: torch.futures.Future[Any] = torch.futures.Future()
-        future.set_result(gradients.copy_(terms.div_(ranks)))
-        return future
-    future = dist.all_reduce(terms, async_op=True).get_future()
-    return future.then(lambda done: gradients.copy_(done.value()[0].div_(ranks)))

@@ -1,17 +1,38 @@
-"""``self.log`` and torchmetrics with the values of one process, although a step sees only some of the rows."""
+"""``self.log`` with the values of one process, although each rank sees only some of the samples.
 
-from collections.abc import Callable, Iterator
+A rank collects what a step or hook logs. At its end the ranks swap their entries once and merge them by name, and each
+hands the merged values to Lightning. So the ranks need not log the same names, and reading a value needs no other rank.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from torch import Tensor
+from torchmetrics import Metric
 
 from lightning_app.strategies import internals
+from lightning_app.strategies.exchange import Exchange
+from lightning_app.strategies.records import set_step_value, step_value
 
-_LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist")
+MERGED = "merged"
+"""Stands in for the process group of a logged value that is the same on all ranks already."""
+
+_POSITIONAL = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist")
+_REDUCTIONS: dict[str, Any] = {"sum": sum, "max": max, "min": min, "mean": None}
+
+
+class Weight(NamedTuple):
+    """What a rank's part of a batch counts for."""
+
+    scale: float
+    """Its fraction of the batch times the number of replicas, so that a mean over ranks is the batch's mean."""
+    rows: int
+    total_rows: int
 
 
 class Entry(NamedTuple):
@@ -21,62 +42,198 @@ class Entry(NamedTuple):
     value: Any
     options: dict[str, Any]
 
-    @property
-    def reduction(self) -> str:
-        function = self.options.get("reduce_fx", "mean")
-        name = function.lower() if isinstance(function, str) else getattr(function, "__name__", "")
-        return "mean" if name == "avg" else name
 
+class _Part(NamedTuple):
+    """An entry as it travels to the other ranks."""
 
-class Weight(NamedTuple):
-    """What a rank's part of a batch counts for."""
-
-    scale: float
-    """Its fraction of the batch times the number of replicas, so that a mean over ranks is the batch's mean."""
-    total_rows: int
-    counted: bool
-    """False for a filler row, and for a pipeline stage that only repeats what the last stage logged."""
+    name: str
+    repeat: int
+    """How often the same code has logged this name before."""
+    value: Any
+    double: bool
+    metric: str | None
+    """The attribute of a logged torchmetric. ``value`` is then its value for the step, if it has one."""
+    options: dict[str, Any]
+    weight: float
+    rows: int
+    on_last_stage: bool
 
 
 @contextmanager
 def diverted_log(module: LightningModule, receive: Callable[[Entry], None]) -> Iterator[None]:
     """Inside the block, this module's ``log`` and ``log_dict`` go to ``receive``."""
-
-    def log(name: str, value: Any, *args: Any, **options: Any) -> None:
-        receive(Entry(name, value, {**dict(zip(_LOG_OPTIONS, args, strict=False)), **options}))
-
-    vars(module)["log"] = log
+    before = vars(module).get("log")
+    vars(module)["log"] = lambda *args, **options: receive(entry_of(*args, **options))
     try:
         yield
     finally:
         del vars(module)["log"]
+        if before:
+            vars(module)["log"] = before
 
 
-def log_exactly(module: LightningModule, weight: Weight, entry: Entry) -> None:
-    """Log ``entry`` so that Lightning's reduction over ranks and steps gives the value of one process."""
-    name, value, options = entry
-    if isinstance(value, Tensor | int | float) and not options.get("rank_zero_only"):
-        options = {**options, "sync_dist": True}
-        value = value.detach() if isinstance(value, Tensor) else torch.tensor(float(value), device=module.device)
-        if value.dtype != torch.float64:
-            value = value.float()
-        if entry.reduction == "mean":
-            scale, options["batch_size"] = _mean_weight(weight, options.get("batch_size"))
-            value = value * scale if scale else torch.zeros_like(value)
-            if value.ndim == 0 and internals.add_to_epoch_value(module, name, value, options["batch_size"]):
-                return
-        elif entry.reduction == "sum" and not weight.counted:
-            value = torch.zeros_like(value)
-    type(module).log(module, name, value, **options)
+def entry_of(name: str, value: Any, *args: Any, **options: Any) -> Entry:
+    """Takes the arguments of ``self.log``. A tensor is copied, since the step may go on to change it."""
+    value = value.detach().clone() if isinstance(value, Tensor) else value
+    return Entry(name, value, {**dict(zip(_POSITIONAL, args, strict=False)), **options})
 
 
-def _mean_weight(weight: Weight, stated: Any) -> tuple[float, int]:
-    """The factor for this rank's value, and the size of the global batch, which is the same on every rank."""
-    if stated is None:
-        return weight.scale, weight.total_rows
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return 1.0, stated
-    own = float(stated) if weight.counted else 0.0
-    total = torch.tensor(own, dtype=torch.float64)
-    dist.all_reduce(total)
-    return own * dist.get_world_size() / (total.item() or 1.0), round(total.item())
+class Logs:
+    """The entries of the step or hook that is running."""
+
+    def __init__(self, module: LightningModule, exchange: Exchange, after_logging: Callable[[], None]) -> None:
+        self.module, self.exchange, self.after_logging = module, exchange, after_logging
+        self.on_last_stage = True
+        """A pipeline's other stages repeat the last one's work, so they count only for names that it does not log."""
+        self.names: set[str] = set()
+        """All that any rank has logged."""
+        self.remark: Any = None
+        """Something that the running step has to tell the other ranks. It travels with the entries."""
+        self.remarks: list[Any] = []
+        """Those of all ranks, from the latest step or hook."""
+        self._log = module.log
+        self._place: str | None = None
+        self._weight: Weight | None = None
+        self._own: list[_Part] = []
+        self._repeats: Counter[str] = Counter()
+        self._received: dict[tuple[str, int], list[_Part]] = {}
+        self._options: dict[tuple[str | None, str], dict[str, Any]] = {}
+        self._metrics: dict[int, str] = {}
+
+    def log(self, *args: Any, **options: Any) -> None:
+        """Takes the place of the module's ``log``."""
+        self.add([entry_of(*args, **options)])
+
+    def add(self, entries: Sequence[Entry], fraction: float = 1.0, rows: int | None = None) -> None:
+        """Add entries of this rank's share or, with ``rows``, those of a microbatch that is ``fraction`` of it."""
+        repeats = self._repeats if rows is None else Counter[str]()
+        weight = self._weight or Weight(1.0, 1, 1)
+        for entry in entries:
+            found = self._portable(entry) if self._place else None
+            if found is None:
+                self._log(entry.name, entry.value, **entry.options)
+            elif weight.rows:  # What a filler sample logs counts nowhere.
+                share = (weight.scale * fraction, rows or weight.rows, self.on_last_stage)
+                self._own.append(_Part(entry.name, repeats[entry.name], *found, *share))
+                repeats[entry.name] += 1
+
+    def collect(self, place: str, weight: Weight | None, function: Callable[[], Any]) -> Any:
+        """Run a step or hook on all ranks, and log what they logged. ``weight`` is None outside a batch."""
+        if self._place:  # A hook inside a step, under manual optimization.
+            return function()
+        self._place, self._weight, self.remark = place, weight, None
+        try:
+            output = function()
+            while not self._swap(done=True):
+                pass
+            return output
+        finally:
+            self._place, self._own, self._received = None, [], {}
+            self._repeats.clear()
+
+    def flush(self) -> None:
+        """Merge early, for code that reads ``callback_metrics`` just after logging."""
+        if self._own:
+            self._swap(done=False)
+
+    def _portable(self, entry: Entry) -> tuple[Any, bool, str | None, dict[str, Any]] | None:
+        """The fields of a ``_Part``, or None for an entry that Lightning is to serve or refuse by itself."""
+        value, options, metric = entry.value, dict(entry.options), None
+        reduction = options.get("reduce_fx", "mean")
+        reduction = str(getattr(reduction, "__name__", reduction)).lower().replace("avg", "mean")
+        if options.get("rank_zero_only") or options.get("sync_dist_group") or reduction not in _REDUCTIONS:
+            return None
+        if isinstance(value, LoggedMetric):
+            value, metric = value.step_value, value.attribute
+        elif isinstance(value, Metric):
+            if id(value) not in self._metrics:
+                self._metrics = {id(m): name for name, m in self.module.named_modules() if isinstance(m, Metric)}
+            if id(value) not in self._metrics:
+                return None
+            value, metric = step_value(value), self._metrics[id(value)]
+        elif not (self._weight or options.get("sync_dist")):
+            return None
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value.detach().reshape(())
+        elif metric:
+            value = None
+        elif not isinstance(value, Real):
+            return None
+        if options.get("batch_size") is not None:
+            size = float(options["batch_size"])
+            options["batch_size"] = int(size) if size.is_integer() else size
+        double = isinstance(value, Tensor) and value.dtype == torch.float64
+        return value, double, metric, {**options, "reduce_fx": reduction}
+
+    def _swap(self, done: bool) -> bool:
+        """One exchange. Returns whether all ranks have finished the step or hook."""
+        trainer, own, self._own = self.module.trainer, self._own, []
+        parts = own if self.exchange.ranks == 1 else [tuple(part) for part in _with_floats(own)]
+        message = (parts, done, trainer.should_stop, self.remark)
+        messages = self.exchange.all_gather(f"at the end of {self._place}", message)
+        trainer.should_stop = any(stop for _, _, stop, _ in messages)
+        self.remarks = [remark for *_, remark in messages if remark is not None]
+        for parts, *_ in messages:
+            for part in map(_Part._make, parts):
+                self._received.setdefault((part.name, part.repeat), []).append(part)
+        # A name waits for a rank that is still running and has not logged it yet.
+        running = [{part[:2] for part in parts} for parts, finished, *_ in messages if not finished]
+        for key in [key for key in self._received if all(key in keys for keys in running)]:
+            self._hand_over(self._received.pop(key))
+        self.after_logging()
+        return not running
+
+    def _hand_over(self, parts: list[_Part]) -> None:
+        parts = [part for part in parts if part.on_last_stage] or parts
+        first, module = parts[0], self.module
+        value, size = _merge(parts, self._weight.total_rows if self._weight else None)
+        self.names.add(first.name)
+        if value is not None:
+            value = torch.as_tensor(value, dtype=torch.float64 if first.double else torch.float32)
+            value = value.to(module.device, non_blocking=module.device.type != "cpu")
+        if first.metric:
+            metric = module.get_submodule(first.metric)
+            set_step_value(metric, value)
+            self._log(first.name, metric, **first.options)  # type: ignore[arg-type]
+            return
+        options = {**first.options, "sync_dist": True, "sync_dist_group": MERGED, "batch_size": None}
+        known = self._options.get((self._place, first.name)) == options
+        self._options[self._place, first.name] = options
+        if not (known and self._weight and internals.add_to_epoch_value(module, first.name, value, size)):
+            self._log(first.name, value, **{**options, "batch_size": size})
+
+
+class LoggedMetric(NamedTuple):
+    """A logged torchmetric as it was after one microbatch."""
+
+    attribute: str
+    step_value: Any
+
+
+def _merge(parts: list[_Part], total_rows: int | None) -> tuple[Any, Any]:
+    """The value that one process would have logged, and its batch size."""
+    parts = [part for part in parts if part.value is not None]
+    stated = [part.options.get("batch_size") for part in parts]
+    weights, size = [part.weight for part in parts], total_rows
+    if None not in stated and (total_rows is None or stated != [part.rows for part in parts]):
+        weights, size = stated, sum(stated)  # type: ignore[arg-type, assignment]
+    if len(parts) < 2:
+        return parts[0].value if parts else None, size
+    if reduce := _REDUCTIONS[parts[0].options["reduce_fx"]]:
+        return reduce(part.value for part in parts), size
+    weights = weights if any(weights) else [part.rows for part in parts]
+    # A share without weight may have logged 0 / 0.
+    return sum(part.value * (w / sum(weights)) for part, w in zip(parts, weights, strict=True) if w), size
+
+
+def _with_floats(parts: list[_Part]) -> list[_Part]:
+    """``parts`` with Python numbers for values. Those on a GPU come over in one transfer."""
+    on_device = [part.value.double() for part in parts if isinstance(part.value, Tensor) and not part.value.is_cpu]
+    fetched = iter(torch.stack(on_device).tolist() if on_device else [])
+
+    def number(value: Any) -> float | None:
+        if isinstance(value, Tensor) and not value.is_cpu:
+            return next(fetched)
+        return None if value is None else float(value)
+
+    return [part._replace(value=number(part.value)) for part in parts]

@@ -1,30 +1,144 @@
-"""Every private name of Lightning's loops and connectors, and of torch's optimizers, that the strategies rely on."""
+"""Every private name of Lightning's loops and connectors, and of torch, that the strategies rely on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from lightning_app.strategies.patches import Patches
 
 _COUNTS = ("ready", "started", "processed", "completed")
 
 
-def take_over(trainer: Trainer, on_sigterm: Callable[[int, Any], None]) -> None:
+def take_over(trainer: Trainer, patches: Patches, on_sigterm: Callable[[int, Any], None]) -> None:
     """Switch off, in this trainer only, what the strategies do in another way."""
     trainer._accelerator_connector.use_distributed_sampler = False
     # Lightning broadcasts inside its SIGTERM handler, and once more, blocking, before every step.
-    trainer._signal_connector._sigterm_notifier_fn = on_sigterm  # type: ignore[method-assign, assignment]
-    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+    patches.set(trainer._signal_connector, "_sigterm_notifier_fn", on_sigterm)
+    patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
     # Tensors made under inference_mode cannot be updated by later collectives or training steps.
     for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
         loop.inference_mode = False
 
 
+def wrap_epochs(trainer: Trainer, patches: Patches, begin: Callable[..., None], end: Callable[..., None]) -> None:
+    """Hand ``begin`` and ``end`` the functions that start and finish a training epoch, with all their hooks."""
+    patches.wrap(trainer.fit_loop, "on_advance_start", begin)
+    patches.wrap(trainer.fit_loop, "on_advance_end", end)
+
+
+def wrap_loading(trainer: Trainer, patches: Patches, build: Callable[..., None]) -> None:
+    """Hand ``build`` the name of a stage, and the function that asks the user's code for its loaders if it is due."""
+    loops = {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop}
+    loops |= {"validate": trainer.validate_loop, "test": trainer.test_loop, "predict": trainer.predict_loop}  # type: ignore[dict-item]
+    for stage, loop in loops.items():
+        patches.wrap(loop, "setup_data", partial(build, stage))
+
+
+def before_reading_metrics(trainer: Trainer, patches: Patches, action: Callable[[], None]) -> None:
+    connector = trainer._logger_connector
+    base = type(connector)
+
+    def read(name: str, self: Any) -> Any:
+        action()
+        return getattr(base, name).fget(self)
+
+    names = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
+    connector.__class__ = type(base.__name__, (base,), {name: property(partial(read, name)) for name in names})
+    patches.on_undo(partial(setattr, connector, "__class__", base))
+
+
 def active_loaders(trainer: Trainer) -> list[Any]:
     combined = getattr(trainer._active_loop, "_combined_loader", None)
     return [] if combined is None else combined.flattened
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def epochs_of_loading(trainer: Trainer) -> dict[str, int]:
+    """The epochs in which the training and validation loaders were last built."""
+    fit = trainer.fit_loop
+    epochs = {"train": fit._last_train_dl_reload_epoch, "val": fit.epoch_loop.val_loop._last_val_dl_reload_epoch}
+    return {stage: int(epoch) for stage, epoch in epochs.items() if epoch >= 0}
+
+
+@contextmanager
+def pretend_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
+    progress: Any = trainer.fit_loop.epoch_progress.current
+    real, progress.processed = progress.processed, epoch
+    try:
+        yield
+    finally:
+        progress.processed = real
+
+
+def restart_training_data(trainer: Trainer) -> None:
+    iter(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
+
+
+def is_between_steps(trainer: Trainer) -> bool:
+    """Whether no validation is running, and no epoch is about to end."""
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    in_epoch = epochs.started > epochs.processed and not trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+    return not trainer.evaluating and not trainer.sanity_checking and (in_epoch or epochs.started == epochs.completed)
+
+
+def last_metrics(trainer: Trainer) -> dict[str, Any]:
+    """``trainer.callback_metrics`` as it stands. The property would compute whatever is pending."""
+    return trainer._logger_connector._callback_metrics
+
+
+def epoch_values(trainer: Trainer) -> dict[str, tuple[Tensor, Tensor | None]]:
+    """The running total and the number of samples of each value that training has logged for this epoch."""
+    return {
+        key: (result.value, getattr(result, "cumulated_batch_size", None))
+        for key, result in trainer.fit_loop.epoch_loop._results.items()
+        if result.is_tensor and result.meta.on_epoch and not result.has_reset
+    }
+
+
+def add_epoch_values(trainer: Trainer, values: dict[str, Any]) -> dict[str, Any]:
+    """Add ``epoch_values`` of an earlier run. Returns those whose names have not been logged yet."""
+    results = trainer.fit_loop.epoch_loop._results
+    for key in values.keys() & results.keys():
+        result, (total, samples) = results[key], values[key]
+        total = total.to(result.value.device)
+        extreme = result.meta.is_max_reduction or result.meta.is_min_reduction
+        result.value = result.meta.reduce_fx(total, result.value) if extreme else total + result.value
+        if result.meta.is_mean_reduction and samples is not None:
+            result.cumulated_batch_size = result.cumulated_batch_size + samples.to(total.device)
+    return {key: value for key, value in values.items() if key not in results}
+
+
+def merge_metric_state(metric: Metric, state: dict[str, Any]) -> None:
+    """``merge_state`` does the same, but refuses such metrics as MaxMetric."""
+    metric._reduce_states(state)
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """What ``module.to`` does, with any function. It reaches the states of torchmetrics too."""
+    module._apply(convert)
+
+
+def forget_sharding(layer: nn.Module) -> None:
+    """Remove a layer from the table of those that ``fully_shard`` has seen, so that it can be sharded again."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    _module_state_mapping.pop(layer, None)
+
+
+def write_count(tensor: Tensor) -> int:
+    """A number that grows with each in-place change of ``tensor``."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def batches_begun(trainer: Trainer) -> int:
@@ -93,20 +207,28 @@ def resume_loops(trainer: Trainer, loops: dict[str, Any]) -> None:
     if batches.current.completed < batches.current.processed:  # Saved in on_train_batch_end, before this is counted.
         inner._batches_that_stepped += 1
 
-    def set_counts(tracker: Any, value: int) -> None:
-        for name in _COUNTS:
-            setattr(tracker, name, value)
+    for tracker in (fit.epoch_progress.current, fit.epoch_progress.total):
+        _set_counts(tracker, epoch)
+    _set_counts(batches.total, total)
+    batches.is_last_batch = False
+    for loop in (fit, inner, inner.val_loop, inner.automatic_optimization, inner.manual_optimization):
+        loop.on_iteration_done()  # Clears the flags that say "restarting".
+    set_batches_done(trainer, done)
+
+
+def set_batches_done(trainer: Trainer, done: int) -> None:
+    """Begin the next training epoch after its first ``done`` batches."""
+    inner = trainer.fit_loop.epoch_loop
 
     def reset_once() -> None:
         del inner.reset
         inner.reset()
-        set_counts(batches.current, done)
+        _set_counts(inner.batch_progress.current, done)
 
-    set_counts(fit.epoch_progress.current, epoch)
-    set_counts(fit.epoch_progress.total, epoch)
-    set_counts(batches.current, done)
-    set_counts(batches.total, total)
-    batches.is_last_batch = False
-    for loop in (fit, inner, inner.val_loop, inner.automatic_optimization, inner.manual_optimization):
-        loop.on_iteration_done()  # Clears the flags that say "restarting".
+    _set_counts(inner.batch_progress.current, done)
     inner.reset = reset_once  # type: ignore[method-assign]
+
+
+def _set_counts(tracker: Any, value: int) -> None:
+    for name in _COUNTS:
+        setattr(tracker, name, value)

@@ -1,19 +1,20 @@
 """Global batches: every layout sees the same batches, and each data-parallel rank takes its rows of them."""
 
 import copy
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
 
 from lightning_app.errors import UserError
+from lightning_app.strategies.guards import fingerprint
 from lightning_app.strategies.rows import Share, count_rows, take_rows
-from lightning_app.strategies.seeds import Draw, derive, reseed
+from lightning_app.strategies.seeds import Draw, derive, get_random_state, has_drawn_since, reseed
+from lightning_app.strategies.workers import StandIn, WholeLoader, start_worker
 
 
 class Position(NamedTuple):
@@ -42,6 +43,8 @@ class SharedLoader:
         self.own_sampler = own_sampler(loader)
         # Lightning fetches ahead, so shares wait here until their batch is used.
         self.shares: deque[Share] = deque()
+        self.fingerprint: int | None = None
+        """Of the latest pass's first batch, before it was divided. The strategy compares and clears it."""
         self._requests = _Requests()
         self._fetcher: Any = None
 
@@ -64,9 +67,12 @@ class SharedLoader:
 
     def _batches(self, start: Position) -> Iterator[Any]:
         if not _is_indexed(self.loader):
-            batches = (self._cut(batch) for _, batch in _walk(lambda _: self.loader, start))
+            if self._fetcher is None:
+                self._fetcher = WholeLoader(self.loader)
+            whole = self._fetcher
+            batches = (self._cut(batch) for _, batch in self._noting_first(_walk(lambda _: whole, start)))
         else:
-            order = _walk(partial(_index_order, self.loader.batch_sampler, start.epoch), start)
+            order = self._noting_first(_walk(partial(_index_order, self.loader.batch_sampler, start.epoch), start))
             self._requests.items = (self._request(indices, position) for position, indices in order)
             if self._fetcher is None:
                 self._fetcher = _fetcher(self.loader, self._requests)
@@ -74,6 +80,14 @@ class SharedLoader:
         for batch, share in batches:
             self.shares.append(share)
             yield batch
+
+    def _noting_first(self, items: Iterator[tuple[Position, Any]]) -> Iterator[tuple[Position, Any]]:
+        for position, item in islice(items, 1):
+            item = list(item) if _is_indexed(self.loader) else item
+            if self.own_sampler is None:
+                self.fingerprint = fingerprint(item)
+            yield position, item
+        yield from items
 
     def _share(self, rows: int) -> Share:
         if self.own_sampler is None:
@@ -148,19 +162,12 @@ class _Requests:
         return self.items
 
 
-class _Shares:
-    """A data set whose items are whole shares. It stands in for the user's in ``get_worker_info()``."""
+class _Shares(StandIn):
+    """A data set whose items are whole shares. A sample is augmented alike whichever rank or worker fetches it."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
-        vars(self).update(_dataset=dataset, _collate=collate)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._dataset, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._dataset, name, value)
+        super().__init__(dataset)
+        vars(self).update(_collate=collate, _one_by_one=False)
 
     def __getitem__(self, request: _Request) -> tuple[Any, Share]:
         dataset: Any = self._dataset
@@ -168,17 +175,27 @@ class _Shares:
         while type(dataset) is Subset:
             indices = [dataset.indices[index] for index in indices]
             dataset = dataset.dataset
-        if hasattr(dataset, "__getitems__"):
-            reseed(Draw.FETCH, *request.position, request.share.start)
-            samples = dataset.__getitems__(indices)
-        else:
+        batched = hasattr(dataset, "__getitems__")
+        samples = self._fetch_together(dataset, indices, request) if batched and not self._one_by_one else None
+        if samples is None:
             samples = []
             for row, index in enumerate(indices, request.share.span.start):
                 if type(dataset) is not TensorDataset:
-                    # A sample is augmented alike whichever rank or worker fetches it.
                     reseed(Draw.FETCH, *request.position, row)
-                samples.append(dataset[index])
+                samples.append(dataset.__getitems__([index])[0] if batched else dataset[index])
         return self._collate(samples), request.share
+
+    def _fetch_together(self, dataset: Any, indices: list[Any], request: _Request) -> Any:
+        """The result of ``__getitems__``, or None if it is a list of samples that were drawn from one seed."""
+        # A data set that collates its samples itself can say that it draws by index, and so needs one seed a batch.
+        by_index = getattr(dataset, "draws_by_index", False)
+        reseed(Draw.FETCH, *request.position, 0 if by_index else request.share.start)
+        before = get_random_state() if vars(self).get("_gives_lists", not by_index) else None
+        samples = dataset.__getitems__(indices)
+        vars(self)["_gives_lists"] = type(samples) is list and len(samples) == len(indices)
+        if before and self._gives_lists and has_drawn_since(before):
+            vars(self)["_one_by_one"] = len(dataset.__getitems__(indices[:1])) == 1
+        return None if self._one_by_one else samples
 
 
 class _InProcess:
@@ -199,17 +216,10 @@ def _fetcher(loader: DataLoader[Any], requests: _Requests) -> Any:
         batch_size=None,
         sampler=requests,
         collate_fn=_unchanged,
-        worker_init_fn=partial(_start_worker, loader.worker_init_fn),
+        worker_init_fn=partial(start_worker, loader.worker_init_fn),
         **{name: getattr(loader, name) for name in kept},
     )
 
 
 def _unchanged(item: Any) -> Any:
     return item
-
-
-def _start_worker(users_function: Callable[[int], None] | None, worker: int) -> None:
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()  # A signal to the whole run must not kill a worker while its rank finishes the step.
-    if users_function:
-        users_function(worker)

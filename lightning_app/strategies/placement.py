@@ -1,13 +1,31 @@
-"""Moving a module whose parameters are placed by other means."""
+"""Preparing layers for a device."""
+
+from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
-from torchmetrics import Metric
+from torch import Tensor, nn
+
+from lightning_app.strategies import internals
+from lightning_app.strategies.patches import Patches
 
 
 def move_all_but_parameters(module: nn.Module, device: torch.device) -> None:
-    for child in module.modules():
-        if isinstance(child, Metric) and next(child.parameters(), None) is None:
-            child.to(device)
-        for buffer in child.buffers(recurse=False):
-            buffer.data = buffer.data.to(device)
+    """Move buffers and the states of metrics, for a module whose parameters are placed by other means."""
+    if device.type != "cpu":
+        module.zero_grad()
+        internals.convert_tensors(module, lambda t: t if isinstance(t, nn.Parameter) else t.to(device))
+
+
+def hide_filler_from_batch_norm(module: nn.Module, is_filler: Any, patches: Patches) -> None:
+    """Keep a filler sample out of the statistics that SyncBatchNorm takes over all ranks."""
+
+    def forward(layer: nn.Module, normalise: Any, inputs: Tensor) -> Tensor:
+        if not (layer.training and is_filler()):
+            return normalise(inputs)
+        # The empty output stays in the graph, since the other ranks wait for its backward pass.
+        return torch.cat([normalise(inputs[:0]), inputs])
+
+    for layer in module.modules():
+        if isinstance(layer, nn.SyncBatchNorm):
+            patches.wrap(layer, "forward", partial(forward, layer))

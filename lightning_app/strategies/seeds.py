@@ -3,6 +3,8 @@
 import random
 from collections.abc import Callable
 from enum import IntEnum
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +17,10 @@ class Draw(IntEnum):
     FETCH = 1
     STEP = 2
     TRANSFER = 3
+    BEFORE_STEP = 4
+    AFTER_STEP = 5
+    EPOCH = 6
+    LOADERS = 7
 
 
 def derive(*position: int) -> int:
@@ -33,16 +39,27 @@ def reseed(*position: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
+def get_random_state() -> tuple[Any, ...]:
+    """The state of the global generators, in a form that can be sent to another rank."""
+    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda
+
+
+def set_random_state(state: tuple[Any, ...]) -> None:
+    python, numpy, cpu, cuda = state
+    random.setstate(python)
+    np.random.set_state(numpy)
+    torch.set_rng_state(cpu)
+    if cuda is not None:
+        torch.cuda.set_rng_state(cuda)
+
+
 def remember_random_state() -> Callable[[], None]:
     """Return a function that puts the global generators back as they are now."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return partial(set_random_state, get_random_state())
 
-    def restore() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        if cuda is not None:
-            torch.cuda.set_rng_state(cuda)
 
-    return restore
+def has_drawn_since(state: tuple[Any, ...]) -> bool:
+    python, numpy, cpu, _ = get_random_state()
+    same_numpy = numpy[2:] == state[1][2:] and np.array_equal(numpy[1], state[1][1])
+    return not (python == state[0] and same_numpy and cpu.equal(state[2]))

@@ -1,6 +1,8 @@
 """News that any rank can raise and all must act on together: a signal, a save that is due, a loss gone wrong."""
 
 import math
+import os
+import select
 import signal
 import threading
 from typing import Any
@@ -11,6 +13,8 @@ from torch import Tensor
 
 from lightning_app.errors import UserError
 from lightning_app.strategies.shared_memory import SharedMemory
+
+_HANGUP = getattr(signal, "SIGHUP", None)
 
 
 class Watch:
@@ -30,14 +34,19 @@ class Watch:
         self._losses: list[tuple[int, Tensor]] = []
         self._pending: tuple[Tensor, Any] | None = None
 
-    def handle_ctrl_c(self) -> None:
+    def handle_signals(self) -> None:
+        """Take Ctrl-C and a closed terminal as a request to stop. Lightning restores the handlers after the run."""
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, self.on_signal)
+            if _HANGUP and signal.getsignal(_HANGUP) == signal.SIG_DFL:  # nohup has it ignored.
+                signal.signal(_HANGUP, self.on_signal)
 
     def on_signal(self, number: int, frame: Any = None) -> None:
         if number == signal.SIGINT == self._own_signal:
             raise KeyboardInterrupt  # The second Ctrl-C does not wait.
         self._own_signal = number
+        if number == _HANGUP:
+            _drop_closed_output()
 
     def ask_for_save(self) -> None:
         self._own_save = True
@@ -67,6 +76,8 @@ class Watch:
             work.wait()
         number, save, bad_step = news.tolist()
         self.signal = number
+        if number == _HANGUP:
+            _drop_closed_output()
         self.save_due |= bool(save)
         if bad_step:
             raise UserError(
@@ -78,3 +89,14 @@ class Watch:
         """Exchange the news now."""
         self.send()
         self.receive()
+
+
+def _drop_closed_output() -> None:
+    """Printing to a terminal or pipe that is gone would raise, before the run is saved."""
+    poller = select.poll()
+    for stream in (1, 2):
+        poller.register(stream, select.POLLHUP | select.POLLERR)
+    for stream, _ in poller.poll(0):
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, stream)
+        os.close(nowhere)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -56,8 +57,7 @@ def verify(
     record = Recorder(strategy)
     options: dict[str, Any] = trainer_options | _ONLY_TRAINING | {"max_steps": steps, "callbacks": [record]}
     trainer = Trainer(strategy=strategy, **options)
-    # cuDNN would otherwise round float32 to ten bits, differently for each batch size.
-    with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
+    with _restoring_precision():
         model, data = build()
         _fit(trainer, model, data)
         if not record.steps:
@@ -68,8 +68,21 @@ def verify(
     return strategy.broadcast(verdict)  # type: ignore[return-value]
 
 
+@contextmanager
+def _restoring_precision() -> Iterator[None]:
+    convolutions, products = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(products)
+
+
 def _fit(trainer: Trainer, model: LightningModule, data: Any) -> None:
     model.configure_callbacks = lambda: []  # type: ignore[method-assign]
+    # TF32 rounds float32 to ten bits, differently for each batch size. The module's constructor may have asked for it.
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
     trainer.fit(model, data)
 
 

@@ -1,4 +1,4 @@
-"""The outermost FSDP unit, which lets a step use the module's weights in any way that it could on one device."""
+"""The outermost FSDP unit, which lets the user's code use the module in any way that it could on one device."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -8,95 +8,109 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Partial
-from torch.overrides import TorchFunctionMode
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
-from lightning_app.strategies.rows import map_tensors
+from lightning_app.strategies.fsdp.access import WholeWeights
+from lightning_app.strategies.patches import Patches
 
 
 class Root(nn.Module):
-    """Runs any function of ``module`` as its own forward pass.
+    """The unit of all weights that are in no other.
 
-    FSDP gathers weights in forward hooks. With the whole step inside one forward, the step may call ``self(x)`` or
-    any submodule. The module is not its own root, since ``self(x)`` would then enter the root a second time.
+    FSDP gathers weights and prepares the backward pass in forward hooks. But a step is no single forward pass: it calls
+    any submodule, and under manual optimization it runs several backward passes. So the root's own forward pass does
+    nothing. It is run once to gather the root's weights, and again on the loss just before each backward pass.
     """
 
-    def __init__(self, module: LightningModule, device: torch.device) -> None:
+    def __init__(self, module: LightningModule, weights: WholeWeights) -> None:
         super().__init__()
-        self.module = module
-        self.running = False
-        self.gathering = _GatherOnUse(device)
-        # Calls from outside a step, such as the model summary's or the user's after fit, need the root as well.
-        vars(module).update(forward=partial(self.run, module.forward), _fsdp_root=self)
-
-    @staticmethod
-    def of(module: LightningModule) -> "Root | None":
-        """The root from an earlier run, if ``module`` is sharded already."""
-        return vars(module).get("_fsdp_root")
-
-    def watch(self, units: Sequence[nn.Module]) -> None:
-        """Keep ``_GatherOnUse`` out of the hooks that ``fully_shard`` has put on ``units``."""
-        pause, resume = partial(self.gathering.pause, True), partial(self.gathering.pause, False)
-        for unit in units:
-            unit.register_forward_pre_hook(pause, prepend=True)
-            unit.register_forward_pre_hook(resume)
-            unit.register_forward_hook(pause, prepend=True)
-            unit.register_forward_hook(resume)
-
-    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.running:
-            return function(*args, **kwargs)
-        self.running = True
-        try:
-            with warnings.catch_warnings():
-                # It warns of in-place changes to such an output; an LSTM's always is one.
-                warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-                return self(partial(function, *args, **kwargs))
-        finally:
-            self.running = False
-            if not torch.is_grad_enabled():
-                self.reshard_all()
+        self.module, self.weights = module, weights
+        self.units: Sequence[nn.Module] = ()
+        self.is_gathered = False
+        self._running = False
+        self._pauses: list[bool] = []
 
     def forward(self, function: Callable[[], Any]) -> Any:
-        with self.gathering:
-            return function()
+        return function()
 
-    def reshard_all(self) -> None:
+    def watch(self, units: Sequence[nn.Module], patches: Patches) -> None:
+        """Add hooks around those of ``fully_shard``."""
+        self.units = units
+        slots = {layer: _slots(layer) for layer in self.module.modules()}
+        inside = {layer for unit in units for layer in unit.modules()}
+        handles = []
+        for unit in units:
+            handles += [
+                unit.register_forward_pre_hook(self._pause, prepend=True),
+                unit.register_forward_pre_hook(partial(self._pair, [s for m in unit.modules() for s in slots[m]])),
+                unit.register_forward_pre_hook(self._resume),
+                unit.register_forward_hook(self._pause, prepend=True),
+                unit.register_forward_hook(self._resume),
+            ]
+        for layer in slots:
+            if layer in units or (slots[layer] and layer not in inside):
+                handles.append(layer.register_forward_pre_hook(self._gather_if_running, prepend=True))
+        for handle in handles:
+            patches.on_undo(handle.remove)
+        self.gather()
+        self._pair([slot for own in slots.values() for slot in own])
+        self.free()
+
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run the user's code. What it gathers is freed again, unless the root was gathered already."""
+        running, gathered, self._running = self._running, self.is_gathered, True
+        try:
+            with self.weights.active(), warnings.catch_warnings():
+                # It warns of in-place changes to such an output; an LSTM's always is one.
+                warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+                return function(*args, **kwargs)
+        finally:
+            self._running = running
+            if self.is_gathered and not gathered and not running:
+                self.free()
+
+    def gather(self) -> None:
+        with self.weights.pause():
+            self(lambda: None)
+        self.is_gathered = True
+
+    def backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
+        """Run a backward pass, which ends with all weights freed and all gradients sharded."""
+        with self.weights.pause():
+            with torch.enable_grad():
+                roots = self(lambda: [root.clone() for root in roots])
+            backward(roots)
+        self.is_gathered = False
+
+    def free(self) -> None:
         """Free gathered weights that no backward pass will free."""
-        for unit in self.modules():
-            if isinstance(unit, torch.distributed.fsdp.FSDPModule):
+        with self.weights.pause():
+            for unit in (self, *self.units):
+                assert isinstance(unit, FSDPModule)
                 unit.reshard()
+        self.is_gathered = False
+
+    def _gather_if_running(self, *hook_arguments: Any) -> None:
+        if self._running and not self.is_gathered and not self.weights.paused:
+            self.weights.meet()
+            self.gather()
+
+    def _pair(self, slots: list[tuple[nn.Module, str, DTensor]], *hook_arguments: Any) -> None:
+        """FSDP makes a gathered parameter once, so this is needed only the first time."""
+        while slots:
+            layer, name, shard = slots.pop()
+            if not isinstance(current := getattr(layer, name), DTensor):
+                self.weights.pair(shard, current)
+
+    def _pause(self, *hook_arguments: Any) -> None:
+        self._pauses.append(self.weights.paused)
+        self.weights.paused = True
+
+    def _resume(self, *hook_arguments: Any) -> None:
+        self.weights.paused = self._pauses.pop()
 
 
-class _GatherOnUse(TorchFunctionMode):
-    """Gathers a weight that is used while its unit is not running, as in ``x @ self.embedding.weight.T``."""
-
-    _ABOUT = ("size", "dim", "numel", "is_floating_point", "__hash__", "__len__", "__set__", "requires_grad_")
-    _VIEWS = (Tensor.T, Tensor.mT, Tensor.data)
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.device, self.paused = device, False
-
-    def pause(self, paused: bool, *hook_arguments: Any) -> None:
-        self.paused = paused
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        reads_values = (
-            any(func.__self__ is view for view in self._VIEWS) if name == "__get__" else name not in self._ABOUT
-        )
-        if not self.paused and reads_values:
-            args, kwargs = map_tensors(self._whole, (args, kwargs))
-        return func(*args, **kwargs)
-
-    def _whole(self, tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, DTensor):
-            return tensor
-        # Each rank's gradient is for its own rows. A sum and a division, since gloo has no averaging reduction.
-        mesh = tensor.device_mesh
-        whole = tensor.full_tensor(grad_placements=[Partial()] * mesh.ndim)
-        if whole.requires_grad:
-            whole.register_hook(lambda gradient: gradient / mesh.size())
-        return whole.to(self.device)
+def _slots(layer: nn.Module) -> list[tuple[nn.Module, str, DTensor]]:
+    parameters = layer.named_parameters(recurse=False)
+    return [(layer, name, parameter) for name, parameter in parameters if isinstance(parameter, DTensor)]

@@ -1,24 +1,29 @@
 """Sharded data parallelism: each rank keeps a slice of every weight, gradient and optimizer state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate
-from torch.utils.checkpoint import checkpoint
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from lightning_app.errors import UserError
-from lightning_app.strategies import internals
+from lightning_app.strategies import guards, hooks, internals
 from lightning_app.strategies.base import GlobalBatchStrategy
 from lightning_app.strategies.collectives import copy_from_first_rank
+from lightning_app.strategies.fsdp.access import WholeWeights
 from lightning_app.strategies.fsdp.root import Root
-from lightning_app.strategies.fsdp.units import choose_units, default_threshold
+from lightning_app.strategies.fsdp.sharding import Sharding
+from lightning_app.strategies.fsdp.units import choose_units, default_threshold, innermost
+from lightning_app.strategies.patches import HookOwner, defined_hooks, package_of_hook
 from lightning_app.strategies.placement import move_all_but_parameters
+
+_HOOKS = hooks.IN_BATCH + hooks.AROUND_BACKWARD + hooks.BETWEEN_BATCHES + hooks.WITHOUT_LOGGING
 
 
 class FSDP2Strategy(GlobalBatchStrategy):
@@ -60,6 +65,12 @@ class FSDP2Strategy(GlobalBatchStrategy):
         self.layer_classes = [getattr(kind, "__name__", kind) for kind in layer_classes or []]
         self.reshard_after_forward, self.cpu_offload = reshard_after_forward, cpu_offload
         self.activation_checkpointing = activation_checkpointing
+        self._sharding: Sharding | None = None
+
+    @property
+    def _root(self) -> Root:
+        assert self._sharding is not None
+        return self._sharding.root
 
     def check_setup(self) -> None:
         super().check_setup()
@@ -69,74 +80,127 @@ class FSDP2Strategy(GlobalBatchStrategy):
                 f"shard_size={self.shard_size} does not divide the {self.world_size} processes. Choose from: {sizes}."
             )
 
-    def place_model(self) -> None:
-        module = self.module
-        if Root.of(module) is None:
-            copy_from_first_rank(module.parameters())
-            self._shard()
-        move_all_but_parameters(module, self.root_device)
-        copy_from_first_rank(module.buffers())
-        internals.set_device(module, self.root_device)
-        held: list[Any] = [None] * self.world_size
-        dist.all_gather_object(held, sum(p.to_local().numel() for p in module.parameters() if isinstance(p, DTensor)))
-        total = sum(parameter.numel() for parameter in module.parameters())
-        self.say_once(f"Parameters: {total:,} in all; each rank holds {' + '.join(f'{count:,}' for count in held)}")
-
-    def _shard(self) -> None:
-        module, mesh = self.module, self._mesh()
-        min_params = default_threshold(module) if self.min_params is None else self.min_params
-        units = choose_units(module, min_params, self.layer_classes)
-        if self.activation_checkpointing:
-            _recompute(units or choose_units(module, 1, None))
-        for parameter in module.parameters():
-            parameter.data = parameter.data.contiguous()  # A slice of rows must be one piece of memory.
-        offload = CPUOffloadPolicy(pin_memory=self.root_device.type == "cuda") if self.cpu_offload else OffloadPolicy()
-        scalars = _replicate_scalars(module, mesh, torch.device("cpu") if self.cpu_offload else self.root_device)
-        shard = partial(fully_shard, mesh=mesh, offload_policy=offload, ignored_params=scalars)
-        # Inner units first: each call takes the weights that no earlier one has, and moves only those to the device.
-        for unit in units:
-            shard(unit, reshard_after_forward=self.reshard_after_forward)
-        root = Root(module, self.root_device)
-        shard(root, reshard_after_forward=False)  # Its backward pass begins as soon as its forward ends.
-        root.watch(units)
-
-    def _mesh(self) -> DeviceMesh:
-        size, kind = self.shard_size or self.world_size, self.root_device.type
-        if size == self.world_size:
-            return init_device_mesh(kind, (size,))
-        return init_device_mesh(kind, (self.world_size // size, size), mesh_dim_names=("replicate", "shard"))
-
     def describe_layout(self) -> str:
         groups = self.world_size // (self.shard_size or self.world_size)
         return super().describe_layout() + (f", {groups} groups of {self.shard_size} shards" if groups > 1 else "")
 
-    def call_step(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        root = Root.of(self.module)
-        assert root is not None
-        with self.precision_plugin.forward_context():
-            return root.run(getattr(self.module, name), *args, **kwargs)
+    # Sharding and joining
 
-    def on_validation_start(self) -> None:
-        super().on_validation_start()
-        copy_from_first_rank(self.module.buffers())  # As DDP does, so that every rank evaluates the same model.
+    def place_model(self) -> None:
+        module = self.module
+        move_all_but_parameters(module, self.root_device)
+        self._sharding = Sharding.of(module) or self._shard()
+        self._root.weights.meet = self._meet
+        self.copy_buffers()
+        internals.set_device(module, self.root_device)
+        own = sum(p.to_local().numel() for p in module.parameters() if isinstance(p, DTensor))
+        held = " + ".join(f"{count:,}" for count in self.exchange.all_gather("setting up", own))
+        total = sum(parameter.numel() for parameter in module.parameters())
+        self.say_once(f"Parameters: {total:,} in all; each rank holds {held}")
+
+    def _shard(self) -> Sharding:
+        module = self.module
+        min_params = default_threshold(module) if self.min_params is None else self.min_params
+        units = choose_units(module, min_params, self.layer_classes)
+        recomputed = innermost(units or choose_units(module, 1, None)) if self.activation_checkpointing else []
+        copy_from_first_rank(module.parameters())
+        weights = WholeWeights(self.root_device, self._meet)
+        return Sharding(module, self._mesh(), weights, units, recomputed, self.reshard_after_forward, self.cpu_offload)
+
+    def _mesh(self) -> DeviceMesh:
+        """From groups of our own, since those of ``init_device_mesh`` would not have the run's timeout."""
+        grid, kind = torch.arange(self.world_size).view(-1, self.shard_size or self.world_size), self.root_device.type
+        shards = [self.group_of(tuple(row)) for row in grid.tolist()][self.global_rank // grid.shape[1]]
+        if len(grid) == 1:
+            return DeviceMesh.from_group(shards, kind)
+        copies = [self.group_of(tuple(column)) for column in grid.T.tolist()][self.global_rank % grid.shape[1]]
+        return DeviceMesh.from_group([copies, shards], kind, grid, mesh_dim_names=("replicate", "shard"))
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        assert self._sharding is not None
+        super().setup_optimizers(trainer)
+        self._sharding.adopt(self.optimizers)
+        if any(isinstance(optimizer, torch.optim.SparseAdam) for optimizer in self.optimizers):
+            raise UserError("fsdp has no sparse gradients, which SparseAdam needs. Use Adam, or ddp or pipeline.")
+        for optimizer in self.optimizers:
+            self.patches.wrap(optimizer, "step", self._step_on_shards)
 
     def release_devices(self) -> None:
-        """The shards stay where they are, ready for the next ``validate``, ``test`` or ``predict``."""
+        sharding, self._sharding = self._sharding, None
+        if sharding and not self.trainer.interrupted:  # After an error, another rank may not be there to answer.
+            sharding.join(self.optimizers)
+            super().release_devices()
 
+    # The user's code
 
-def _recompute(units: Sequence[nn.Module]) -> None:
-    """Checkpoint the innermost units. The wrapper sits inside FSDP's hooks, and changes no parameter's name."""
-    for unit in units:
-        if not any(inner is not unit and inner in units for inner in unit.modules()):
-            vars(unit)["forward"] = partial(checkpoint, unit.forward, use_reentrant=False)
+    def wrap_hooks(self, owners: list[HookOwner]) -> None:
+        def on_whole_weights(name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            output = self._root.run(hook, *args, **kwargs)
+            self.exchange.all_gather(f"past the hook {name}")  # A rank that still waits for weights learns of it.
+            return output
 
+        owners_of_code = [owner for owner in owners if not isinstance(owner, Checkpoint | EarlyStopping | ProgressBar)]
+        for owner, name in defined_hooks(owners_of_code, _HOOKS):
+            if package_of_hook(owner, name) != "lightning_app":
+                self.patches.wrap(owner, name, partial(on_whole_weights, name))
+        self.patches.wrap(self.trainer, "save_checkpoint", self._on_shards)
+        super().wrap_hooks(owners)
 
-def _replicate_scalars(module: nn.Module, mesh: DeviceMesh, device: torch.device) -> set[nn.Parameter]:
-    """A scalar has no rows to shard. As a replicated DTensor it can still share an optimizer with the shards."""
-    replaced: dict[nn.Parameter, nn.Parameter] = {}
-    for owner in module.modules():
-        for name, scalar in list(owner.named_parameters(recurse=False)):
-            if scalar.ndim == 0:
-                copies = DTensor.from_local(scalar.detach(), mesh, [Replicate()] * mesh.ndim).to(device)
-                setattr(owner, name, replaced.setdefault(scalar, nn.Parameter(copies, scalar.requires_grad)))
-    return set(replaced.values())
+    def call_step(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        root = self._root
+        root.gather()
+        with self.precision_plugin.forward_context():
+            output = root.run(getattr(self.module, name), *args, **kwargs)
+        if name != "training_step" or not self.module.automatic_optimization:
+            root.free()
+        return output
+
+    def run_backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
+        with self._root.weights.pause():
+            super().run_backward(roots, partial(self._root.backward, backward=backward))
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        if not self.module.automatic_optimization:
+            closure = partial(self._root.run, closure)
+        return super().optimizer_step(optimizer, closure, *args, **kwargs)
+
+    def on_constant_loss(self, counts: bool) -> None:
+        raise UserError(
+            "training_step returned None or a constant on some ranks only, and under fsdp all ranks must run the same "
+            "backward pass. Call the network and return 0 * output.sum() instead, or use ddp."
+        )
+
+    def _step_on_shards(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = self._on_shards(step, *args, **kwargs)
+        self._root.free()  # What is still gathered is out of date.
+        return output
+
+    def _on_shards(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run code that knows about shards, although the user's code has called it."""
+        if self._sharding is None:
+            return function(*args, **kwargs)
+        with self._root.weights.pause():
+            return function(*args, **kwargs)
+
+    def _meet(self) -> None:
+        with self._root.weights.pause():
+            self.exchange.all_gather("using weights that fsdp has to gather from all ranks")
+
+    # State
+
+    def copy_buffers(self) -> None:
+        copy_from_first_rank(self.module.buffers())
+
+    def gather_named(self, entries: Mapping[Any, Any]) -> dict[Any, Any]:
+        return self._on_shards(super().gather_named, entries)
+
+    def own_checksums(self) -> dict[tuple[str, Any], guards.Checksum]:
+        if self._sharding is None:
+            return super().own_checksums()
+        self._root.free()
+        written = self._root.weights.written
+        total, norm = written.tolist()
+        written.zero_()
+        return super().own_checksums() | {
+            ("the weights that your code wrote to", ()): guards.Checksum(total, norm, 0, 0)
+        }

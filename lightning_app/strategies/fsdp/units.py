@@ -39,6 +39,10 @@ def choose_units(module: nn.Module, min_params: int, classes: Sequence[str] | No
     return units
 
 
+def innermost(units: Sequence[nn.Module]) -> list[nn.Module]:
+    return [unit for unit in units if not any(inner is not unit and inner in units for inner in unit.modules())]
+
+
 def _count_uses(module: nn.Module) -> dict[nn.Parameter, int]:
     uses: dict[nn.Parameter, int] = {}
     for _, parameter in module.named_parameters(remove_duplicate=False):

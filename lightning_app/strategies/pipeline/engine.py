@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_app.errors import UserError
 from lightning_app.strategies.collectives import result_of
-from lightning_app.strategies.exact_logging import Entry, diverted_log
+from lightning_app.strategies.exact_logging import Entry, Logs, diverted_log
 from lightning_app.strategies.pipeline import results
 from lightning_app.strategies.pipeline.scheduling import Buffer, Event, Runner
 from lightning_app.strategies.pipeline.stage import Route, StageRun
@@ -33,12 +33,15 @@ class Microbatch(NamedTuple):
 class Engine:
     """The stages of one rank. It traces each new shape of input once, and builds a schedule for each size of buffer."""
 
-    def __init__(self, weights: StageWeights, schedule: str, group: dist.ProcessGroup) -> None:
-        self.weights, self.schedule, self.group = weights, schedule, group
+    def __init__(self, weights: StageWeights, schedule: str, group: dist.ProcessGroup, logs: Logs) -> None:
+        self.weights, self.schedule, self.group, self.logs = weights, schedule, group, logs
         self.module, self.plan, self.device = weights.module, weights.plan, weights.device
         self.last = self.plan.stages - 1
         self.is_last = weights.rank == self.plan.rank_of(self.last)
+        logs.on_last_stage = self.is_last
         self.timeline: list[Event] = []
+        self.traced_names: set[str] = set()
+        """What this rank would log if it ran whole steps."""
         self._routes: dict[Hashable, Route] = {}
         self._runners: dict[Hashable, Runner] = {}
 
@@ -65,11 +68,14 @@ class Engine:
                 if not rows:  # A short batch leaves microbatches empty, and they only keep the schedule in step.
                     return received.new_zeros(0)
                 run, entries = StageRun(routes[index], stage, received, (*seed, index)), list[Entry]()
-                with diverted_log(self.module, lambda entry: entries.append(results.portable(self.module, entry))):
+                with diverted_log(self.module, lambda entry: entries.append(results.frozen(self.module, entry))):
                     output = run(partial(step, data))
+                # What a middle stage logs may come from stand-ins.
+                if stage == self.last or (stage == 0 and not self.is_last):
+                    self.logs.add(entries, fraction, rows)
                 if stage != self.last:
                     return torch.cat([received.new_zeros(0, dtype=routes[index].dtype(stage + 1)), *run.outgoing()])
-                done.append(results.Microresult(output, entries, rows, fraction))
+                done.append(results.Microresult(output, rows, fraction))
                 if training and output is None:
                     raise UserError("Under a pipeline, training_step must return a loss for every batch, not None.")
                 weight = fraction * loss_scale
@@ -79,6 +85,7 @@ class Engine:
             runner.run(work)
         if training:
             self.timeline = list(runner.events)
+            self.weights.align_gradients()
         if not self.is_last:
             records.undo()  # Whatever the beginning of the step recorded, the last stage has recorded too.
         elif is_filler:
@@ -90,7 +97,9 @@ class Engine:
         def trace() -> Route:
             reseed(*seed)
             tracer = SharedTracer(self.module, self.plan, self.device, self.group)
-            return Route(self.module, tracer.run(partial(step, data)), tracer.stages, self.plan)
+            route = Route(self.module, tracer.run(partial(step, data)), tracer.stages, self.plan)
+            self.traced_names |= tracer.trace.logged
+            return route
 
         return _cached(self._routes, (kind, *((t.shape, t.dtype) for t in tensors_in(data))), trace, _ROUTES)
 

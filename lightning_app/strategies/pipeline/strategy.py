@@ -1,16 +1,14 @@
 """Pipeline parallelism: each rank keeps a run of layers, and microbatches pass from one rank to the next."""
 
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
 
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_app.errors import UserError
-from lightning_app.strategies import internals
+from lightning_app.strategies import guards, internals
 from lightning_app.strategies.base import GlobalBatchStrategy
 from lightning_app.strategies.collectives import copy_from_first_rank, result_of
 from lightning_app.strategies.loading import own_sampler
@@ -67,7 +65,6 @@ class PipelineStrategy(GlobalBatchStrategy):
         """The module that begins each stage after the first, once the model has been cut."""
         self._engine: Engine | None = None
         self._planned_on_sanity_check = False
-        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
         self._unloaded_states: list[dict[str, Any]] = []
         self._gradients: dict[Tensor, Tensor | None] = {}
 
@@ -145,19 +142,15 @@ class PipelineStrategy(GlobalBatchStrategy):
 
     def place_model(self) -> None:
         copy_from_first_rank([*self.module.parameters(), *self.module.buffers()])
-        vars(self.precision_plugin)["clip_grad_by_norm"] = self._clip_by_norm
+        move_all_but_parameters(self.module, self.root_device)
+        internals.set_device(self.module, self.root_device)
+        self.patches.set(self.precision_plugin, "clip_grad_by_norm", self._clip_by_norm)
 
     def release_devices(self) -> None:
         if self._engine and not self.trainer.interrupted:  # After an error, another rank may not be there to answer.
             self._engine.weights.join()
         self._engine = None
         super().release_devices()
-
-    def _group(self, ranks: tuple[int, ...]) -> dist.ProcessGroup:
-        if ranks not in self._groups:
-            group: Any = dist.new_group(list(ranks), timeout=timedelta(seconds=self.timeout))
-            self._groups[ranks] = group
-        return self._groups[ranks]
 
     def _cut(self, step: Callable[[], Any], microbatches: int) -> Engine:
         if self._engine:
@@ -166,13 +159,15 @@ class PipelineStrategy(GlobalBatchStrategy):
         move_all_but_parameters(module, device)
         internals.set_device(module, device)
         plan = result_of(0, partial(make_plan, module, step, device, self.ranks, stages, self.cuts, self.balance))
-        weights = StageWeights(module, plan, device, self._group)
-        pipelines = [self._group(tuple(range(r * self.ranks, (r + 1) * self.ranks))) for r in range(self.replicas)]
-        self._engine = Engine(weights, self.schedule, pipelines[self.replica])
+        weights = StageWeights(module, plan, device, self.group_of)
+        pipelines = [self.group_of(tuple(range(r * self.ranks, (r + 1) * self.ranks))) for r in range(self.replicas)]
+        self._engine = Engine(weights, self.schedule, pipelines[self.replica], self.logs)
         # The sanity check comes first, but it is the training step that the cuts must suit.
         self._planned_on_sanity_check = self.trainer.sanity_checking
         if not self._planned_on_sanity_check:
             self.cuts = plan.cuts
+            for optimizer in self.optimizers:
+                weights.place_state(optimizer)
             self._load_put_off_states()
             if "table" not in self._said:
                 self._said.add("table")
@@ -198,12 +193,33 @@ class PipelineStrategy(GlobalBatchStrategy):
             self.module.zero_grad()
         scale = self.weight.scale / self.replicas / accumulate
         report = engine.run(name, step, microbatches, self.step_position(), scale, not self.share.rows, args[1:])
-        output = results.replay(self.module, report, self.weight, engine.is_last)
+        output = results.replay(self.module, report, engine.is_last)
         if training:
             # Lightning zeroes the gradients between the step and its backward pass, which has happened already.
             for parameter in self.module.parameters():
                 self._gradients[parameter], parameter.grad = parameter.grad, None
             results.loss_of(output).requires_grad_()
+        return output
+
+    def run_backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
+        """The schedule has run the backward passes."""
+
+    def check_first_batch(self, batch: Any, loaded: list[Any]) -> None:
+        super().check_first_batch(batch, loaded)
+        ranks = self.exchange.all_gather("loading its first batch", (self.replica, guards.fingerprint(batch)))
+        stage = self.trainer.state.stage
+        epoch = f"epoch {self.trainer.current_epoch + 1}"
+        guards.require_equal_batches(ranks, epoch if self.trainer.training or not stage else f"the {stage.value} loop")
+
+    def _step(self, name: str, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        output = super()._step(name, batch, *args, **kwargs)
+        assert self._engine is not None
+        for missing in sorted(self._engine.traced_names - self.logs.names if self.share.rows else ()):
+            self.say_once(
+                f"Notice: {missing} is not logged. The step logs it on rank 0 after the network, and under a pipeline "
+                "only the last stage gets that far. Log it on all ranks."
+            )
+        self._engine.traced_names.clear()
         return output
 
     def pre_backward(self, closure_loss: Tensor) -> None:
@@ -229,8 +245,7 @@ class PipelineStrategy(GlobalBatchStrategy):
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._engine.weights.clip_by_norm(parameters, limit, self._engine.group)
 
-    def on_validation_start(self) -> None:
-        super().on_validation_start()
+    def copy_buffers(self) -> None:
         if self._engine:
             self._engine.weights.copy_buffers_from_first_replica()
 

@@ -1,7 +1,8 @@
 """The two places where a traced block can be computed: on this rank, or on the rank that holds it."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -43,7 +44,7 @@ class LocalTracer(Tracer):
         """Seconds for a forward and a backward pass, on copies of the arguments."""
         arguments = map_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point() and not first), arguments)
         leaves = [tensor for tensor in (*tensors_in(arguments), *block.parameters()) if tensor.requires_grad]
-        with torch.enable_grad():
+        with torch.enable_grad(), _training_rnns(block):
             args, kwargs = map_leaves(_spare, arguments, is_leaf=lambda item: not isinstance(item, tuple | list | dict))
             start = self._now()
             outputs = [tensor for tensor in tensors_in(block(*args, **kwargs)) if tensor.requires_grad]
@@ -76,6 +77,17 @@ class SharedTracer(Tracer):
 
         output, call.needs = result_of(self.plan.rank_of(self.stages[-1]), answer, self.group)
         return output
+
+
+@contextmanager
+def _training_rnns(block: nn.Module) -> Iterator[None]:
+    """cuDNN has no backward pass for an RNN in evaluation mode."""
+    switched = [layer.train() for layer in block.modules() if isinstance(layer, nn.RNNBase) and not layer.training]
+    try:
+        yield
+    finally:
+        for layer in switched:
+            layer.eval()
 
 
 def _spare(argument: Any) -> Any:

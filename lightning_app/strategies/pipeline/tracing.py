@@ -54,6 +54,7 @@ class Trace:
     """The weights that the step uses outside its network."""
     inseparable: dict[int, str] = field(default_factory=dict)
     """The calls that cannot begin a stage, each with the reason."""
+    logged: set[str] = field(default_factory=set)
 
 
 class Tracer(TorchFunctionMode):
@@ -90,6 +91,7 @@ class Tracer(TorchFunctionMode):
         try:
             with torch.no_grad(), diverted_log(self.module, logged.append), intercepted(hooked, self._enter), self:
                 output = step()
+            self.trace.logged = {entry.name for entry in logged}
             states = [metric.metric_state for metric in records.metrics.values()]
             results = self._sources_of((output, logged, records.additions().lists, states))
             # A buffer that is only read belongs to its block; one that the step has written needs what went into it.
@@ -163,6 +165,8 @@ class Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         name, sources = getattr(func, "__name__", ""), self._sources_of((args, kwargs))
         weights = {self._weights[id(t)] for t in tensors_in((args, kwargs)) if id(t) in self._weights}
+        if weights and name == "__get__" and func.__self__ is Tensor.device:
+            return self.device
         if weights and self.device.type != "cpu" and name != "__get__":  # The model may still be on the CPU.
             args, kwargs = map_tensors(lambda t: t.to(self.device) if id(t) in self._weights else t, (args, kwargs))
         start = perf_counter()

@@ -8,13 +8,12 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_app.strategies import internals
-from lightning_app.strategies.collectives import copy_from_first_rank
+from lightning_app.strategies.collectives import copy_from_first_rank, sum_gradients
 from lightning_app.strategies.pipeline.plan import Plan
 from lightning_app.strategies.rows import map_tensors
-
-_BUCKET = 1 << 22  # Elements in one all-reduce: few calls for a small model, and little spare memory for a large one.
 
 
 class StageWeights:
@@ -72,16 +71,23 @@ class StageWeights:
     def sum_gradients(self) -> None:
         """Add up the gradients of each weight's copies, so that they stay one weight."""
         for group, parameters in self.shared.items():
-            present = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
-            dist.all_reduce(present, group=group)
-            bucket: list[Tensor] = []
-            for parameter, count in zip(parameters, present.tolist(), strict=True):
-                if count:
-                    parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                    if bucket and (sum(map(torch.numel, bucket)) > _BUCKET or bucket[0].dtype != parameter.dtype):
-                        _sum(bucket, group)
-                    bucket.append(parameter.grad)
-            _sum(bucket, group)
+            sum_gradients(parameters, group)
+
+    def align_gradients(self) -> None:
+        """Zero bubble's gradients can lie in another order than their weights. Fused optimizers walk both by address."""
+        for parameter in self.module.parameters():
+            gradient = parameter.grad
+            if gradient is not None and not gradient.is_sparse and gradient.stride() != parameter.stride():
+                parameter.grad = torch.empty_like(parameter).copy_(gradient)
+
+    def place_state(self, optimizer: Optimizer) -> None:
+        """Some optimizers, such as Adagrad, make their state when they are built, which is before the cut."""
+        for name, parameter in self.module.named_parameters():
+            if name in self.foreign:
+                optimizer.state.pop(parameter, None)
+            for key, value in optimizer.state.get(parameter, {}).items():
+                if isinstance(value, Tensor) and key != "step":
+                    optimizer.state[parameter][key] = value.to(self.device)
 
     def clip_by_norm(self, parameters: list[Tensor], limit: float, group: dist.ProcessGroup) -> None:
         """Clip by the norm over all stages, in which a tied weight counts once."""
@@ -124,12 +130,3 @@ def gather_by_key(entries: Mapping[Any, Any], order: list[Any]) -> dict[Any, Any
         if rank == 0:
             gathered[key] = message[0]
     return {**{key: gathered[key] for key in order if key in gathered}, **gathered}
-
-
-def _sum(bucket: list[Tensor], group: dist.ProcessGroup) -> None:
-    if bucket:
-        flat = torch.cat([gradient.reshape(-1) for gradient in bucket])
-        dist.all_reduce(flat, group=group)
-        for gradient, total in zip(bucket, flat.split([gradient.numel() for gradient in bucket]), strict=True):
-            gradient.copy_(total.view(gradient.shape))
-        bucket.clear()

@@ -1,0 +1,123 @@
+"""Averaging the replicas' gradients with torch's DDP, which overlaps that with the backward pass."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_app.strategies.collectives import sum_gradients
+from lightning_app.strategies.shared_memory import CAPACITY, SharedMemory
+
+
+class GradientAverager:
+    """Averages whatever gradients a backward pass makes, also if the ranks use different parameters.
+
+    DDP serves one fixed set of dense parameters, so a new one is built when layers are frozen or unfrozen.
+
+    Args:
+        module: The replica.
+        shared: A quicker way to average small buckets on CPUs.
+        keep: For how many sets of parameters to keep a DDP. A GAN switches between two in every step.
+    """
+
+    def __init__(self, module: nn.Module, shared: SharedMemory | None, keep: int) -> None:
+        self.shared, self.keep = shared, keep
+        self.parameters = list(module.parameters())
+        tables = (layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
+        self.sparse = dict.fromkeys(table.weight for table in tables if table.sparse)
+        self._reducers: dict[tuple[bool, ...], _Reducer | None] = {}
+
+    def run(self, backward: Callable[[], None]) -> None:
+        """Run ``backward``, after which each parameter's gradient is the mean of the ranks'."""
+        trainable = tuple(parameter.requires_grad for parameter in self.parameters)
+        if trainable not in self._reducers:
+            self.close(self.keep - 1)
+            dense = [p for p in self.parameters if p.requires_grad and p not in self.sparse]
+            self._reducers[trainable] = _Reducer(dense, self.shared) if dense else None
+        reducer = self._reducers[trainable]
+        reducer.run(backward) if reducer else backward()
+        if self.sparse:
+            sum_gradients([p for p in self.sparse if p.requires_grad], None, divisor=dist.get_world_size())
+
+    def close(self, keep: int = 0) -> None:
+        while len(self._reducers) > keep:
+            if reducer := self._reducers.pop(next(iter(self._reducers))):
+                reducer.close()
+
+
+class _Parameters(nn.Module):
+    """All that DDP needs to see. Its forward pass only tells DDP that a backward pass follows."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        # The gradient of this vector says which parameters have a gradient, so that it travels in a bucket too.
+        self.used = nn.Parameter(parameters[0].real.new_zeros(len(parameters)))
+        self.weights = nn.ParameterList(parameters)
+
+    def forward(self) -> None:
+        pass
+
+
+class _Reducer:
+    """One DDP. It waits for a gradient of every parameter, so the unused ones get zeros in a second backward pass."""
+
+    def __init__(self, parameters: list[nn.Parameter], shared: SharedMemory | None) -> None:
+        self.parameters, self.holder = parameters, _Parameters(parameters)
+        self.ddp = DistributedDataParallel(self.holder, init_sync=False, gradient_as_bucket_view=True)
+        if parameters[0].is_cpu:
+            self.ddp.register_comm_hook(shared, _average)
+        self.all_used = torch.ones_like(self.holder.used)
+        self.reached: set[int] = set()
+        self.nodes = [get_gradient_edge(parameter).node for parameter in parameters]
+        self.handles = [node.register_hook(partial(_note, self.reached, i)) for i, node in enumerate(self.nodes)]
+
+    def run(self, backward: Callable[[], None]) -> None:
+        self.reached.clear()
+        with torch.enable_grad():
+            self.ddp()
+        backward()
+        unreached = [parameter for i, parameter in enumerate(self.parameters) if i not in self.reached]
+        idle = [i for i, parameter in enumerate(self.parameters) if parameter.grad is None]
+        used, self.holder.used.grad = self.all_used.clone(), None
+        if idle:
+            used[idle] = 0
+        torch.autograd.backward([*unreached, self.holder.used], [*map(torch.zeros_like, unreached), used])
+        if idle:
+            # What no rank has used keeps no gradient, or momentum and weight decay would move it.
+            anywhere = self.holder.used.grad.tolist()  # type: ignore[attr-defined]
+            for i in idle:
+                if not anywhere[i]:
+                    self.parameters[i].grad = None
+
+    def close(self) -> None:
+        for handle in self.handles:
+            handle.remove()
+
+
+def _note(reached: set[int], index: int, *gradients: Any) -> None:
+    reached.add(index)
+
+
+def _average(shared: SharedMemory | None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """An average on CPUs that does not depend on the order of its terms.
+
+    DDP lays its buckets out anew after its first step, which changes that order for three ranks or more. In float32,
+    a resumed run's first step would then round differently from the same step of an unbroken run.
+    """
+    gradients, ranks = bucket.buffer(), dist.get_world_size()
+    terms = gradients.double() if ranks > 2 else gradients
+    if shared and gradients.nbytes <= CAPACITY:
+        first, *others = shared.gather(gradients)
+        terms.copy_(first)
+        for other in others:
+            terms += other
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(gradients.copy_(terms.div_(ranks)))
+        return future
+    future = dist.all_reduce(terms, async_op=True).get_future()
+    return future.then(lambda done: gradients.copy_(done.value()[0].div_(ranks)))

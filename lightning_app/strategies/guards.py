@@ -1,0 +1,126 @@
+"""Checks that the ranks still agree, for whatever cause nobody has foreseen."""
+
+import math
+import zlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_app.errors import UserError
+
+_CHUNK = 1 << 20  # Elements that are converted to float64 at once.
+# Machines with different processors round the same optimizer step differently. That much is no disagreement.
+_TOLERANCE = 1e-5
+
+
+class Checksum(NamedTuple):
+    total: float
+    norm: float
+    nans: int
+    infinities: int
+
+    def matches(self, other: "Checksum") -> bool:
+        limit = _TOLERANCE * max(self.norm, other.norm)
+        return abs(self.total - other.total) <= limit and abs(self.norm - other.norm) <= limit
+
+
+@torch.no_grad()
+def checksums(tensors: Mapping[Any, Tensor]) -> dict[Any, Checksum]:
+    """A checksum of each tensor's finite values, and counts of the others."""
+    sums = _fetch([_sums(tensor) for tensor in tensors.values()])
+    result = {}
+    for (key, tensor), (total, squares) in zip(tensors.items(), sums, strict=True):
+        nans = infinities = 0
+        if not math.isfinite(total):
+            nans, infinities = int(tensor.isnan().sum()), int(tensor.isinf().sum())
+            total, squares = _sums(tensor.nan_to_num(0, 0, 0)).tolist()
+        result[key] = Checksum(total, math.sqrt(squares), nans, infinities)
+    return result
+
+
+def _sums(tensor: Tensor) -> Tensor:
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+    chunks = (chunk.double() for chunk in flat.split(_CHUNK))
+    return torch.stack([torch.stack([chunk.sum(), chunk.dot(chunk)]) for chunk in chunks]).sum(0)
+
+
+def _fetch(pairs: list[Tensor]) -> list[list[float]]:
+    return torch.stack([pair.to(pairs[0].device) for pair in pairs]).tolist() if pairs else []
+
+
+def require_equal_replicas(ranks: Sequence[tuple[dict[Any, Checksum], list[float]]], step: int) -> None:
+    """Compare each rank's weights and learning rates. Weights under the same ``(name, shard)`` are copies."""
+    for rank, (_, rates) in enumerate(ranks):
+        if len(rates) != len(ranks[0][1]) or not np.allclose(rates, ranks[0][1], rtol=1e-6, atol=0, equal_nan=True):
+            raise UserError(
+                f"After step {step} the learning rates differ between the ranks: {ranks[0][1]} on rank 0 and {rates} "
+                f"on rank {rank}. The run stops, and no checkpoint is replaced. Most often a scheduler such as "
+                "ReduceLROnPlateau watches a value that each rank computed from its own samples: log that value in "
+                "the step, or with sync_dist=True. Also look for code that sets the learning rate on one rank only."
+            )
+    first: dict[Any, tuple[int, Checksum]] = {}
+    for rank, (weights, _) in enumerate(ranks):
+        for key, checksum in weights.items():
+            holder, expected = first.setdefault(key, (rank, checksum))
+            if not checksum.matches(expected):
+                raise UserError(
+                    f"After step {step} the ranks {holder} and {rank} hold different values of {key[0]}. The run "
+                    "stops, and no checkpoint is replaced. Likely causes: code that changes weights or gradients on "
+                    "one rank only, from the rank's own samples (as Embedding's max_norm does), or with random "
+                    "numbers drawn inside a step or from its own generator. Make that change the same on all ranks, "
+                    "for example in a hook such as on_train_batch_end."
+                )
+
+
+def require_equal_batches(ranks: Sequence[tuple[Hashable, int]], place: str) -> None:
+    """Compare each rank's ``(replica, fingerprint)`` of a batch. The stages of one pipeline share a replica."""
+    if len(set(ranks)) > len({replica for replica, _ in ranks}):
+        raise UserError(
+            f"The stages of the pipeline loaded different batches for {place}, so one stage's inputs would meet "
+            "another's labels. Likely causes: the data set shuffles or augments with a generator of its own that is "
+            "not seeded, or depends on the rank, the time or the order of files in a folder. Draw from the global "
+            "generators of Python, NumPy or torch, or give your generator a fixed seed."
+        )
+
+
+def require_equal_loaders(fingerprints: Sequence[Hashable]) -> None:
+    """Compare what each rank's loader gave before the strategy divided it."""
+    if len(set(fingerprints)) > 1:
+        raise UserError(
+            "A data loader gives each rank different samples. The strategy divides every batch among the ranks "
+            "itself, so most of these samples would be lost. Let the data set and its sampler yield all samples on "
+            "every rank: remove the split by rank (such as split_dataset_by_node or split_by_node), and keep any "
+            "split by worker. If they shuffle or augment with a generator of their own, give it a fixed seed."
+        )
+
+
+def fingerprint(batch: Any) -> int:
+    """A checksum of a batch's arrays. Its other values count only if it has none, since they may be times or IDs."""
+    leaves, checksum = list(_leaves(batch, depth=8)), 0
+    for leaf in [leaf for leaf in leaves if isinstance(leaf, np.ndarray)] or leaves:
+        checksum = zlib.crc32(leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf).encode(), checksum)
+    return checksum
+
+
+def _leaves(item: Any, depth: int) -> Iterator[Any]:
+    if isinstance(item, Tensor):
+        dense = item.detach() if item.layout == torch.strided and not item.is_nested else _stored_values(item)
+        yield (
+            dense.cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+        )
+    elif isinstance(item, str | bytes | int | float | np.generic) or (
+        isinstance(item, np.ndarray) and item.dtype != object
+    ):
+        yield item
+    elif depth:
+        contents = item if isinstance(item, Mapping | list | tuple) else getattr(item, "__dict__", ())
+        # Keys that came from a set have another order in each process.
+        for part in [contents[key] for key in sorted(contents, key=str)] if isinstance(contents, Mapping) else contents:
+            yield from _leaves(part, depth - 1)
+
+
+def _stored_values(tensor: Tensor) -> Tensor:
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values().detach()

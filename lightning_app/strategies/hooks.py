@@ -1,0 +1,45 @@
+"""The hooks of the user's module and callbacks, by when Lightning calls them."""
+
+from collections import Counter
+
+from lightning.pytorch import Trainer
+
+from lightning_app.strategies.exchange import Exchange
+from lightning_app.strategies.patches import HookOwner
+
+_STAGES = ("train", "validation", "test")
+
+IN_BATCH = (
+    *(f"on_{stage}_batch_{end}" for stage in _STAGES for end in ("start", "end")),
+    "on_before_zero_grad",
+    "on_before_optimizer_step",
+)
+"""They run once for each batch or optimizer step, and may log."""
+
+AROUND_BACKWARD = ("on_before_backward", "on_after_backward")
+"""They may log too, but a rank whose step returned None skips them."""
+
+BETWEEN_BATCHES = (
+    *(f"on_{stage}_epoch_{end}" for stage in _STAGES for end in ("start", "end")),
+    *(f"on_{stage}_start" for stage in _STAGES),
+)
+"""They run outside any batch, and may log."""
+
+WITHOUT_LOGGING = (
+    "on_fit_start",
+    "on_sanity_check_start",
+    "on_sanity_check_end",
+    "on_before_batch_transfer",
+    "on_after_batch_transfer",
+    *(f"on_{stage}_end" for stage in _STAGES),
+    *(f"on_predict_{part}{end}" for part in ("", "epoch_", "batch_") for end in ("start", "end")),
+)
+
+
+def owners_on_all_ranks(trainer: Trainer, exchange: Exchange) -> list[HookOwner]:
+    """The module, and the callbacks that every rank has. Only their hooks can wait for the other ranks."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    own = Counter(type(callback).__qualname__ for callback in callbacks)
+    ranks = exchange.all_gather("setting up", own)
+    common = {name for name, count in own.items() if all(other[name] == count for other in ranks)}
+    return [trainer.lightning_module, *(c for c in callbacks if type(c).__qualname__ in common)]
