@@ -2,14 +2,19 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test install install-dev venv
+.PHONY: demo test test-all install install-dev venv
 
 # Train and test LeNet-5 on two processes, with no download.
 demo: install
 	$(BIN)/lightning-app fit --config configs/digits.yaml
 	$(BIN)/lightning-app test --name digits --ckpt_path last --trainer.devices 2
 
+# Each run lists its slowest tests. PYTEST_ARGS=--durations=0 gives the time of every one.
 test: install-dev
+	$(BIN)/python -m pytest -m 'not slow' $(PYTEST_ARGS)
+
+# Also the notebooks, the docs' commands, torchrun, kills and the long combinations.
+test-all: install-dev
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 # An install that has finished leaves a copy of pyproject.toml, so one that was cut short or is out of date runs again.

@@ -12,7 +12,6 @@ import multiprocessing
 import os
 import pickle
 import socket
-import sys
 import time
 import traceback
 import warnings
@@ -56,21 +55,23 @@ class Pool:
                 self.children.append(child)
 
     def run(self, call, folder):
-        """What went wrong on each rank that has something to say."""
+        """Each rank's result, and what went wrong on those where something did."""
         for pipe in self.pipes:
             pipe.send_bytes(pickled((call, folder)))
-        waiting, failures, deadline = list(self.pipes), [], time.monotonic() + _TEST_SECONDS
+        results, failures = {}, []
+        waiting, deadline = list(self.pipes), time.monotonic() + _TEST_SECONDS
         while waiting and (ready := wait(waiting, max(deadline - time.monotonic(), 0))):
             for pipe in ready:
                 waiting.remove(pipe)
                 try:
-                    failure = pipe.recv()
+                    results[pipe], failure = pickle.loads(pipe.recv_bytes())
                 except (EOFError, ConnectionError):
                     failure = "The process has died."
                 if failure:
                     failures.append(f"On rank {self.pipes.index(pipe)}:\n{failure}")
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        return failures + [f"Rank {self.pipes.index(pipe)} has not finished." for pipe in waiting]
+        failures += [f"Rank {self.pipes.index(pipe)} has not finished." for pipe in waiting]
+        return [results.get(pipe) for pipe in self.pipes], failures
 
     def end(self):
         for child in self.children:
@@ -79,31 +80,41 @@ class Pool:
         self.meeting.end()
 
 
+@pytest.fixture
+def run_on_ranks(request, tmp_path):
+    """Calls a function on each of some ranks, in the test's folder, and returns all their results."""
+
+    def run(function, processes, device="cpu"):
+        library = build.library_or_skip(request.config) if device == "pretend" else None
+        pools, key = request.config.stash.setdefault(_POOLS, {}), (processes, library)
+        pool = pools.pop(key, None) or Pool(*key)
+        cloudpickle.register_pickle_by_value(request.module)  # An import would lose pytest's detailed assertions.
+        try:
+            results, failures = pool.run(function, tmp_path)
+            if failures:
+                pytest.fail("\n".join(failures), pytrace=False)
+            pools[key] = pool
+            return results
+        finally:
+            cloudpickle.unregister_pickle_by_value(request.module)
+            if key not in pools:
+                pool.end()
+
+    return run
+
+
 @pytest.fixture(autouse=True)
-def _ranks_folder(request):
-    return request.getfixturevalue("tmp_path") if request.node.get_closest_marker("ranks") else None
+def _ranks_runner(request):
+    return request.getfixturevalue("run_on_ranks") if request.node.get_closest_marker("ranks") else None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if not pyfuncitem.get_closest_marker("ranks"):
         return None
-    parameters, pools = pyfuncitem.callspec.params, pyfuncitem.config.stash.setdefault(_POOLS, {})
-    library = build.library_or_skip(pyfuncitem.config) if parameters.get("device") == "pretend" else None
-    key = (parameters["processes"], library)
-    cloudpickle.register_pickle_by_value(pyfuncitem.module)  # An import would lose pytest's detailed assertions.
-    pool = pools.pop(key, None) or Pool(*key)
-    try:
-        failures = pool.run(partial(pyfuncitem.function, **parameters), pyfuncitem.funcargs["_ranks_folder"])
-    except BaseException:
-        pool.end()
-        raise
-    finally:
-        cloudpickle.unregister_pickle_by_value(pyfuncitem.module)
-    if failures:
-        pool.end()
-        pytest.fail("\n".join(failures), pytrace=False)
-    pools[key] = pool
+    parameters = pyfuncitem.callspec.params
+    call = partial(pyfuncitem.function, **parameters)
+    pyfuncitem.funcargs["_ranks_runner"](call, parameters["processes"], parameters.get("device", "cpu"))
     return True
 
 
@@ -126,15 +137,14 @@ def _serve(pipe, environment, library):
 
         device.install(library)
     while True:
-        message, failure, errors, before = pipe.recv_bytes(), "", StringIO(), dict(os.environ)
+        message, errors, before = pipe.recv_bytes(), StringIO(), dict(os.environ)
         try:
             call, folder = pickle.loads(message)
             os.chdir(folder)
             with redirect_stdout(StringIO()), redirect_stderr(errors):
-                call()
+                answer = pickle.dumps((call(), ""))
         except BaseException:
-            failure = traceback.format_exc() + errors.getvalue()
+            answer = pickle.dumps((None, traceback.format_exc() + errors.getvalue()))
         os.environ.clear()
         os.environ.update(before)
-        sys.stdout.flush()
-        pipe.send(failure)
+        pipe.send_bytes(answer)

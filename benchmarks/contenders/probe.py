@@ -33,3 +33,23 @@ class StepEnds(Callback):
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self.times.append(now())
+
+
+class GuardClock(Callback):
+    """Reports the time that the strategy spends comparing the ranks' weights and batches."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        def timed(check: Any, *args: Any) -> None:
+            start = now()
+            check(*args)
+            self.seconds += now() - start
+
+        strategy: Any = trainer.strategy
+        for name in ("check_weights", "check_first_batch"):
+            strategy.patches.wrap(strategy, name, timed)
+
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        report(guard_seconds=self.seconds)

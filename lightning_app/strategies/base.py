@@ -396,7 +396,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         if scale != 1 and any(root.numel() > 1 for root in roots):
             self.say_once(
                 "Notice: a backward pass starts from a tensor that is no scalar loss, so it is not weighed by the "
-                "size of each rank's share. Where a batch does not divide evenly, the result differs from one process's."
+                "size of each rank's share. A batch that does not divide evenly gives another result than one process."
             )
         with torch.enable_grad():
             roots = [root * scale if scale != 1 and root.numel() == 1 else root for root in roots]

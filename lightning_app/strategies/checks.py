@@ -24,8 +24,8 @@ def check_module(module: LightningModule, layout: str, splits_model: bool) -> No
             raise UserError(f"{layout} divides each batch, so {step} must take a batch, not dataloader_iter.")
     if layout != "fsdp" and any(isinstance(p, DTensor) for p in module.parameters()):
         raise UserError(
-            f"This module was left sharded by an fsdp run that did not finish, and cannot move to {layout}. Build a fresh one, "
-            "and give it that run's checkpoint or full_state_dict()."
+            f"This module was left sharded by an fsdp run that did not finish, and cannot move to {layout}. "
+            "Build a fresh one, and give it that run's checkpoint or full_state_dict()."
         )
     several = splits_model or module.trainer.world_size > 1
     if any(p.is_meta or (several and nn.parameter.is_lazy(p)) for p in module.parameters()):

@@ -3,11 +3,13 @@ import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch.utils.data import DataLoader
 
 from lightning_app.blood_pressure.signals import Preparation, prepare_signal
 from lightning_app.blood_pressure.simulation import simulate_cohort, write_cohort
 from lightning_app.data import BloodPressureDataModule
 from lightning_app.errors import UserError
+from lightning_app.strategies.loading import Position, SharedLoader
 from tests.blood_pressure_data.files import signals, window_arrays, write_hdf5
 
 
@@ -70,13 +72,14 @@ def test_crops_are_for_training_and_do_not_depend_on_a_ranks_share():
     module = BloodPressureDataModule(simulated=5, crop_seconds=2)
     dataset = module.train_dataloader().dataset
 
-    def fetch(seed, indices):
-        torch.manual_seed(seed)
-        return dataset.__getitems__(indices)[0]
+    def fetch(epoch, ranks):
+        loader = DataLoader(dataset, batch_sampler=[[4, 9, 2, 7]], collate_fn=tuple)
+        shares = (SharedLoader(loader, rank, ranks, lambda: Position(0, epoch, 0)) for rank in range(ranks))
+        return torch.cat([next(iter(share))[0] for share in shares])
 
-    crops = fetch(0, [4, 9, 2, 7])
+    crops = fetch(0, 1)
     assert crops.shape == (4, 1, 250) and crops.is_contiguous()
-    assert torch.equal(crops[2:], fetch(0, [2, 7])) and not torch.equal(crops, fetch(1, [4, 9, 2, 7]))
+    assert torch.equal(crops, fetch(0, 2)) and torch.equal(crops, fetch(0, 3)) and not torch.equal(crops, fetch(1, 1))
     whole = torch.from_numpy(dataset.windows.take(dataset.rows[[4]]))
     assert (whole[0, 0].unfold(0, 250, 1) == crops[0]).all(dim=1).any()
     assert next(iter(module.val_dataloader()))[0].shape[2] == 875

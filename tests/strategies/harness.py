@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from lightning_app.strategies import DDPStrategy, FSDP2Strategy, PipelineStrategy
+from tests.pretend_device.device import PretendAccelerator
 from tests.strategies.modules import Base
 
 LAYOUTS = ["ddp", "fsdp", "pipeline"]
@@ -25,9 +26,10 @@ def trainer_for(layout, devices, strategy_options=None, **options):
     return stock_trainer(**{"strategy": strategy, "devices": devices, **options})
 
 
-def stock_trainer(**options):
+def stock_trainer(device="cpu", **options):
+    accelerator = PretendAccelerator() if device == "pretend" else device
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    return L.Trainer(**{"accelerator": "cpu", "devices": 1, **quiet, **options})
+    return L.Trainer(**{"accelerator": accelerator, "devices": 1, **quiet, **options})
 
 
 def meet(processes):

@@ -90,3 +90,19 @@ def test_the_best_split_is_as_good_as_trying_all(costs, stages):
     cuts = best_split(costs, places, stages)
     assert len(set(cuts)) == stages - 1
     assert slowest(cuts) == pytest.approx(min(map(slowest, itertools.combinations(places, stages - 1))), abs=1e-9)
+
+
+@quick
+@given(rows=st.integers(1, 20), batch=st.integers(1, 9), replicas=st.integers(2, 4))
+def test_a_data_set_that_augments_in_getitems_gives_the_samples_of_one_process(rows, batch, replicas):
+    class Noisy(list):
+        def __getitems__(self, indices):
+            return [index + torch.rand(()) for index in indices]
+
+    def seen(replica, replicas):
+        shared = SharedLoader(DataLoader(Noisy(range(rows)), batch), replica, replicas, lambda: Position(5, 2, 0))
+        return [value for part in shared for value in part.tolist()[: shared.shares.popleft().rows]]
+
+    alone = seen(0, 1)
+    assert sorted(value for replica in range(replicas) for value in seen(replica, replicas)) == alone
+    assert len({value % 1 for value in alone}) == rows

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_app import UserError, launch
+from lightning_app import UserError
 from lightning_app.callbacks import LastCheckpoint
 from lightning_app.checkpoints import FORMAT, KEY, load_whole, read_checkpoint, read_weights
 from tests.strategies import modules as m
@@ -48,7 +48,7 @@ def assert_holds(path, expected):
     torch.testing.assert_close(stored["state"], expected.adam.state_dict()["state"], rtol=1e-4, atol=1e-6)
 
 
-def test_adam_moves_through_every_layout_and_number_of_processes(tmp_path):
+def test_adam_moves_through_every_layout_and_number_of_processes(run_on_ranks, tmp_path):
     legs = [(1, ["ddp"]), (2, ["ddp", "pipeline"]), (3, ["fsdp", "pipeline"]), (1, ["ddp"])]
     done = 0
     for processes, layouts in legs:
@@ -58,11 +58,10 @@ def test_adam_moves_through_every_layout_and_number_of_processes(tmp_path):
                 for epoch, layout in enumerate(layouts, done + 1):
                     module = WithAdam()
                     trainer = trainer_for(layout, processes, {"sharded_checkpoints": sharded}, max_epochs=epoch)
-                    source = tmp_path / f"{sharded}{epoch - 1}.ckpt" if epoch > 1 else None
-                    trainer.fit(module, module.loader(), ckpt_path=source)
-                    trainer.save_checkpoint(tmp_path / f"{sharded}{epoch}.ckpt")
+                    trainer.fit(module, module.loader(), ckpt_path=f"{sharded}{epoch - 1}.ckpt" if epoch > 1 else None)
+                    trainer.save_checkpoint(f"{sharded}{epoch}.ckpt")
 
-        leg() if processes == 1 else launch(leg, processes)
+        run_on_ranks(leg, processes)
         done += len(layouts)
     for epoch in range(1, done + 1):
         for sharded in (False, True):

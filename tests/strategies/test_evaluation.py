@@ -252,6 +252,7 @@ def test_ddp_serves_manual_optimization(processes):
     assert_same_weights(weights_of(trainer), expected.state_dict())
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_compile_changes_neither_the_result_nor_the_checkpoint(processes):
     class Small(m.Base):

@@ -104,6 +104,7 @@ def assert_identical_after(stops, layout, processes, interval="step", **options)
     assert saved_in("broken") == saved_in("whole")
 
 
+@pytest.mark.slow
 @on_ranks(1, 2)
 @each_layout
 def test_stopped_after_every_single_step(processes, layout):
@@ -116,6 +117,7 @@ def test_stopped_in_the_warm_up_and_in_mid_epoch_with_folder_checkpoints(process
     assert_identical_after([4, 9, 12], layout, processes, strategy={"sharded_checkpoints": True})
 
 
+@pytest.mark.slow
 @on_ranks(2)
 @each_layout
 def test_with_accumulation_and_an_epoch_schedule_validated_every_second_epoch(processes, layout):
@@ -123,6 +125,7 @@ def test_with_accumulation_and_an_epoch_schedule_validated_every_second_epoch(pr
     assert_identical_after(range(1, 6), layout, processes, "epoch", **options)
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_with_validation_in_mid_epoch(processes):
     assert_identical_after(range(1, STEPS), "ddp", processes, val_check_interval=4)

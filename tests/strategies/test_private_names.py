@@ -19,6 +19,15 @@ from tests.strategies.harness import stock_trainer
         ("fit_loop.epoch_loop", "_broadcast_sigterm_tensor", "advance"),
         ("fit_loop.epoch_loop", "_batches_that_stepped", "on_advance_end"),
         ("fit_loop.epoch_loop", "reset", "run"),
+        ("fit_loop", "on_advance_start", "run"),
+        ("fit_loop", "on_advance_end", "run"),
+        ("fit_loop", "setup_data", "on_advance_start"),
+        ("fit_loop", "_last_train_dl_reload_epoch", "setup_data"),
+        ("fit_loop", "_data_fetcher", "advance"),
+        ("fit_loop.epoch_loop.val_loop", "_last_val_dl_reload_epoch", "setup_data"),
+        ("test_loop", "setup_data", "run"),
+        ("predict_loop", "setup_data", "run"),
+        ("_logger_connector", "_callback_metrics", "on_batch_end"),
         ("_accelerator_connector", "use_distributed_sampler", "__init__"),
         ("test_loop", "inference_mode", "__init__"),
         ("predict_loop", "inference_mode", "__init__"),
@@ -29,7 +38,8 @@ def test_lightning_still_uses_what_we_replace(owner, name, user):
     target = stock_trainer()
     for part in owner.split("."):
         target = getattr(target, part)
-    assert f"self.{name}" in inspect.getsource(getattr(target, user))
+    source = "".join(inspect.getsource(kind) for kind in type(target).__mro__[:-1])
+    assert f"self.{name}" in re.search(rf"def {user}\(.*?(?=\n    def |\Z)", source, re.DOTALL)[0]
 
 
 def test_adam_still_makes_the_check_that_we_skip():

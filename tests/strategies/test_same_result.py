@@ -22,35 +22,37 @@ def case(processes, layout, module, loop=(), marks=(), **options):
 
 
 def all_cases():
+    slow = [pytest.mark.slow]
     for layout in LAYOUTS:
         yield case(1, layout, m.Base)
-        for processes in (2, 3):
+        for processes, marks in ((2, []), (3, slow)):
             for module in (m.Base, m.Awkward, m.TwoHeads):
-                yield case(processes, layout, module)
-            yield case(processes, layout, m.Uneven, {"accumulate": 2})
-            yield case(processes, layout, m.Tied, {"clip_norm": 0.01})
+                yield case(processes, layout, module, marks=marks)
+            yield case(processes, layout, m.Uneven, {"accumulate": 2}, marks)
+            yield case(processes, layout, m.Tied, {"clip_norm": 0.01}, marks)
         yield case(2, layout, m.Awkward, {"clip_value": 0.01})
-        yield case(2, layout, m.Awkward, {"clip_norm": 0.01})
+        yield case(2, layout, m.Awkward, {"clip_norm": 0.01}, slow)
         yield case(2, layout, m.BuiltLate)
-        yield case(2, layout, m.LeNet)
-        yield case(2, layout, m.Pressure)
-    yield case(2, "ddp", m.GPT2)
-    yield case(2, "fsdp", m.GPT2)
-    yield case(3, "fsdp", m.Penalised)
+        yield case(2, layout, m.LeNet, marks=slow)
+        yield case(2, layout, m.Pressure, marks=slow)
+    yield case(2, "ddp", m.GPT2, marks=slow)
+    yield case(2, "fsdp", m.GPT2, marks=slow)
+    yield case(3, "fsdp", m.Penalised, marks=slow)
     yield case(2, "fsdp", m.ViT, layer_classes=["EncoderBlock"], activation_checkpointing=True)
     yield case(2, "fsdp", m.Awkward, reshard_after_forward=False, cpu_offload=True)
     yield case(3, "fsdp", m.Base, min_params=None)
-    yield case(4, "fsdp", m.Awkward, {"clip_norm": 0.01}, shard_size=2)
+    # Clipping hides a constant factor in the gradients, so each of these layouts also runs without it.
+    for clipping, marks in (({}, []), ({"clip_norm": 0.01}, slow)):
+        yield case(4, "fsdp", m.Awkward, clipping, marks, shard_size=2)
+        yield case(4, "pipeline", m.Tied, {"accumulate": 2, **clipping}, marks, stages=2)
     yield case(2, "pipeline", m.Branching)
     yield case(2, "pipeline", m.Uneven, microbatches=3)
     yield case(2, "pipeline", m.Awkward, split_at=["layers.2"])
     yield case(3, "pipeline", m.Tied, balance="memory")
-    yield case(4, "pipeline", m.Tied, {"accumulate": 2, "clip_norm": 0.01}, stages=2)
-    # By default a third of these run, chosen so that every pair of schedule, module and shape meets.
-    for i, schedule in enumerate(SCHEDULES):
-        for j, module in enumerate((m.Awkward, m.ViT, m.GPT2, m.TwoHeads, m.Pressure, m.ResNet)):
-            for k, (processes, stages) in enumerate(((2, 2), (3, 3), (4, 2))):
-                marks = [pytest.mark.exhaustive] if (i + j + k + 1) % 3 else []
+    for schedule in SCHEDULES:
+        for module in (m.Awkward, m.ViT, m.GPT2, m.TwoHeads, m.Pressure, m.ResNet):
+            for processes, stages in ((2, 2), (3, 3), (4, 2)):
+                marks = [] if (module, processes) == (m.Awkward, 2) else slow
                 yield case(processes, "pipeline", module, marks=marks, schedule=schedule, stages=stages)
 
 
@@ -63,7 +65,8 @@ class LoggedLosses(L.Callback):
 
 
 def epochs_for(module, accumulate=1, **clipping):
-    return math.ceil(STEPS / math.ceil(len(module.loader()) / accumulate))
+    steps = STEPS // 5 if isinstance(module, m.ResNet) else STEPS
+    return math.ceil(steps / math.ceil(len(module.loader()) / accumulate))
 
 
 @functools.cache

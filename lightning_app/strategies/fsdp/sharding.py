@@ -44,7 +44,7 @@ class Sharding:
         scalars = _replicate_scalars(module, mesh, torch.device("cpu") if cpu_offload else self.device)
         self.root = Root(module, weights)
         with _undoing_fully_shard(module, self.patches):
-            # Inner units first: each call takes the weights that no earlier one has, and moves only those to the device.
+            # Inner units first: each call takes the weights that no earlier one has, and moves those to the device.
             for unit in (*units, self.root):
                 taken = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
                 # The root's backward pass begins as soon as its forward pass ends.

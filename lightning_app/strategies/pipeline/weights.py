@@ -74,7 +74,7 @@ class StageWeights:
             sum_gradients(parameters, group)
 
     def align_gradients(self) -> None:
-        """Zero bubble's gradients can lie in another order than their weights. Fused optimizers walk both by address."""
+        """Zero bubble's gradients can have other strides than their weights. Fused optimizers walk both by address."""
         for parameter in self.module.parameters():
             gradient = parameter.grad
             if gradient is not None and not gradient.is_sparse and gradient.stride() != parameter.stride():

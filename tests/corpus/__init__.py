@@ -1,0 +1,5 @@
+"""Ordinary LightningModules, written with no thought of devices, each compared with a stock one-process Trainer.
+
+To add one, subclass ``case.Case`` in the file of its kind. It must then match under all three strategies, unless it
+names a strategy in ``refused``, ``announced`` or ``unmended``.
+"""

@@ -1,0 +1,213 @@
+"""Code that reads or writes weights outside their layers, in steps, in hooks and after the run."""
+
+import copy
+import io
+import pickle
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.corpus.case import WIDTH, Case, Validated, batches, expect, mlp, points
+
+EMPTY = "other stages' weights are empty in hooks"
+
+
+class _Student(Case):
+    def __init__(self):
+        super().__init__()
+        self.teacher = mlp().requires_grad_(False)
+
+    def pairs(self):
+        return zip(self.teacher.parameters(), self.net.parameters(), strict=True)
+
+    def loss(self, batch):
+        with torch.no_grad():
+            target = self.teacher(batch[0])
+        logits = self.net(batch[0])
+        return F.cross_entropy(logits, batch[1]) + F.mse_loss(logits, target)
+
+
+@expect(unmended={"pipeline": "the update runs for each microbatch, on stand-ins"}, core=True)
+class MomentumTeacher(_Student):
+    def training_step(self, batch, batch_idx):
+        for teacher, student in self.pairs():
+            teacher.data = teacher.data * 0.5 + student.data * 0.5
+        return super().training_step(batch, batch_idx)
+
+
+@expect(unmended={"pipeline": EMPTY})
+class TeacherInZeroGradHook(_Student):
+    def on_before_zero_grad(self, optimizer):
+        for teacher, student in self.pairs():
+            teacher.data.mul_(0.9).add_(student.data, alpha=0.1)
+
+
+@expect(unmended={"pipeline": EMPTY})
+class TeacherByForeach(_Student):
+    """As timm's ModelEmaV3."""
+
+    @torch.no_grad()
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        torch._foreach_lerp_(list(self.teacher.parameters()), list(self.net.parameters()), 0.25)
+
+
+@expect(unmended={"pipeline": EMPTY})
+class TargetNetwork(_Student):
+    """As Lightning's DQN tutorial."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.global_step % 2:
+            self.teacher.load_state_dict(self.net.state_dict())
+
+
+class ClampsInStep(Case):
+    def training_step(self, batch, batch_idx):
+        with torch.no_grad():
+            self.net[0].weight.clamp_(-0.1, 0.1)
+            self.net[2].weight[:5] = 0
+        return super().training_step(batch, batch_idx)
+
+
+@expect(unmended={"pipeline": EMPTY})
+class NormalisesPrototypes(Case):
+    """As SwAV."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net[2].weight.data = F.normalize(self.net[2].weight.data.clone(), dim=1)
+
+
+class GradientNoise(Case):
+    def on_after_backward(self):
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                parameter.grad += 0.01 * torch.sign(parameter.detach() + 1)
+
+
+@expect(core=True)
+class LearnedTemperature(Case):
+    """As CLIP."""
+
+    def __init__(self):
+        super().__init__()
+        self.logit_scale = nn.Parameter(torch.tensor(0.5))
+
+    def loss(self, batch):
+        return F.cross_entropy(self(batch[0]) * self.logit_scale.exp(), batch[1])
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.logit_scale.data.clamp_(0, 0.52)
+
+
+@expect(core=True)
+class RecomputedScalar(Case):
+    strategy_options = {"fsdp": {"activation_checkpointing": True, "cpu_offload": True}}
+
+    class Gated(nn.Linear):
+        def __init__(self):
+            super().__init__(WIDTH, WIDTH)
+            self.gate = nn.Parameter(torch.tensor(0.3))
+
+        def forward(self, x):
+            return x + self.gate * super().forward(x).tanh()
+
+    def build(self):
+        return nn.Sequential(nn.Linear(16, WIDTH), self.Gated(), nn.Linear(WIDTH, 4))
+
+
+@expect(refused={"pipeline": "outside the network"}, core=True)
+class OffloadedPenalty(Case):
+    strategy_options = {"fsdp": {"cpu_offload": True}}
+
+    def loss(self, batch):
+        return super().loss(batch) + 1e-3 * sum(p.square().sum() for p in self.parameters())
+
+
+@expect(refused={"ddp fsdp": "max_norm"})
+class MaxNormEmbedding(Case):
+    def build(self):
+        return nn.Sequential(nn.Embedding(37, 16, max_norm=1.0), *mlp())
+
+    def train_dataloader(self):
+        return batches(torch.arange(37), points()[1])
+
+
+@expect(unmended={"pipeline": "the power iteration runs for each microbatch"})
+class SpectralNorm(Case):
+    def build(self):
+        net = mlp()
+        nn.utils.parametrizations.spectral_norm(net[2])
+        return net
+
+
+class WeightNorm(Case):
+    def build(self):
+        net = mlp()
+        nn.utils.parametrizations.weight_norm(net[2])
+        return net
+
+
+@expect(unmended={"pipeline": EMPTY})
+class WeightAveraging(Validated):
+    def configure_callbacks(self):
+        return L.pytorch.callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.5))
+
+
+@expect(unmended={"pipeline": EMPTY}, core=True)
+class SamplesInHook(Case):
+    def on_train_epoch_end(self):
+        self.log("sample", self(torch.ones(2, 16, device=self.device)).mean())
+        self.log("hidden", self.net[:3](torch.ones(2, 16, device=self.device)).mean())
+
+
+@expect(refused={"fsdp": "rank 0 is using weights that fsdp has to gather"}, unmended={"pipeline": EMPTY})
+class SamplesOnFirstRank(Case):
+    def on_train_epoch_end(self):
+        if self.trainer.is_global_zero:
+            self(torch.ones(2, 16))
+        self.trainer.strategy.barrier()
+
+
+@expect(unmended={"pipeline": EMPTY})
+class KeepsBestWeights(Case):
+    def on_train_epoch_end(self):
+        if self.current_epoch == 0:
+            self.best = copy.deepcopy(self.net.state_dict())
+
+    def run(self, trainer):
+        trainer.fit(self)
+        return dict(self.best)
+
+
+@expect(core=True)
+class UsedAfterFit(Case):
+    def run(self, trainer):
+        held = self.net[2].weight
+        trainer.fit(self)
+        file = io.BytesIO()
+        torch.save(self.state_dict(), file)
+        fresh = UsedAfterFit()
+        fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        copies = (fresh, copy.deepcopy(self), pickle.loads(pickle.dumps(self)), self, self.net)
+        return held.detach(), [module(torch.ones(1, 16)).detach() for module in copies]
+
+
+class CalledOnFirstRankAfterFit(Case):
+    def run(self, trainer):
+        trainer.fit(self)
+        return trainer.strategy.broadcast(self(torch.ones(1, 16)).detach() if trainer.is_global_zero else None)
+
+
+class InitialisesAtFitStart(Case):
+    def on_fit_start(self):
+        nn.init.constant_(self.net[2].bias, 0.1)
+        nn.init.eye_(self.net[2].weight)
+
+
+@expect(refused={"ddp fsdp pipeline": "on the meta device"})
+class OnMetaDevice(Case):
+    def run(self, trainer):
+        if trainer.world_size > 1:
+            self.to("meta")
+        trainer.fit(self)

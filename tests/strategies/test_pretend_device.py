@@ -1,0 +1,116 @@
+"""What only a device other than the CPU shows. The corpus runs its core there too."""
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+
+from lightning_app.checkpoints import read_weights
+from lightning_app.data import BloodPressureDataModule
+from lightning_app.models import BloodPressureLSTM
+from lightning_app.tasks import BloodPressureRegressor
+from tests.strategies import modules as m
+from tests.strategies.harness import (
+    LAYOUTS,
+    assert_same_weights,
+    each_kind,
+    each_layout,
+    on_ranks,
+    plainly_trained,
+    stock_trainer,
+    trainer_for,
+    weights_of,
+)
+
+pytestmark = pytest.mark.parametrize("device", ["pretend"])
+
+
+@on_ranks(2)
+def test_the_device_has_the_rules_of_a_gpu(processes, device):
+    there = torch.ones(2, 2, device=device)
+    with pytest.raises(RuntimeError, match="same device"):
+        there + torch.ones(2, 2)
+    lstm = nn.LSTM(2, 2).to(device).eval()
+    assert len({weight.untyped_storage().data_ptr() for weight in lstm.parameters()}) == 1
+    with pytest.raises(RuntimeError, match="only be called in training mode"):
+        lstm(there)[0].sum().backward()
+    before = torch.ops.pretend.blocking_transfers()
+    assert ((there @ there).sum().item(), torch.ops.pretend.blocking_transfers()) == (8, before + 1)
+
+
+@on_ranks(2)
+@each_layout
+def test_the_blood_pressure_job_trains_and_reports_the_error_of_its_checkpoint(processes, device, layout):
+    def job():
+        torch.manual_seed(0)
+        network = BloodPressureLSTM(strides=[4, 4], width=4, hidden=4)
+        data = BloodPressureDataModule(simulated=6, batch_size=16, window_seconds=4, seed=0)
+        return BloodPressureRegressor(network, lambda weights: torch.optim.SGD(weights, lr=0.01)), data
+
+    (task, data), (stock, stock_data) = job(), job()
+    data.setup("fit")
+    stock_data.setup("fit")
+    for module in (data, stock_data):  # In a fixed order, which both trainers then share.
+        batches = torch.utils.data.DataLoader(
+            module.train_dataloader().dataset, 16, collate_fn=module.train_dataloader().collate_fn
+        )
+        module.train_dataloader = lambda batches=batches: batches
+    trainer = trainer_for(layout, processes, device=device, max_epochs=2)
+    trainer.fit(task, data)
+    trainer.save_checkpoint("trained.ckpt")
+    reported = trainer.callback_metrics["Loss/val_sbp"].item()
+    reference = stock_trainer(max_epochs=2)
+    reference.fit(stock, stock_data)
+    assert_same_weights(read_weights("trained.ckpt"), stock.state_dict(), tolerance=1e-4)
+    assert reported == pytest.approx(reference.callback_metrics["Loss/val_sbp"].item(), rel=1e-4)
+
+
+@on_ranks(2)
+@each_kind
+@pytest.mark.parametrize("module_class", [m.Awkward, m.TwoHeads])
+def test_a_checkpoint_moves_between_layouts_and_devices(processes, device, sharded, module_class):
+    legs = [*((layout, {}, device) for layout in LAYOUTS), ("fsdp", {"cpu_offload": True}, device), ("ddp", {}, "cpu")]
+    for epoch, (layout, options, place) in enumerate(legs, 1):
+        module = module_class()
+        trainer = trainer_for(
+            layout, processes, {"sharded_checkpoints": sharded, **options}, device=place, max_epochs=epoch
+        )
+        during = L.pytorch.callbacks.LambdaCallback(on_train_end=lambda t, _: t.save_checkpoint(f"{t.max_epochs}.ckpt"))
+        trainer.callbacks.append(during)
+        trainer.fit(module, module.loader(), module.loader(), ckpt_path=f"{epoch - 1}.ckpt" if epoch > 1 else None)
+        trainer.save_checkpoint("after.ckpt")
+        assert_same_weights(read_weights("after.ckpt"), read_weights(f"{epoch}.ckpt"), tolerance=0)
+        assert all(tensor.is_cpu for tensor in module.state_dict().values())
+    assert_same_weights(weights_of(trainer), plainly_trained(module_class, len(legs)).state_dict())
+
+
+@on_ranks(1, 2)
+@pytest.mark.parametrize("module_class", [m.Awkward, m.Penalised])
+def test_offloaded_shards_stay_in_host_memory_and_clip_as_one_process(processes, device, module_class):
+    class Check(L.Callback):
+        def on_train_batch_end(self, trainer, module, *args):
+            self.places = {p.to_local().device.type for p in module.parameters()}
+
+    module, check = module_class(), Check()
+    options = {"device": device, "max_epochs": 3, "gradient_clip_val": 0.1, "callbacks": [check]}
+    trainer = trainer_for("fsdp", processes, {"cpu_offload": True}, **options)
+    trainer.fit(module, module.loader(), module.loader())
+    assert check.places == {"cpu"}
+    assert_same_weights(weights_of(trainer), plainly_trained(module_class, clip_norm=0.1).state_dict())
+
+
+class Normalised(m.Base):
+    """Its last batch has two samples for three ranks."""
+
+    rows = 18
+
+    def build(self):
+        return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8, eps=0.1), nn.Tanh(), nn.Linear(8, 3))
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_a_filler_sample_stays_out_of_synchronised_batch_norm(processes, device, layout):
+    module, trainer = Normalised(), trainer_for(layout, processes, device=device, max_epochs=3, sync_batchnorm=True)
+    trainer.fit(module, module.loader())
+    assert_same_weights(weights_of(trainer), plainly_trained(Normalised).state_dict())

@@ -1,0 +1,258 @@
+"""A resumed run equals the unbroken one also where hooks, schedulers and loaders keep state of their own."""
+
+import os
+import random
+import signal
+from contextlib import redirect_stdout, suppress
+from io import StringIO
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, GradientAccumulationScheduler
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torchmetrics import MaxMetric, MeanMetric
+
+from lightning_app.callbacks.last_checkpoint import Interrupted, LastCheckpoint
+from tests.strategies import modules as m
+from tests.strategies.harness import assert_same_weights, each_layout, on_ranks, trainer_for
+
+
+class Model(m.Base):
+    """Four batches an epoch."""
+
+    rows, batch, monitor = 16, 4, None
+    options = property(lambda self: {})
+    backbone = property(lambda self: self.net[0])
+
+    def train_dataloader(self):
+        return self.loader()
+
+    def val_dataloader(self):
+        return DataLoader(TensorDataset(m.draw(4, 6, seed=9), m.labels(4)), batch_size=4)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD([p for p in self.parameters() if p.requires_grad], lr=0.1)
+        if not self.monitor:
+            return optimizer
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.01, factor=0.5)
+        return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": self.monitor}
+
+
+class DecaysInHook(Model):
+    def on_train_epoch_start(self):
+        self.optimizers().param_groups[0]["lr"] *= 0.7
+
+
+class Finetunes(Model):
+    def configure_callbacks(self):
+        return BackboneFinetuning(1, lambda epoch: 1.2, verbose=False)
+
+
+class SetsAttributesInHook(Model):
+    """A fresh module has none of what the hook has done so far."""
+
+    class Scaled(TensorDataset):
+        settings = None
+
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x * self.settings["scale"], y
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.data = 1.0, self.Scaled(*self.dataset().tensors)
+        self.data.settings = {"scale": 1.0}
+
+    def loader(self):
+        return DataLoader(self.data, batch_size=self.batch)
+
+    def on_train_epoch_start(self):
+        self.weight *= 0.8
+        self.losses = []
+        self.data.settings["scale"] = 1 + random.random()
+        if self.current_epoch == 1:
+            self.net[0].requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.losses.append(loss.detach())
+        return loss * self.weight
+
+
+class SchedulesAccumulation(Model):
+    def configure_callbacks(self):
+        return GradientAccumulationScheduler({1: 2})
+
+
+class PlateauOnTrainingLoss(Model):
+    monitor = "train_epoch"
+
+
+class PlateauOnMetric(Model):
+    monitor = "mean"
+
+    def __init__(self):
+        super().__init__()
+        self.mean, self.worst = MeanMetric(), MaxMetric()
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.mean.update(loss)
+        self.worst.update(loss)
+        self.log("mean", self.mean, on_step=False, on_epoch=True)
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("worst", self.worst.compute())
+
+
+class PlateauOnEarlierValidation(Model):
+    monitor = "val"
+    options = property(lambda self: {"val_check_interval": 3})
+
+
+class Reloads(Model):
+    options = property(lambda self: {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 4})
+
+    def train_dataloader(self):
+        data = TensorDataset(m.draw(32, 6, seed=self.current_epoch), m.labels(32))
+        return DataLoader(Subset(data, random.sample(range(32), 16)), batch_size=4)
+
+    def val_dataloader(self):
+        return DataLoader(TensorDataset(m.draw(4, 6, seed=self.current_epoch), m.labels(4)), batch_size=4)
+
+
+class StreamsWithPersistentWorkers(Model):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(random.sample(list(Model().dataset()), 16))
+
+    def train_dataloader(self):
+        return DataLoader(self.Stream(), batch_size=4, num_workers=1, persistent_workers=True)
+
+
+class Stop(L.Callback):
+    """Signals its own process during the steps ``steps``, and notes what it sees."""
+
+    def __init__(self, *steps):
+        self.steps, self.events, self.samples = steps, [], []
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.samples += batch[0][:, 0].tolist()
+        if trainer.global_step + 1 in self.steps and not batch_idx % trainer.accumulate_grad_batches:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def on_train_epoch_start(self, trainer, module):
+        self.events.append(f"start {trainer.current_epoch}")
+
+    def on_train_epoch_end(self, trainer, module):
+        self.events.append(f"end {trainer.current_epoch}")
+
+
+def run(module, folder, *callbacks, layout="ddp", processes=1, **options):
+    """Start or continue the run in ``folder``. Returns the trainer and what it printed."""
+    L.seed_everything(0, verbose=False)
+    last = Path(folder, "checkpoints/last.ckpt")
+    options = {"max_epochs": 3, "default_root_dir": folder, "enable_checkpointing": True, **module.options, **options}
+    strategy = {"balance": "memory"} if layout == "pipeline" else {}
+    trainer = trainer_for(layout, processes, strategy, callbacks=[*callbacks, LastCheckpoint()], **options)
+    with redirect_stdout(StringIO()) as printed, suppress(Interrupted):
+        trainer.fit(module, ckpt_path=last if last.exists() else None)
+    return trainer, printed.getvalue()
+
+
+def assert_resumes_exactly(kind, stops, **layout):
+    whole, broken = Stop(), Stop(*stops)
+    expected, _ = run(kind(), "whole", whole, **layout)
+    for stop in stops:
+        assert run(kind(), "broken", broken, **layout)[0].global_step == stop
+    trainer, _ = run(kind(), "broken", broken, **layout)
+    assert_same_weights(trainer.lightning_module.state_dict(), expected.lightning_module.state_dict(), tolerance=0)
+    assert (broken.events, broken.samples) == (whole.events, whole.samples)
+    assert trainer.callback_metrics == expected.callback_metrics
+    rates = [[group["lr"] for group in one.optimizers[0].param_groups] for one in (trainer, expected)]
+    assert rates[0] == rates[1]
+
+
+@on_ranks(1)
+@pytest.mark.parametrize(
+    ("kind", "stops"),
+    [
+        (DecaysInHook, [2, 4, 7]),
+        (Finetunes, [4, 6, 10]),
+        (SetsAttributesInHook, [2, 6, 8, 9]),
+        (SchedulesAccumulation, [2, 5, 7]),
+        (PlateauOnTrainingLoss, [3, 9, 11]),
+        (PlateauOnMetric, [3, 4, 10]),
+        (PlateauOnEarlierValidation, [3, 11]),
+        (Reloads, [4, 6, 9, 12, 13]),
+        (StreamsWithPersistentWorkers, [2, 6, 8]),
+    ],
+)
+def test_on_one_process(processes, kind, stops):
+    assert_resumes_exactly(kind, stops)
+
+
+@on_ranks(2)
+@each_layout
+@pytest.mark.parametrize(
+    "kind",
+    [
+        Finetunes,
+        PlateauOnMetric,
+        *(
+            pytest.param(kind, marks=pytest.mark.slow)
+            for kind in (SetsAttributesInHook, Reloads, PlateauOnTrainingLoss)
+        ),
+    ],
+)
+def test_on_several(processes, layout, kind):
+    assert_resumes_exactly(kind, [6, 10], layout=layout, processes=processes)
+
+
+@on_ranks(1)
+def test_a_hook_that_makes_an_object_runs_again_with_a_notice_and_decays_once(processes):
+    class MakesMeter(DecaysInHook):
+        def on_train_epoch_start(self):
+            super().on_train_epoch_start()
+            self.meter = StringIO()
+
+    expected, _ = run(MakesMeter(), "whole")
+    run(MakesMeter(), "broken", Stop(10))
+    trainer, printed = run(MakesMeter(), "broken")
+    assert "Notice: MakesMeter.on_train_epoch_start runs again" in printed and "attribute meter" in printed
+    assert isinstance(trainer.lightning_module.meter, StringIO)
+    assert_same_weights(trainer.lightning_module.state_dict(), expected.lightning_module.state_dict(), tolerance=0)
+
+
+@on_ranks(1, 2)
+def test_a_run_that_early_stopping_ended_stays_ended_until_the_rule_goes(processes):
+    def stopper():
+        return EarlyStopping("val", min_delta=9, patience=1)
+
+    assert run(Model(), "run", stopper(), processes=processes, max_epochs=4)[0].global_step == 8
+    trainer, printed = run(Model(), "run", stopper(), processes=processes, max_epochs=4)
+    assert trainer.global_step == 8
+    assert ("Notice: early stopping ended the run" in printed) == trainer.is_global_zero
+    assert run(Model(), "run", processes=processes, max_epochs=4)[0].global_step == 16
+
+
+@on_ranks(1)
+@pytest.mark.parametrize(
+    ("batch", "first", "notice"), [(2, 8, "after 8."), (8, 8, "after 8."), (6, 6, "2 samples are used twice")]
+)
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_another_batch_size_goes_on_from_the_same_sample_or_says_so(processes, batch, first, notice, epoch):
+    class Shuffled(Model):
+        def loader(self):
+            return DataLoader(self.dataset(), batch_size=self.batch, shuffle=True)
+
+    whole, resumed, module = Stop(), Stop(), Shuffled()
+    run(Shuffled(), "whole", whole)
+    run(Shuffled(), "broken", Stop(4 * epoch + 2))
+    module.batch = batch
+    _, printed = run(module, "broken", resumed)
+    assert resumed.samples == whole.samples[16 * epoch + first :]
+    assert f"is {batch} now" in printed and notice in printed
