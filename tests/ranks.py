@@ -33,6 +33,10 @@ _GRACE_SECONDS = 1  # How long the other ranks get to report, once one has faile
 _POOLS = pytest.StashKey[dict]()
 
 
+class Exited(str):
+    """A rank's result if its process would have ended with this message, and so have ended the others."""
+
+
 class Pool:
     def __init__(self, processes, library=None):
         context = multiprocessing.get_context("forkserver")
@@ -42,7 +46,7 @@ class Pool:
             probe.bind(("127.0.0.1", 0))
             port = str(probe.getsockname()[1])
         environment = {**self.meeting.environment, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        self.pipes, self.children = [], []
+        self.pipes, self.children, self.is_stuck = [], [], False
         with pytest.MonkeyPatch.context() as patch:  # For the server, which starts with the first pool.
             patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
             patch.setenv("OMP_NUM_THREADS", "1")
@@ -54,12 +58,12 @@ class Pool:
                 self.pipes.append(ours)
                 self.children.append(child)
 
-    def run(self, call, folder):
+    def run(self, call, folder, seconds):
         """Each rank's result, and what went wrong on those where something did."""
         for pipe in self.pipes:
             pipe.send_bytes(pickled((call, folder)))
         results, failures = {}, []
-        waiting, deadline = list(self.pipes), time.monotonic() + _TEST_SECONDS
+        waiting, deadline = list(self.pipes), time.monotonic() + seconds
         while waiting and (ready := wait(waiting, max(deadline - time.monotonic(), 0))):
             for pipe in ready:
                 waiting.remove(pipe)
@@ -69,8 +73,11 @@ class Pool:
                     failure = "The process has died."
                 if failure:
                     failures.append(f"On rank {self.pipes.index(pipe)}:\n{failure}")
+                if failure or isinstance(results[pipe], Exited):
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        failures += [f"Rank {self.pipes.index(pipe)} has not finished." for pipe in waiting]
+        self.is_stuck = bool(waiting)
+        if not any(isinstance(result, Exited) for result in results.values()):
+            failures += [f"Rank {self.pipes.index(pipe)} has not finished." for pipe in waiting]
         return [results.get(pipe) for pipe in self.pipes], failures
 
     def end(self):
@@ -84,16 +91,17 @@ class Pool:
 def run_on_ranks(request, tmp_path):
     """Calls a function on each of some ranks, in the test's folder, and returns all their results."""
 
-    def run(function, processes, device="cpu"):
+    def run(function, processes, device="cpu", seconds=_TEST_SECONDS):
         library = build.library_or_skip(request.config) if device == "pretend" else None
         pools, key = request.config.stash.setdefault(_POOLS, {}), (processes, library)
         pool = pools.pop(key, None) or Pool(*key)
         cloudpickle.register_pickle_by_value(request.module)  # An import would lose pytest's detailed assertions.
         try:
-            results, failures = pool.run(function, tmp_path)
+            results, failures = pool.run(function, tmp_path, seconds)
             if failures:
                 pytest.fail("\n".join(failures), pytrace=False)
-            pools[key] = pool
+            if not pool.is_stuck:
+                pools[key] = pool
             return results
         finally:
             cloudpickle.unregister_pickle_by_value(request.module)

@@ -347,13 +347,11 @@ class GlobalBatchStrategy(PortableCheckpoints):
         def run() -> Any:
             output = self.run_step(name, batch, *args, **kwargs)
             if name == "training_step" and self.module.automatic_optimization:
-                self.logs.remark = (checks.is_constant(output), self.weight.scale > 0)
+                self.logs.remark = (checks.kind_of_loss(output), self.weight.scale > 0)
             return output
 
         output = self.logs.collect(name, self.weight, run)
-        self._no_gradient = bool(self.logs.remarks) and all(constant for constant, _ in self.logs.remarks)
-        if any(constant for constant, _ in self.logs.remarks) and not self._no_gradient:
-            self.on_constant_loss(counts=(True, True) in self.logs.remarks)
+        self._check_losses(self.logs.remarks)
         # Outside steps all ranks draw the same numbers, as they do in stock Lightning after seed_everything.
         reseed(*self.step_position()[:-1], Draw.AFTER_STEP)
         return output
@@ -373,13 +371,25 @@ class GlobalBatchStrategy(PortableCheckpoints):
     def stated_weight(self, batch: Any) -> float:
         return float(self.module.batch_weight(batch))  # type: ignore[operator]
 
+    def _check_losses(self, ranks: list[tuple[str, bool]]) -> None:
+        """``ranks`` has the kind of each rank's loss, and whether its share has weight."""
+        kinds = {kind for kind, _ in ranks}
+        self._no_gradient = kinds == {"constant"}
+        if "none" in kinds and self.world_size > 1:
+            raise UserError(
+                "training_step returned None, which Lightning does not allow on several processes. To skip samples, "
+                "call the network and return 0 * output.sum()."
+            )
+        if len(kinds) > 1:
+            self.on_constant_loss(counts=("constant", True) in ranks)
+
     def on_constant_loss(self, counts: bool) -> None:
-        """Some ranks' steps have returned None or a constant. ``counts`` if one of their shares has weight."""
+        """Only some ranks' steps have returned a constant. ``counts`` if one of their shares has weight."""
         if counts and not hasattr(self.module, "batch_weight"):
             self.say_once(
-                "Notice: training_step returned None or a constant for one rank's samples, and they count as samples "
-                "without a gradient. If the loss is a mean over only some samples, such as the labelled ones, the "
-                "result differs from one process's: give the module a batch_weight(batch) that returns their number."
+                "Notice: training_step returned a constant for one rank's samples, which count as samples without a "
+                "gradient. If the loss is a mean over only some samples, such as the labelled ones, the result "
+                "differs from one process's: give the module a batch_weight(batch) that returns their number."
             )
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:

@@ -156,7 +156,7 @@ class PortableCheckpoints(DDPStrategy):
         for name, parameter in self.own_entries(dict(self.module.named_parameters())).items():
             if isinstance(parameter, DTensor):
                 place = zip(parameter.device_mesh.get_coordinate() or (), parameter.placements, strict=True)
-                parts[name, tuple(i for i, placement in place if placement.is_shard())] = parameter.detach().to_local()
+                parts[name, tuple(i for i, placement in place if placement.is_shard())] = parameter.to_local()
             elif not nn.parameter.is_lazy(parameter):
                 parts[name, ()] = parameter
         return guards.checksums(parts)

@@ -45,10 +45,10 @@ def trains_batch_norm(module: nn.Module) -> bool:
     return any(isinstance(layer, kinds) and layer.training for layer in module.modules())
 
 
-def is_constant(output: Any) -> bool:
-    """Whether a training step's output has no gradient for any parameter."""
+def kind_of_loss(output: Any) -> str:
+    """What a training step has returned."""
     loss = output.get("loss") if isinstance(output, dict) else output
-    return loss is None or (isinstance(loss, Tensor) and loss.grad_fn is None)
+    return "none" if output is None else "constant" if isinstance(loss, Tensor) and not loss.grad_fn else "function"
 
 
 def has_transfer_hooks(trainer: Trainer) -> bool:

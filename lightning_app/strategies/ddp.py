@@ -5,7 +5,6 @@ from typing import Any
 
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lightning_app.strategies import internals
 from lightning_app.strategies.averaging import GradientAverager
@@ -35,7 +34,6 @@ class DDPStrategy(GlobalBatchStrategy):
         super().__init__(sharded_checkpoints, timeout, compile)
         self._averager: GradientAverager | None = None
         self._buffer_owners: list[Any] = []
-        self._averaged = False
 
     def place_model(self) -> None:
         self.model_to_device()
@@ -53,7 +51,6 @@ class DDPStrategy(GlobalBatchStrategy):
 
     def call_step(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if name == "training_step":
-            self._averaged = False
             self.copy_buffers()
         return super().call_step(name, *args, **kwargs)
 
@@ -66,17 +63,7 @@ class DDPStrategy(GlobalBatchStrategy):
         accumulating = self.module.automatic_optimization and internals.is_accumulating(self.trainer)
         if self._averager is None or accumulating:
             return run(roots, backward)
-        self._averaged = True
         self._averager.run(lambda: run(roots, backward))
-
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        def averaged_closure() -> Any:
-            loss = closure()
-            if self._averager and not self._averaged and self.module.automatic_optimization:
-                self._averager.run(lambda: None)  # This rank's step returned None, but the others' may not have.
-            return loss
-
-        return super().optimizer_step(optimizer, averaged_closure, *args, **kwargs)
 
     def release_devices(self) -> None:
         if self._averager:

@@ -123,7 +123,7 @@ class EpochStartHooks:
         """The dictionaries and lists in which a hook is likely to set something, each under a path."""
         trainer: Any = self.trainer
         layers = trainer.lightning_module.named_modules()
-        roots = {("module", name): layer for name, layer in layers if not isinstance(layer, Metric)}
+        roots: dict[Path, Any] = {("module", name): layer for name, layer in layers if not isinstance(layer, Metric)}
         roots |= {("callback", c.state_key): c for c in trainer.callbacks if not isinstance(c, ProgressBar)}
         roots |= {("data",): trainer.datamodule} if trainer.datamodule else {}
         for number, loader in enumerate(internals.training_loaders(trainer)):

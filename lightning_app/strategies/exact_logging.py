@@ -215,8 +215,11 @@ def _merge(parts: list[_Part], total_rows: int | None) -> tuple[Any, Any]:
     parts = [part for part in parts if part.value is not None]
     stated = [part.options.get("batch_size") for part in parts]
     weights, size = [part.weight for part in parts], total_rows
-    if None not in stated and (total_rows is None or stated != [part.rows for part in parts]):
-        weights, size = stated, sum(stated)  # type: ignore[arg-type, assignment]
+    if None not in stated:
+        size = sum(stated)  # type: ignore[arg-type]
+        # Lightning asks for batch_size=len(batch) where it cannot tell. That must not overrule batch_weight.
+        if total_rows is None or stated != [part.rows for part in parts]:
+            weights = stated  # type: ignore[assignment]
     if len(parts) < 2:
         return parts[0].value if parts else None, size
     if reduce := _REDUCTIONS[parts[0].options["reduce_fx"]]:

@@ -12,12 +12,11 @@ _STAGES = ("train", "validation", "test")
 IN_BATCH = (
     *(f"on_{stage}_batch_{end}" for stage in _STAGES for end in ("start", "end")),
     "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
     "on_before_optimizer_step",
 )
 """They run once for each batch or optimizer step, and may log."""
-
-AROUND_BACKWARD = ("on_before_backward", "on_after_backward")
-"""They may log too, but a rank whose step returned None skips them."""
 
 BETWEEN_BATCHES = (
     *(f"on_{stage}_epoch_{end}" for stage in _STAGES for end in ("start", "end")),

@@ -36,7 +36,7 @@ def wrap_epochs(trainer: Trainer, patches: Patches, begin: Callable[..., None], 
 def wrap_loading(trainer: Trainer, patches: Patches, build: Callable[..., None]) -> None:
     """Hand ``build`` the name of a stage, and the function that asks the user's code for its loaders if it is due."""
     loops = {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop}
-    loops |= {"validate": trainer.validate_loop, "test": trainer.test_loop, "predict": trainer.predict_loop}  # type: ignore[dict-item]
+    loops |= {"validate": trainer.validate_loop, "test": trainer.test_loop, "predict": trainer.predict_loop}
     for stage, loop in loops.items():
         patches.wrap(loop, "setup_data", partial(build, stage))
 

@@ -50,7 +50,7 @@ class _Before:
                 attributes[key] = value
 
     def __call__(self) -> Any:
-        state = type(self.owner).__getstate__(self.owner)
+        state = type(self.owner).__getstate__(self.owner)  # type: ignore[call-arg]
         if isinstance(state, dict):
             state = dict(state)
             while isinstance(before := state.get("__getstate__"), _Before):

@@ -158,7 +158,7 @@ class Collection(Evaluated):
         self.scores = MetricCollection([metrics.MulticlassF1Score(4), metrics.MulticlassAUROC(4)], prefix="val/")
 
     def validation_step(self, batch, batch_idx):
-        self.scores.update(self(batch[0]), batch[1])
+        self.scores.update(self(batch[0]).softmax(1), batch[1])
 
     def on_validation_epoch_end(self):
         self.log_dict(self.scores.compute())
@@ -252,7 +252,7 @@ class ForeignMetric(Evaluated):
 @expect(unmended={"ddp fsdp pipeline": "the roots of the shares' means are averaged"})
 class LogsRootMeanSquare(Evaluated):
     def validation_step(self, batch, batch_idx):
-        self.log("rms", self(batch[0]).square().mean().sqrt())
+        self.log("rms", (self(batch[0]) * 10).exp().square().mean().sqrt())
 
 
 class LogsWithWeightAndSize(Evaluated):

@@ -78,7 +78,7 @@ class StatedConstantForShare(_ConstantForShare):
         return batch[2].sum()
 
 
-@expect(refused={**ON_SOME_RANKS, "pipeline": "must return a loss for every batch"})
+@expect(refused={"ddp fsdp pipeline": "None"})
 class NoneForShare(StatedConstantForShare):
     constant = staticmethod(lambda: None)
 
@@ -116,8 +116,6 @@ class Mixup(Case):
 
 @expect(unmended={"pipeline": "hangs, since only the last stage gathers"})
 class GatheredContrastive(Case):
-    hangs = True
-
     def train_dataloader(self):
         return batches(*points(32))
 

@@ -192,8 +192,6 @@ class TimeFirst(Case):
 
 @expect(unmended={"fsdp": "hangs, since the ranks gather different units"})
 class Experts(Case):
-    hangs = True
-
     class Mixture(nn.Module):
         def __init__(self):
             super().__init__()
@@ -233,7 +231,6 @@ class ReentrantCheckpoint(Case):
         return x
 
 
-@expect(unmended={"pipeline": "the recomputation meets the stage's wrapper"})
 class OwnCheckpoint(ReentrantCheckpoint):
     reentrant = False
 
@@ -300,7 +297,7 @@ class PaddedLlama(Llama):
         return self.net(input_ids=batch, attention_mask=real, labels=batch.masked_fill(~real, -100)).loss
 
 
-@expect(unmended={"fsdp": "safetensors cannot read a shard", "pipeline": "other stages' weights are saved empty"})
+@expect(refused={"fsdp": "rank 0 is using weights"}, unmended={"pipeline": "other stages' weights are saved empty"})
 class SavesPretrained(Llama):
     def on_train_epoch_end(self):
         if self.trainer.is_global_zero:

@@ -277,7 +277,7 @@ class SparseAdam(SparseEmbedding):
         return torch.optim.SparseAdam(self.net[0].parameters(), 0.01, eps=1e-3)
 
 
-@expect(refused={"pipeline": "must return a loss for every batch"})
+@expect(refused={"ddp fsdp pipeline": "None"})
 class SkipsBatch(Case):
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)

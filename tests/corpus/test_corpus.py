@@ -16,6 +16,7 @@ from tests.corpus import loaders, logged, losses, networks, optimization, weight
 from tests.corpus.case import ALL, CASES
 from tests.corpus.running import observe
 from tests.pretend_device.device import PretendAccelerator
+from tests.ranks import Exited
 
 TOLERANCE = 1e-5
 
@@ -30,18 +31,17 @@ def one_process(case):
 
 
 def in_layout(case, layout, processes, device):
-    """The result and the output of this rank, or None and the refusal."""
+    """The result and the output of this rank, or its refusal."""
     kind = {"ddp": DDPStrategy, "fsdp": FSDP2Strategy, "pipeline": PipelineStrategy}[layout]
     options = {"balance": "memory"} if layout == "pipeline" else {}  # Cuts by time would change from run to run.
-    options["timeout"] = 2 if getattr(case, "hangs", False) and layout in case.unmended else 90
-    strategy = kind(**options, **case.strategy_options.get(layout, {}))
+    strategy = kind(timeout=90, **options, **case.strategy_options.get(layout, {}))
     accelerator = PretendAccelerator() if device == "pretend" else device
     try:
         return observe(case, strategy=strategy, accelerator=accelerator, devices=processes)[:2]
     except UserError as error:
-        if layout not in {**case.refused, **case.unmended}:
+        if layout not in case.refused:
             raise
-        return None, str(error)
+        return Exited(error)
 
 
 def cases():
@@ -55,17 +55,16 @@ def cases():
 
 
 @pytest.mark.parametrize(("case", "layout", "processes", "device"), list(cases()))
-def test_the_result_of_one_process_or_the_reason_why_not(run_on_ranks, case, layout, processes, device):
-    ranks = run_on_ranks(partial(in_layout, case, layout, processes, device), processes, device)
-    first, said = ranks[0]
+def test_matches_one_process_or_says_why_not(run_on_ranks, case, layout, processes, device):
+    limit = {"seconds": 3} if case.unmended.get(layout, "").startswith("hangs") else {}
+    ranks = run_on_ranks(partial(in_layout, case, layout, processes, device), processes, device, **limit)
     if layout in case.refused:
-        assert all(result is None and re.search(case.refused[layout], error) for result, error in ranks), said
+        refusals = [result for result in ranks if result is not None]
+        assert all(isinstance(one, Exited) and re.search(case.refused[layout], one) for one in refusals), refusals
     elif layout in case.announced:
-        assert re.search(f"Notice: .*{case.announced[layout]}", said)
-    elif layout in case.unmended and (first is None or re.search("Notice: (?!BatchNorm)", said)):
-        return  # It has been mended by a refusal or a notice, and the strict xfail says so.
+        assert re.search(f"Notice: .*{case.announced[layout]}", ranks[0][1])
     else:
-        assert "Notice:" not in said
+        assert "Notice:" not in ranks[0][1]
         expected = one_process(case)
         for rank, (result, _) in enumerate(ranks):
             for key in (key for key in expected if key != "logged" or rank == 0):

@@ -62,6 +62,7 @@ class TargetNetwork(_Student):
             self.teacher.load_state_dict(self.net.state_dict())
 
 
+@expect(unmended={"pipeline": "a stand-in cannot be written to"}, core=True)
 class ClampsInStep(Case):
     def training_step(self, batch, batch_idx):
         with torch.no_grad():

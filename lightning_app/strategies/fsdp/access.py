@@ -97,7 +97,7 @@ class WholeWeights(TorchFunctionMode):
 
     def _one_by_one(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """An operation on lists, which must not gather them all at once."""
-        results = []
+        results: list[Tensor] = []
         for index in range(len(args[0])):
             own = [[arg[index]] if isinstance(arg, list | tuple) else arg for arg in args]
             result = self._on_shards(func, name.removeprefix("_foreach_"), own, kwargs, _tensors_in(own, kwargs))
@@ -163,7 +163,8 @@ class WholeWeights(TorchFunctionMode):
         if not all(placement.is_replicate() for placement in tensor.placements):
             self.meet()
         # Each rank's gradient is for its own rows. A sum and a division, since gloo has no averaging reduction.
-        whole = tensor.to(self.device).full_tensor(grad_placements=[Partial()] * mesh.ndim)
+        moved: Any = tensor.to(self.device)
+        whole = moved.full_tensor(grad_placements=[Partial()] * mesh.ndim)
         if whole.untyped_storage() is _local(tensor).untyped_storage() or not whole.is_contiguous():
             whole = whole.clone(memory_format=torch.contiguous_format)
         if whole.requires_grad:

@@ -86,7 +86,8 @@ class Sharding:
                 whole = wholes[id(shard)]
                 if id(shard) not in filled:
                     filled.add(id(shard))
-                    whole.requires_grad_(False).data = shard.detach().to(self.device).full_tensor().to("cpu", copy=True)
+                    moved: Any = shard.detach().to(self.device)
+                    whole.requires_grad_(False).data = moved.full_tensor().to("cpu", copy=True)
                     whole.requires_grad_(shard.requires_grad)
                 setattr(layer, name, whole)
 

@@ -23,7 +23,7 @@ from lightning_app.strategies.fsdp.units import choose_units, default_threshold,
 from lightning_app.strategies.patches import HookOwner, defined_hooks, package_of_hook
 from lightning_app.strategies.placement import move_all_but_parameters
 
-_HOOKS = hooks.IN_BATCH + hooks.AROUND_BACKWARD + hooks.BETWEEN_BATCHES + hooks.WITHOUT_LOGGING
+_HOOKS = hooks.IN_BATCH + hooks.BETWEEN_BATCHES + hooks.WITHOUT_LOGGING
 
 
 class FSDP2Strategy(GlobalBatchStrategy):
@@ -166,7 +166,7 @@ class FSDP2Strategy(GlobalBatchStrategy):
 
     def on_constant_loss(self, counts: bool) -> None:
         raise UserError(
-            "training_step returned None or a constant on some ranks only, and under fsdp all ranks must run the same "
+            "training_step returned a constant on some ranks only, and under fsdp all ranks must run the same "
             "backward pass. Call the network and return 0 * output.sum() instead, or use ddp."
         )
 
