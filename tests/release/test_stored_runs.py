@@ -1,0 +1,106 @@
+"""What users stored with release 0ed2699 opens, predicts and resumes as it did then. write.py made the files."""
+
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import yaml
+
+from lightning_app.data import BloodPressureDataModule
+from lightning_app.models import MLP
+from lightning_app.tasks import Classifier, Task
+from tests.release import jobs
+from tests.release.jobs import JOBS, STORED, assert_close, expected, last, run_folder
+from tests.strategies.harness import meet, on_ranks
+
+each_job = pytest.mark.parametrize("job", JOBS)
+
+
+@pytest.fixture
+def stored(folder):
+    jobs.copy_stored()
+
+
+def leaves(config, name=""):
+    if not isinstance(config, dict):
+        return {name: config}
+    return {key: leaf for part, value in config.items() for key, leaf in leaves(value, f"{name}.{part}").items()}
+
+
+@each_job
+def test_a_checkpoint_opens_in_python_with_the_same_weights(stored, job):
+    task = Task.load_from_checkpoint(last(job))
+    assert {name: tensor.tolist() for name, tensor in task.state_dict().items()} == expected(job)["weights"]
+
+
+@each_job
+def test_a_checkpoint_alone_predicts_and_tests_the_same_values(cli, stored, job):
+    cli(f"predict --ckpt_path {last(job)}")
+    assert_close(jobs.predictions(job), expected(job)["predictions"])
+    cli(f"test --ckpt_path {last(job)}")
+    wanted = {name: value for name, value in expected(job)["test"].items() if name.startswith(("Loss", "MAE", "Acc"))}
+    assert wanted
+    assert_close({name: jobs.metrics(job)[name] for name in wanted}, wanted)
+
+
+@each_job
+def test_a_checkpoint_alone_resumes_in_one_process_to_the_same_weights(cli, stored, job):
+    cli(f"fit --ckpt_path {last(job)}")
+    assert_close(jobs.weights(job), expected(job)["resumed"])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("job", ["mid_epoch", "folder", "pipeline"])
+def test_a_run_resumes_in_its_layout_from_its_config_to_the_same_weights(processes, job):
+    meet(processes)
+    if dist.get_rank() == 0:
+        jobs.copy_stored()
+    dist.barrier()
+    with mock.patch.dict(os.environ):
+        jobs.command(f"fit --config {run_folder(job)}/config.yaml --ckpt_path {last(job)}")
+    dist.barrier()
+    assert_close(jobs.weights(job), expected(job)["resumed"])
+
+
+@pytest.mark.parametrize("job", ["file", "blood_pressure"])
+def test_a_config_trains_afresh_to_the_same_weights_files_and_metric_names(cli, stored, job):
+    shutil.copy(run_folder(job) / "config.yaml", "saved.yaml")
+    shutil.rmtree("runs")
+    cli("fit --config saved.yaml")
+    assert_close(jobs.weights(job), expected(job)["resumed"])
+    for command in ("predict", "test"):
+        cli(f"{command} --ckpt_path {last(job)}")
+    assert set(expected(job)["metric_names"]) - set(jobs.metrics(job)) == set()
+    assert set(expected(job)["files"]) - {path.name for path in run_folder(job).iterdir()} <= {"config_fit.yaml"}
+
+
+@each_job
+def test_every_key_of_a_config_keeps_its_value(cli, stored, job):
+    config = run_folder(job) / "config.yaml"
+    released, today = (
+        leaves(yaml.safe_load(text)) for text in (config.read_text(), cli(f"fit --config {config} --print_config").out)
+    )
+    assert {key: today.get(key, "gone") for key in released} == released
+
+
+def test_a_stock_trainer_reads_a_file(stored):
+    task = Classifier(MLP([5, 7, 4, 2]))
+    rows = torch.utils.data.DataLoader(torch.zeros(2, 5))
+    L.Trainer(accelerator="cpu", barebones=True).predict(task, rows, ckpt_path=last("pipeline"), weights_only=True)
+    assert {name: tensor.tolist() for name, tensor in task.state_dict().items()} == expected("pipeline")["weights"]
+
+
+def test_the_window_cache_is_used_as_it_is(stored):
+    (entry,) = Path("cache").iterdir()
+    # Other windows than the simulator's show that these are read, and not made again.
+    windows = -np.fromfile(STORED / entry / "inputs.f32", "<f4")
+    windows.tofile(entry / "inputs.f32")
+    data = BloodPressureDataModule(simulated=5, step_seconds=35.0, cache_dir="cache")
+    found = torch.cat([batch[0] if isinstance(batch, tuple | list) else batch for batch in data.predict_dataloader()])
+    assert np.array_equal(found.numpy().ravel(), windows)
