@@ -1,7 +1,7 @@
 """Kills real runs at random moments, resumes them, and compares their weights with an unbroken run's, bit for bit.
 
 Each strategy and kind of checkpoint gets one run, which is killed several times on its way. It saves after every step.
-The victim is the first rank, the last rank or all of them. One kill of each run waits for the next save to begin.
+The victim is the first rank, the last rank or all of them. One kill of each run lands in a save that is half done.
 """
 
 import itertools
@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import time
 from argparse import Namespace, _ArgumentGroup
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,7 +60,10 @@ def run(options: Namespace) -> None:
 def trial(
     folder: Path, strategy: str, sharded: bool, victims: list[str], draws: random.Random, options: Namespace
 ) -> Outcome:
-    """Run the job once unbroken, and once with a kill for each of ``victims``."""
+    """Run the job once unbroken, and once with a kill for each of ``victims``.
+
+    A victim is "first", "last" or "all". With ", saving" after "first" or "all", the kill cuts a save short.
+    """
     from lightning_app.checkpoints import read_weights
 
     layout = ("--trainer.strategy", strategy, "--trainer.strategy.sharded_checkpoints", sharded)
@@ -73,9 +77,13 @@ def trial(
     for victim in victims:
         exits.append(broken.kill(victim, after=draws.uniform(0, 0.7 * stretch)))
         during_saves += broken.is_saving()
+        if victim.endswith("saving") and not broken.is_saving():
+            raise harness.BenchmarkError("A kill that was aimed at a save has cut none short.")
         read_weights(broken.checkpoints / "last.ckpt")
     broken.finish()
     expected, actual = (read_weights(one.checkpoints / "last.ckpt") for one in (whole, broken))
+    if broken.is_saving():
+        raise harness.BenchmarkError("What a killed save left behind is still there at the end of the run.")
     return Outcome(len(exits), during_saves, max(exits), all(actual[name].equal(expected[name]) for name in expected))
 
 
@@ -98,9 +106,9 @@ class _Run:
         process = self._start()
         ranks = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
         time.sleep(after)
-        while victim == "all, saving" and process.poll() is None and not self.is_saving():
-            time.sleep(0.0001)
-        for rank in {"first": ranks[:1], "last": ranks[-1:]}.get(victim, ranks):
+        if victim.endswith("saving"):
+            self._freeze_while_saving(process, ranks[0])
+        for rank in {"first": ranks[:1], "last": ranks[-1:]}.get(victim.partition(",")[0], ranks):
             rank.kill()
         start = time.monotonic()
         output, _ = process.communicate(timeout=30)  # The pipe stays open as long as any rank lives.
@@ -109,8 +117,25 @@ class _Run:
         return time.monotonic() - start
 
     def is_saving(self) -> bool:
-        """After a kill: whether a save was cut short."""
-        return any(self.checkpoints.glob(".*partial"))
+        """Whether a save has written some bytes and has not finished. After a kill: whether one was cut short."""
+        with suppress(OSError):  # A live run renames what this looks at.
+            partials = list(self.checkpoints.glob(".*partial"))
+            files = [*partials, *(path for partial in partials for path in partial.glob("*/*"))]
+            return any(path.is_file() and path.stat().st_size for path in files)
+        return False
+
+    def _freeze_while_saving(self, process: subprocess.Popen[str], first: psutil.Process) -> None:
+        """Leave the first rank, which completes each save, stopped within one. A save is too short to aim at."""
+        while process.poll() is None:
+            if self.is_saving():
+                first.suspend()
+                while first.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
+                    time.sleep(0.0001)
+                if self.is_saving():
+                    return
+                first.resume()
+            time.sleep(0.0001)
+        raise harness.BenchmarkError("The run ended before a save could be cut short.")
 
     def _start(self) -> subprocess.Popen[str]:
         """Start the command, and wait until it has saved."""

@@ -6,3 +6,8 @@ class UserError(Exception):
 
     The command line prints it without a traceback.
     """
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether Python, NumPy or torch has refused to allocate host memory."""
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))

@@ -1,8 +1,11 @@
-"""Writing a file so that a reader sees the old contents or the new, never a part."""
+"""Writing a file so that a reader sees the old contents or the new, never a part, and locking one."""
 
 import os
+import sys
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,11 +21,61 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(target)
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    # Two writers of one file take turns, since they would fill the same partial file.
+    with ExitStack() as turn:
+        with suppress(NoLocks):
+            turn.enter_context(locked(partial, wait=True))
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+
+
+class NoLocks(OSError):
+    """The file cannot be locked, by this system or by this user."""
+
+
+@contextmanager
+def locked(path: Path, wait: bool) -> Iterator[None]:
+    """Hold the lock of the file ``path``, which is made if need be. However this process ends, the lock ends with it.
+
+    Raises:
+        BlockingIOError: If another holds the lock, and ``wait`` is false.
+        NoLocks: If there is no lock to be had.
+    """
+    if sys.platform == "win32":
+        raise NoLocks("Windows has no flock")
+    import fcntl
+
+    while True:
+        with ExitStack() as stack:
+            try:
+                file = stack.enter_context(path.open("ab", buffering=0))
+                _held.add(file)
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                    continue  # The last holder has renamed the file.
+            except BlockingIOError:
+                raise
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) and path.parent.is_dir() and not path.is_symlink():
+                    continue
+                raise NoLocks(error.strerror) from error
+            yield
+            return
+
+
+def _leave_locks_to_the_parent() -> None:
+    """A forked process, such as a loader's worker, shares its parent's locks, and outlives a killed parent."""
+    for file in list(_held):
+        file.close()
+
+
+_held: weakref.WeakSet[FileIO] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_locks_to_the_parent)

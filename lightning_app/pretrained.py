@@ -2,9 +2,9 @@
 
 import os
 import pickle
-import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lightning_app import checkpoints
+from lightning_app.checkpoints.archives import Damaged, check_file, pinned_path
 from lightning_app.console import say
 from lightning_app.errors import UserError
+from lightning_app.limits import Unacceptable, check_sharing
 
 # Where training scripts keep the weights when they save the optimizer and the epoch too.
 WEIGHT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
@@ -110,11 +112,16 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if not path.exists():
         raise UserError(f"--model.pretrained: {path} does not exist.")
     if path.is_dir():
-        return checkpoints.read_weights(path), dict(checkpoints.read_checkpoint(path).get(checkpoints.KEY, {}))
+        contents = checkpoints.read_checkpoint(path)
+        return checkpoints.load_whole(contents["state_dict"]), dict(contents.get(checkpoints.KEY, {}))
     contents = _read_file(path)
     if isinstance(contents, Mapping) and checkpoints.KEY in contents:
         contents = checkpoints.read_checkpoint(path)  # which knows the format's versions
         return dict(contents["state_dict"]), dict(contents[checkpoints.KEY])
+    try:
+        check_sharing(contents, _contents_of)
+    except Unacceptable as cause:
+        raise UserError(f"The weights in {path} were refused: {cause}. Use another file.") from None
     weights = _find_weights(contents)
     if not weights:
         raise UserError(f"{path} holds no weights. Save them with torch.save(model.state_dict(), FILE).")
@@ -123,13 +130,21 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def _read_file(path: Path) -> Any:
     try:
-        with path.open("rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"  # the header's length, and then its JSON
-        if is_safetensors:
-            return load_file(path)
-        classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-        with torch.serialization.safe_globals([(_stand_in(name), name) for name in classes]):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        with path.open("rb") as file, ExitStack() as allowed:
+            start = file.read(9)
+            if start[8:] == b"{":  # the length of a safetensors header, and then its JSON
+                return load_file(path)
+            same_file = pinned_path(file.fileno(), path)
+            if start.startswith(b"PK"):  # Files in torch's legacy format have no checksums.
+                check_file(file)
+                classes = torch.serialization.get_unsafe_globals_in_checkpoint(same_file)
+                allowed.enter_context(torch.serialization.safe_globals([(_stand_in(name), name) for name in classes]))
+            return torch.load(same_file, map_location="cpu", weights_only=True)
+    except Damaged as cause:
+        raise UserError(
+            f"{path} cannot be read, and may be damaged: {cause}. Copy it again, or save it again with "
+            "torch.save(model.state_dict(), FILE)."
+        ) from None
     except (pickle.UnpicklingError, SafetensorError, OSError, EOFError, LookupError, RuntimeError, ValueError) as error:
         raise UserError(
             f"{path} cannot be read: it is damaged, is not a file of weights, or cannot be opened without running "
@@ -159,6 +174,14 @@ class _InertMapping:
 def _stand_in(name: str) -> type:
     is_mapping = name.lower().endswith("dict") and not name.startswith("torch.nn.")
     return _InertMapping if is_mapping else _Inert
+
+
+def _contents_of(value: Any) -> list[Any] | None:
+    """Where ``_find_weights`` and ``_module_tensors`` go on from ``value``."""
+    if isinstance(value, _Inert):
+        children = value.state.get("_modules") if isinstance(value.state, dict) else None
+        return list(children.values()) if isinstance(children, dict) else None
+    return [value.get(key) for key in WEIGHT_KEYS] if isinstance(value, Mapping) else None
 
 
 def _find_weights(contents: Any) -> dict[str, Tensor]:

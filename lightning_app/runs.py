@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,12 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_app.console import say
 from lightning_app.errors import UserError
+from lightning_app.files import NoLocks, locked
 
 LAST = Path("checkpoints", "last.ckpt")
+LOCK = ".lock"
 
 
 def _versions(job: Path) -> dict[int, Path]:
@@ -76,6 +80,7 @@ class RunLogger(TensorBoardLogger):
         self.is_new = version is None
         self.evaluation_step = None if training else step
         self.events = events
+        self._lock: ExitStack | None = None
 
     @property
     def version(self) -> str:
@@ -85,7 +90,35 @@ class RunLogger(TensorBoardLogger):
 
     @property
     def experiment(self) -> Any:
-        return super().experiment if self.events else DummyLogger().experiment
+        # Lightning asks for it before any callback runs, and opening it purges events.
+        return super().experiment if self.events and self.hold_folder() else DummyLogger().experiment
+
+    def hold_folder(self) -> bool:
+        """Keep other training runs out of the folder until ``finalize``. Returns False if one is in it already.
+
+        Only the first process of a training run holds the lock. For any other the answer is True.
+        """
+        if self._lock is not None or self.evaluation_step is not None or getattr(rank_zero_only, "rank", 0) != 0:
+            return True
+        folder, lock = Path(self.log_dir), ExitStack()
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.enter_context(locked(folder / LOCK, wait=False))
+        except BlockingIOError:
+            return False
+        except NoLocks as error:
+            if not self.is_new:
+                say(f"{folder} cannot be locked ({error}). Make sure that no other run is training in it.")
+        self._lock = lock
+        return True
+
+    def finalize(self, status: str) -> None:
+        try:
+            super().finalize(status)
+        finally:
+            if self._lock is not None:
+                self._lock.close()
+                self._lock = None
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if self.evaluation_step is not None:

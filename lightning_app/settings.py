@@ -2,12 +2,14 @@
 
 import inspect
 import os
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 from jsonargparse import ArgumentError, ArgumentParser
 
 from lightning_app.checkpoints import KEY
+from lightning_app.configuring import instantiate, limited_yaml, refusals
 from lightning_app.errors import UserError
 from lightning_app.trust import check_spec
 
@@ -69,22 +71,26 @@ def _describe(value: Any) -> Any:
     return {"class_path": class_path(target), "init_args": _describe(arguments)}
 
 
-def rebuild(spec: Any, base: type[T], overrides: dict[str, Any], source: str | os.PathLike[str]) -> T:
-    """Check ``spec``, which came from the checkpoint ``source``, and build the ``base`` that it describes."""
+def builder(spec: Any, base: type[T], overrides: dict[str, Any], source: str | os.PathLike[str]) -> Callable[[], T]:
+    """Check ``spec``, which came from the checkpoint ``source``, and return what builds the ``base`` it describes."""
     if isinstance(spec, dict) and isinstance(spec.get("init_args"), dict):
         spec = spec | {"init_args": {name: value for name, value in spec["init_args"].items() if name not in overrides}}
     target = check_spec(spec, source)
     if not (isinstance(target, type) and issubclass(target, base)):
         raise UserError(f"{source} holds a {spec['class_path']}, which is not a {base.__name__}.")
-    parser = ArgumentParser(exit_on_error=False)
+    parser = ArgumentParser(exit_on_error=False, parser_mode=limited_yaml())
     parser.add_class_arguments(target, "built", skip=set(overrides), fail_untyped=False, instantiate=False)
     try:
-        parsed = parser.parse_object({"built": spec.get("init_args", {})})
+        with refusals({}, f"A setting in {source}"):
+            parsed = parser.parse_object({"built": spec.get("init_args", {})})
     except ArgumentError as error:
         raise UserError(
             f"{source} does not say how to build its {target.__name__}: {error}\n"
             "Pass what is missing to load_from_checkpoint, such as model=MyNetwork()."
         ) from error
-    instantiate = getattr(parser, "instantiate", None) or parser.instantiate_classes  # renamed in jsonargparse 4.49
-    arguments = vars(instantiate(parsed).get("built", parsed))
-    return target(**(arguments | spec.get("dict_kwargs", {}) | overrides))
+
+    def build() -> T:
+        arguments = vars(instantiate(parser, parsed).get("built", parsed))
+        return target(**(arguments | spec.get("dict_kwargs", {}) | overrides))
+
+    return build

@@ -8,6 +8,7 @@ import ast
 import inspect
 import os
 import re
+import reprlib
 import sys
 import typing
 from importlib import import_module
@@ -23,6 +24,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_app.errors import UserError
+from lightning_app.limits import Unacceptable, check_settings, load_yaml
 
 ALLOWED = (nn.Module, LightningDataModule, Optimizer, LRScheduler)
 KNOWN_PACKAGES = (
@@ -49,7 +51,13 @@ def check_spec(spec: Any, source: str | os.PathLike[str]) -> Any:
         UserError: If the checkpoint ``source``, which ``spec`` came from, asks for anything else.
     """
     try:
+        check_settings(spec)
         return _check_call(spec, Path(source).resolve())
+    except Unacceptable as cause:
+        raise UserError(
+            f"The settings in {source} were refused: {cause}. Give the settings yourself, such as with --config and "
+            "the run's config.yaml."
+        ) from None
     except _Refused as refusal:
         raise UserError(
             f"The settings in {source} were refused: {refusal}. A checkpoint may name only models, tasks, data "
@@ -60,12 +68,12 @@ def check_spec(spec: Any, source: str | os.PathLike[str]) -> Any:
 
 def _check_call(spec: Any, source: Path) -> Any:
     if not isinstance(spec, dict) or not set(spec) <= {"class_path", "init_args", "dict_kwargs"}:
-        raise _Refused(f"{spec!r} is not a class path with arguments")
+        raise _Refused(f"{reprlib.repr(spec):.200} is not a class path with arguments")
     target = _resolve(spec.get("class_path"), source)
     for part in ("init_args", "dict_kwargs"):
         arguments = spec.get(part, {})
         if not isinstance(arguments, dict) or not all(str(name).isidentifier() for name in arguments):
-            raise _Refused(f"{arguments!r} are not arguments by name")
+            raise _Refused(f"{reprlib.repr(arguments):.200} are not arguments by name")
         for name, value in arguments.items():
             _check_value(value, _takes_text(target, name), source)
     return target
@@ -83,10 +91,10 @@ def _check_value(value: Any, is_text: bool, source: Path) -> None:
             _resolve(value, source)
     elif isinstance(value, str):
         try:
-            parsed = yaml.safe_load(value)
-        except yaml.YAMLError:
+            parsed = load_yaml(value)
+        except (yaml.YAMLError, ValueError):
             if "class_path" in value or "\\" in value.partition("{")[2]:
-                raise _Refused(f"{value!r} may hide a class path") from None
+                raise _Refused(f"{value!r:.200} may hide a class path") from None
             return
         if parsed != value:  # The parser reads a string that holds YAML as that YAML.
             _check_value(parsed, is_text, source)
@@ -111,7 +119,7 @@ def _takes_text(target: Any, name: str) -> bool:
 def _resolve(path: Any, source: Path) -> Any:
     parts = path.split(".") if isinstance(path, str) else []
     if len(parts) < 2 or not all(part.isidentifier() for part in parts):
-        raise _Refused(f"{path!r} is not a class path")
+        raise _Refused(f"{path!r:.200} is not a class path")
     module, name = path.rsplit(".", 1)
     refusal = _Refused(f"{path} is not a model, task, data module, optimizer or scheduler")
     if module not in sys.modules:

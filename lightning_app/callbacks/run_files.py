@@ -31,6 +31,10 @@ class RunFiles(Callback):
         if isinstance(trainer.logger, RunLogger):
             trainer.logger.folder_name = trainer.strategy.broadcast(trainer.logger.version)
         self.folder = Path(str(trainer.log_dir))
+        if problem := trainer.strategy.broadcast(
+            self._obstacle(trainer, self.folder) if trainer.is_global_zero else None
+        ):
+            raise UserError(problem)
         resumes = trainer.ckpt_path is not None
         if not trainer.strategy.reduce_boolean_decision(resumes == trainer.strategy.broadcast(resumes)):
             raise UserError(
@@ -38,6 +42,19 @@ class RunFiles(Callback):
             )
         if trainer.is_global_zero and self.config is not None:
             _write_config(self.folder, self.config, getattr(stage, "value", stage))
+
+    def _obstacle(self, trainer: Trainer, folder: Path) -> str | None:
+        """Why the command cannot use ``folder``. It is asked before any work is done or any file is written."""
+        if isinstance(trainer.logger, RunLogger) and not trainer.logger.hold_folder():
+            return (
+                f"Another run is still training in {folder}, and the two would overwrite each other's checkpoints. "
+                "Stop it or wait for it, or give this run a folder of its own with --name."
+            )
+        try:
+            _read_metrics(folder / "metrics.json")
+        except UserError as error:
+            return str(error)
+        return None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.started = True
@@ -52,15 +69,29 @@ class RunFiles(Callback):
         if not (trainer.is_global_zero and self.folder and self.metrics):
             return
         path = self.folder / "metrics.json"
-        merged = (json.loads(path.read_text()) if path.exists() else {}) | self.metrics
+        merged = _read_metrics(path) | self.metrics
         finite = {name: value for name, value in merged.items() if value is not None and math.isfinite(value)}
         with write_atomically(path) as file:
             file.write(json.dumps(finite, indent=2, sort_keys=True).encode() + b"\n")
 
 
+def _read_metrics(path: Path) -> dict[str, float | None]:
+    try:
+        raw = path.read_bytes() if path.exists() else b"{}"
+        metrics = json.loads(raw)
+        if isinstance(metrics, dict) and all(isinstance(value, int | float | None) for value in metrics.values()):
+            return metrics
+        cause = "does not hold numbers by name"
+    except (ValueError, RecursionError) as error:
+        cause = f"is not valid JSON ({error})" if raw.strip() else "is empty"
+    except OSError as error:
+        cause = f"cannot be read ({error.strerror})"
+    raise UserError(f"{path} {cause}, so this command's results cannot be added to it. Repair it, or delete it.")
+
+
 def _write_config(folder: Path, text: str, command: str) -> None:
     later = (f"config_{command}{f'_{number}' if number > 1 else ''}.yaml" for number in itertools.count(1))
     paths = (folder / name for name in itertools.chain(["config.yaml"], later))
-    path = next(path for path in paths if not path.exists() or path.read_text(encoding="utf-8") == text)
+    path = next(path for path in paths if not path.exists() or path.read_bytes() == text.encode())
     with write_atomically(path) as file:
         file.write(text.encode())

@@ -7,12 +7,12 @@
 ``checkpoint.pt`` names its shards and is replaced last, so one rename moves from the old checkpoint to the new.
 """
 
-import pickle
 import shutil
 import uuid
 import warnings
-from collections.abc import Callable, Iterable
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,40 +22,39 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from lightning_app.checkpoints.archives import Damaged
+from lightning_app.checkpoints.shards import Shards, checksum_of_complete
 from lightning_app.errors import UserError
 from lightning_app.files import partial_path, write_atomically
 
 INDEX = "checkpoint.pt"
 _SHARDS = "shards"
+_CHECKSUM = "shards_checksum"
 
 
 class InFolder:
     """A tensor that is still on disk."""
 
-    def __init__(self, shards: Path, key: str, placeholder: Tensor) -> None:
+    def __init__(self, shards: Path, key: str, placeholder: Tensor, opened: Shards | None = None) -> None:
         self.shards, self.key, self.shape, self.dtype = shards, key, placeholder.shape, placeholder.dtype
+        self.opened = opened
 
 
 def fill(pairs: Iterable[tuple[Tensor, Tensor | InFolder]]) -> None:
     """Copy each stored tensor into its target. A sharded target reads only its own part, and no ranks talk."""
     wanted: dict[str, Tensor] = {}
-    shards = None
+    handle = None
     for target, stored in pairs:
         if isinstance(stored, InFolder):
-            wanted[stored.key], shards = target, stored.shards
+            wanted[stored.key], handle = target, stored
         elif isinstance(target, DTensor):
             part = distribute_tensor(stored, target.device_mesh, target.placements, src_data_rank=None)
             target.to_local().copy_(part.to_local())
         else:
             target.copy_(stored)
-    if shards is None:
-        return
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.load(wanted, storage_reader=_Reader(shards), no_dist=True)
-    except dcp.CheckpointException:
-        raise _damaged(shards.parent, "a shard cannot be read") from None
+    if handle is not None:
+        with _damage_of(handle.shards.parent):
+            (handle.opened or Shards(handle.shards)).load(wanted)
 
 
 def load_whole(entries: Any) -> Any:
@@ -112,11 +111,18 @@ def write_folder(checkpoint: dict[str, Any], path: Path, order: Iterable[str] = 
             _remove(staging)
 
 
-def attach_tensors(index: dict[str, Any], path: Path) -> dict[str, Any]:
+def attach_tensors(index: dict[str, Any], path: Path, check_tensors: bool) -> dict[str, Any]:
     """Check that the folder is whole, and turn the placeholders of its ``index`` into handles."""
-    shards = path / Path(str(index.pop(_SHARDS, _SHARDS))).name
-    _check_shards(shards, path)
-    return _map_tensors(index, lambda key, placeholder: InFolder(shards, key, placeholder))
+
+    def handle(key: str, placeholder: Tensor) -> InFolder:
+        shards.require(key, placeholder)
+        return InFolder(shards.folder, key, placeholder, shards)
+
+    with _damage_of(path):
+        shards = Shards(path / Path(str(index.pop(_SHARDS, _SHARDS))).name, index.pop(_CHECKSUM, None))
+        if check_tensors:
+            shards.check_bytes()
+        return _map_tensors(index, handle)
 
 
 def _map_tensors(checkpoint: dict[str, Any], change: Callable[[str, Tensor], Any]) -> dict[str, Any]:
@@ -141,12 +147,13 @@ def _map_tensors(checkpoint: dict[str, Any], change: Callable[[str, Tensor], Any
 
 
 def _commit(index: dict[str, Any], staging: Path, path: Path) -> None:
-    _check_shards(staging / _SHARDS, path, " Folder checkpoints need a disk that all machines share.")
+    with _damage_of(path, "Folder checkpoints need a disk that all machines share."):
+        checksum = checksum_of_complete(staging / _SHARDS)
     home = path if path.is_dir() else staging
     name = f"tensors-{uuid.uuid4().hex[:8]}"
     (staging / _SHARDS).rename(home / name)
     with write_atomically(home / INDEX) as file:
-        torch.save({**index, _SHARDS: name}, file)
+        torch.save({**index, _SHARDS: name, _CHECKSUM: checksum}, file)
     if home is staging:
         replace_other_kind(staging, path)
     for old in path.glob("tensors-*"):
@@ -171,48 +178,11 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def _check_shards(shards: Path, path: Path, remedy: str | None = None) -> None:
+@contextmanager
+def _damage_of(
+    path: Path, remedy: str = "Copy the whole folder again, or use an earlier checkpoint."
+) -> Iterator[None]:
     try:
-        pieces = list(_Reader(shards).read_metadata().storage_data.values())
-    except Exception:  # A damaged pickle can raise nearly anything.
-        raise _damaged(path, f"{shards.name}/.metadata is missing or cannot be read", remedy) from None
-    ends: dict[str, int] = {}
-    for piece in pieces:
-        ends[piece.relative_path] = max(ends.get(piece.relative_path, 0), piece.offset + piece.length)
-    for name, end in ends.items():
-        if not (shards / name).exists():
-            raise _damaged(path, f"the shard {name} is missing", remedy)
-        if (shards / name).stat().st_size < end:
-            raise _damaged(path, f"the shard {name} is cut short", remedy)
-
-
-def _damaged(path: Path, cause: str, remedy: str | None = None) -> UserError:
-    remedy = remedy or " Copy the whole folder again, or use an earlier checkpoint."
-    return UserError(f"The checkpoint {path} is damaged: {cause}.{remedy}")
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    """Admits the record types of torch's ``.metadata`` file, which torch itself reads with a plain ``pickle.load``."""
-
-    _RECORDS = "torch.distributed.checkpoint.metadata"
-    _OTHERS = (
-        ("torch", "Size"),
-        ("torch.serialization", "_get_layout"),
-        ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-    )
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("pathlib") and name.endswith("Path"):
-            return PurePosixPath
-        if module in (self._RECORDS, "torch") or (module, name) in self._OTHERS:
-            found = super().find_class(module, name) if "." not in name else None
-            record = isinstance(found, type) and found.__module__ == self._RECORDS
-            if record or isinstance(found, torch.dtype) or (module, name) in self._OTHERS:
-                return found
-        raise pickle.UnpicklingError(f"{module}.{name} has no place in checkpoint metadata")
-
-
-class _Reader(dcp.FileSystemReader):
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        with (Path(self.path) / ".metadata").open("rb") as file:
-            return _MetadataUnpickler(file).load()
+        yield
+    except Damaged as cause:
+        raise UserError(f"The checkpoint {path} is damaged: {cause}. {remedy}") from None

@@ -9,19 +9,23 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_app.checkpoints.folder import replace_other_kind
 from lightning_app.checkpoints.reading import read_checkpoint
+from lightning_app.errors import UserError
 from lightning_app.files import write_atomically
 
+_ATTEMPTS = 10  # A running job may save between the moments at which two ranks open its checkpoint.
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, Counter, set)
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
     """Writes beside the target and renames, so a kill or a full disk leaves the previous file whole.
 
-    URLs such as ``s3://`` are left to Lightning.
+    Where there is a process group, all ranks must load together, as they do in a Trainer. URLs such as ``s3://`` are
+    left to Lightning.
     """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
@@ -37,7 +41,31 @@ class SafeCheckpointIO(TorchCheckpointIO):
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         if _is_url(path):
             return super().load_checkpoint(path, weights_only=weights_only is not False)
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            return _read_together(path, weights_only is not False)
         return read_checkpoint(path, weights_only=weights_only is not False)
+
+
+def _read_together(path: Any, weights_only: bool) -> dict[str, Any]:
+    """Each machine's first rank checks the tensors' bytes, and what any rank finds wrong stops them all."""
+    first_here = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
+    for _ in range(_ATTEMPTS):
+        checkpoint, problem = {}, None
+        try:
+            checkpoint = read_checkpoint(path, weights_only, check_tensors=first_here)
+        except UserError as error:
+            problem = str(error)
+        reports: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(reports, (problem, str(checkpoint.get("global_step"))))
+        if problem := next((problem for problem, _ in reports if problem), None):
+            raise UserError(problem)
+        steps = {step for _, step in reports}
+        if len(steps) == 1:
+            return checkpoint
+    raise UserError(
+        f"The ranks found different checkpoints at {path}, of the steps {', '.join(sorted(steps))}. If a running job "
+        "keeps replacing it, use a copy. On several machines, put it on a shared disk."
+    )
 
 
 def plain_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from lightning_app.errors import UserError
+from lightning_app.limits import Unacceptable, load_yaml, read_limited, refused
 
 STRATEGIES = {
     "ddp": "lightning_app.strategies.DDPStrategy",
@@ -45,23 +46,26 @@ def glance(arguments: list[str]) -> dict[str, Any]:
     for option, value in pairs(arguments):
         name = option.removeprefix("--")
         if name == "config":
-            content = _read(value)
+            content = _read(option, value)
             if isinstance(content, str) and "://" not in content and not Path(str(value)).exists():
                 hint = " `lightning-app init` writes the shipped ones." if content.startswith("configs") else ""
                 raise UserError(f"The config file {value} does not exist.{hint}")
             given |= _flatten(content, "")
         elif name in ("model", "data", "trainer"):
-            content = _read(value)
+            content = _read(option, value)
             given |= _flatten({"class_path": content} if isinstance(content, str) else content, name)
         else:
             given[name] = None if value == "null" else value
     return given
 
 
-def _read(value: str | None) -> Any:
+def _read(option: str, value: str | None) -> Any:
+    is_file = False
     try:
         is_file = value is not None and len(value) < 255 and Path(value).is_file()
-        return yaml.safe_load(Path(str(value)).read_text() if is_file else value or "")
+        return load_yaml(read_limited(Path(str(value))) if is_file else value or "")
+    except Unacceptable as cause:
+        raise refused(str(value) if is_file else f"The value of {option}", cause) from None
     except (OSError, ValueError, yaml.YAMLError):
         return None
 

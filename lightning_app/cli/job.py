@@ -21,15 +21,18 @@ from lightning_app.callbacks.predictions import PredictionWriter
 from lightning_app.callbacks.progress import Progress
 from lightning_app.callbacks.rates import RateMonitor
 from lightning_app.callbacks.run_files import RunFiles
-from lightning_app.checkpoints import read_checkpoint, read_weights
+from lightning_app.checkpoints import SafeCheckpointIO, load_whole, read_checkpoint
+from lightning_app.checkpoints.sizes import build_to_fit
 from lightning_app.cli import COMMANDS
 from lightning_app.cli.arguments import STRATEGIES, glance
 from lightning_app.cli.devices import choose_devices
 from lightning_app.cli.parsing import Parser
 from lightning_app.cli.quiet import quieten
 from lightning_app.cli.stored import StoreSettings, defaults_from
+from lightning_app.configuring import instantiate, limited_yaml
 from lightning_app.console import say
 from lightning_app.errors import UserError
+from lightning_app.limits import Unacceptable, check_yaml
 from lightning_app.tasks.base import Task
 
 ROOT = "runs"
@@ -81,6 +84,7 @@ class JobCLI(LightningCLI):
                 "description": COMMANDS[command][1] + " The strategy is ddp (the default), fsdp or pipeline.",
                 "exit_on_error": False,
                 "allow_abbrev": False,
+                "parser_mode": limited_yaml(),
             },
         )
 
@@ -107,10 +111,11 @@ class JobCLI(LightningCLI):
 
         defaults: dict[str, Any] = {}
         if self.checkpoint:
-            checkpoint = read_checkpoint(self.checkpoint)
+            checkpoint = read_checkpoint(self.checkpoint, check_tensors=False)  # ``build`` sees to the tensors.
             defaults = defaults_from(checkpoint, self.checkpoint, given, self.training)
-            self._step = int(checkpoint.get("global_step", 0))
-        beneath = ["--config", yaml.safe_dump(defaults)] if defaults else []
+            step = checkpoint.get("global_step")
+            self._step = step if isinstance(step, int) else 0
+        beneath = ["--config", _as_config(defaults, self.checkpoint)] if defaults else []
         self.config = parser.parse_command_line(beneath + self.arguments)
         self.config.ckpt_path = self.checkpoint and str(self.checkpoint)
         if self.config.seed_everything is True:
@@ -146,6 +151,11 @@ class JobCLI(LightningCLI):
             trainer = Trainer(**options)
         except (ValueError, TypeError) as error:
             raise UserError(f"The trainer refused its settings: {error}") from error
+        # Our strategies share the check among their ranks. It is done here for Lightning's, which have none, and by a
+        # process that has not started its ranks yet, so that a damaged checkpoint is refused before any other work.
+        alone = not {"LOCAL_RANK", "SLURM_PROCID"} & os.environ.keys()
+        if self.checkpoint and (alone or not isinstance(trainer.strategy.checkpoint_io, SafeCheckpointIO)):
+            read_checkpoint(self.checkpoint)
         return Job(model, datamodule, trainer, files)
 
     def build_modules(
@@ -155,10 +165,17 @@ class JobCLI(LightningCLI):
         for key, value in (settings or {}).items():
             self.config[key] = value
         vars(self).pop("config_dump", None)  # LightningCLI keeps it, to give the modules their hyperparameters.
-        if self.config.seed_everything is not False:
-            seed_everything(self.config.seed_everything, workers=True, verbose=False)
-        self.config_init = self.parser.instantiate_classes(self.config)
-        return self.config_init.model, self.config_init.get("data")
+        others = self.config.clone()
+        model, data = (Namespace(**{name: others.pop(name)} if name in others else {}) for name in ("model", "data"))
+
+        def build_model() -> LightningModule:
+            if self.config.seed_everything is not False:
+                seed_everything(self.config.seed_everything, workers=True, verbose=False)
+            self.config_init = instantiate(self.parser, others)
+            return instantiate(self.parser, model, instantiate_groups=False).model
+
+        built = build_to_fit(build_model, self.checkpoint) if self.checkpoint else build_model()
+        return built, instantiate(self.parser, data, instantiate_groups=False).get("data")
 
     def trainer_options(self, **changes: Any) -> dict[str, Any]:
         """The Trainer's arguments that go with the modules built last, fitted to this machine."""
@@ -178,9 +195,11 @@ class JobCLI(LightningCLI):
         if self.checkpoint is None:
             return
         model.configure_model()
-        model.on_load_checkpoint(read_checkpoint(self.checkpoint))
+        checkpoint = read_checkpoint(self.checkpoint)
+        checkpoint["state_dict"] = load_whole(checkpoint["state_dict"])
+        model.on_load_checkpoint(checkpoint)
         try:
-            model.load_state_dict(read_weights(self.checkpoint), strict=model.strict_loading)
+            model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
         except RuntimeError as error:
             raise UserError(f"{self.checkpoint} holds the weights of another model. {error}") from error
 
@@ -197,7 +216,7 @@ class JobCLI(LightningCLI):
             self.config = parser.parse_command_line(self.arguments)
             self.config.name = self.config.name or _default_name(self.config)
             data = Namespace(data=self.config.get("data"))
-            job = self.job_folder(parser.instantiate_classes(data, instantiate_groups=False).get("data"))
+            job = self.job_folder(instantiate(parser, data, instantiate_groups=False).get("data"))
             root, name = job.parent, job.name
         else:
             root, name = Path(given.get("trainer.default_root_dir") or ROOT).expanduser(), given.get("name")
@@ -235,6 +254,16 @@ class JobCLI(LightningCLI):
         if message not in self._said:
             self._said.add(message)
             say(message)
+
+
+def _as_config(settings: dict[str, Any], source: Path | None) -> str:
+    try:
+        text = yaml.safe_dump(settings, default_flow_style=None)
+        check_yaml(text)
+    except (Unacceptable, yaml.YAMLError) as cause:
+        reason = cause if isinstance(cause, Unacceptable) else "they hold a value that no config can, such as a tensor"
+        raise UserError(f"The settings in {source} were refused: {reason}. Use another checkpoint.") from None
+    return text
 
 
 def _as_list(value: Any) -> list[Any]:

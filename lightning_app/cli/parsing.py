@@ -10,6 +10,7 @@ from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_app.cli.arguments import STRATEGIES, pairs
+from lightning_app.configuring import refusals
 from lightning_app.errors import UserError
 
 _STRATEGY = "trainer.strategy"
@@ -32,8 +33,9 @@ class Parser(LightningArgumentParser):
                 value = json.dumps({"class_path": path})
             expanded.append(option if value is None else f"{option}={value}")
         try:
-            return _expand(self.parse_args(expanded))
-        except ArgumentError as error:
+            with refusals({value: f"The value of {option}" for option, value in pairs(arguments)}, "An option or file"):
+                return _expand(self.parse_args(expanded))
+        except (ArgumentError, UnicodeDecodeError) as error:
             raise UserError(f"{_shorten(error)}\nFor the options, see: {self.prog} --help") from error
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
@@ -48,7 +50,7 @@ def _shorten(error: Exception) -> str:
     text = re.sub(r'Parser key "(.*?)"', r"In \1", text)
     lines = (line.strip().removeprefix("- ") for line in text.splitlines())
     kept = [re.sub(r"<class '(.*?)'>", r"\1", line) for line in lines if line and not _ATTEMPTS.match(line)]
-    return "\n  ".join(kept)
+    return "\n  ".join(line if len(line) <= 500 else f"{line[:500]}..." for line in kept[:30])
 
 
 def _expand(config: Namespace) -> Namespace:

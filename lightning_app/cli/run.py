@@ -11,7 +11,7 @@ from lightning_app.callbacks.progress import format_number
 from lightning_app.cli.arguments import without
 from lightning_app.cli.job import Job, JobCLI
 from lightning_app.console import say
-from lightning_app.runs import RunLogger
+from lightning_app.runs import LOCK, RunLogger
 
 _OPTIONS = {"validate": {"verbose": False}, "test": {"verbose": False}, "predict": {"return_predictions": False}}
 
@@ -66,7 +66,9 @@ def _remove_unused_folder(job: Job) -> None:
     if not (job.trainer.is_global_zero and isinstance(logger, RunLogger) and logger.is_new and logger.folder_name):
         return
     folder = Path(logger.log_dir)
-    if not job.files.started and all(path.name.startswith(("config.yaml", "events.")) for path in folder.glob("*")):
+    if not job.files.started and all(
+        path.name.startswith(("config.yaml", "events.", LOCK)) for path in folder.glob("*")
+    ):
         shutil.rmtree(folder, ignore_errors=True)
 
 

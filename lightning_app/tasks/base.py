@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_app import checkpoints, settings
 from lightning_app import pretrained as pretraining
+from lightning_app.checkpoints.sizes import build_to_fit
 from lightning_app.errors import UserError
 from lightning_app.schedules import WarmupCosine
 from lightning_app.tasks.fusing import fuse
@@ -127,10 +128,11 @@ class Task(LightningModule):
         arguments = stored.get("init_args") if isinstance(stored, dict) else None
         if isinstance(arguments, dict) and "pretrained" in arguments:
             overrides.setdefault("pretrained", None)  # The checkpoint's weights would replace them.
-        task = settings.rebuild(stored, cls, overrides, checkpoint_path)
+        task = build_to_fit(settings.builder(stored, cls, overrides, checkpoint_path), checkpoint_path, strict)
+        checkpoint["state_dict"] = checkpoints.load_whole(checkpoint["state_dict"])
         task.on_load_checkpoint(checkpoint)
         try:
-            task.load_state_dict(checkpoints.read_weights(checkpoint_path), strict=strict)
+            task.load_state_dict(checkpoint["state_dict"], strict=strict)
         except RuntimeError as error:
             raise UserError(f"{checkpoint_path} holds the weights of another model. {error}") from error
         return task.to(map_location)

@@ -1,11 +1,13 @@
 import logging
 import os
+import resource
 import shutil
 import sys
 import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import pytest
 
 from lightning_app.cli import main
@@ -71,5 +73,27 @@ def cli(folder, capsys):
         result = Result(code, *capsys.readouterr(), [str(warning.message) for warning in caught])
         assert result.status == status, result.err
         return result
+
+    return run
+
+
+@pytest.fixture
+def capped():
+    """Leaves the test 1 GB of address space, so that a limit which fails raises before it can harm the machine."""
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30, before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@pytest.fixture
+def refused(cli):
+    """Runs a command line that must end with one short message, and returns that."""
+
+    def run(line, *more):
+        error = cli(line, *more, status=1).err
+        assert error.startswith("Error: ") and error.count("Error: ") == 1
+        assert "Traceback" not in error and len(error) < 1500
+        return error
 
     return run

@@ -12,9 +12,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_app.checkpoints import read_weights
 from lightning_app.cli.init import shipped_configs
 from lightning_app.tasks import Classifier
+from tests.release import jobs
 
 RUN = Path("runs/job/version_0")
 LAST = RUN / "checkpoints/last.ckpt"
+NEVER_SAVES = '{"class_path":"lightning_app.callbacks.LastCheckpoint","init_args":{"every_n_steps":0}}'
 OWN_RUN = Path("runs/own/version_0")
 
 
@@ -97,12 +99,12 @@ def test_pretrained_weights_serve_test_and_are_not_needed_once_there_is_a_checkp
 
 def test_a_torchvision_factory_is_a_network(cli):
     from lightning_app.cli.job import JobCLI
-    from lightning_app.settings import rebuild
+    from lightning_app.settings import builder
 
     arguments = "--model lightning_app.tasks.Classifier --model.model torchvision.models.squeezenet1_1"
     job = JobCLI("fit", [*arguments.split(), "--model.model.num_classes", "3"])
     stored = yaml.safe_load(job.parser.dump(job.config))["model"]
-    for task in (job.build_modules()[0], rebuild(stored, Classifier, {}, "x.ckpt")):
+    for task in (job.build_modules()[0], builder(stored, Classifier, {}, "x.ckpt")()):
         assert task(torch.zeros(2, 3, 32, 32)).shape == (2, 3)
 
 
@@ -157,6 +159,13 @@ def test_help_comes_from_docstrings(cli):
         ("fit --config job.yaml --model.optimizer.lr -1", "learning rate"),
         ("fit --config job.yaml --trainer.default_root_dir job.yaml/runs", "--trainer.default_root_dir"),
         ("fit --config job.yaml --name ../elsewhere", "--name"),
+        ("fit --config job.yaml --model.model.sizes [8]", "two or more positive widths"),
+        ("fit --config job.yaml --model.pretrained absent.pth", "absent.pth does not exist"),
+        ("fit --config job.yaml --data.batch_size 0", "batch_size is 0"),
+        ("fit --config job.yaml --data.rows 0 --ckpt_path last", "rows is 0"),
+        ("fit --config job.yaml --last_checkpoint.every_n_steps 0", "must be above 0"),
+        ("fit --config job.yaml --trainer.strategy pipeline --trainer.strategy.microbatches 0", "microbatches"),
+        (f"fit --config job.yaml --trainer.callbacks+={NEVER_SAVES}", "must be above 0"),
         ("test --ckpt_path absent.ckpt", "absent.ckpt does not exist"),
         ("test --ckpt_path broken.yaml", "damaged"),
         ("test --config job.yaml --ckpt_path last", "Run fit first"),
@@ -169,6 +178,24 @@ def test_bad_input_gives_one_message_and_leaves_no_run(cli, line, message):
     assert error.startswith("Error: ")
     assert "Traceback" not in error
     assert not RUN.exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("", "is empty"), ('{"a": 1', "not valid JSON"), ("[1]", "numbers by name")]
+)
+def test_a_spoilt_metrics_file_is_named_before_any_work_and_kept(refused, text, cause):
+    jobs.copy_stored()
+    path = jobs.run_folder("file") / "metrics.json"
+    path.write_text(text)
+    error = refused(f"fit --ckpt_path {jobs.last('file')}")
+    assert str(path) in error and cause in error
+    assert (path.read_text(), jobs.weights("file")) == (text, jobs.expected("file")["weights"])
+
+
+def test_a_bug_in_a_constructor_keeps_its_own_traceback_only(cli):
+    Path("buggy.py").write_text("import mine\nclass Points(mine.Points):\n    def __init__(self): {}['absent']")
+    error = cli("fit --config job.yaml --data buggy.Points", status=1).err
+    assert error.count("Traceback") == 1 and error.rstrip().endswith("KeyError: 'absent'")
 
 
 def test_a_bug_in_the_users_code_keeps_its_traceback(cli):

@@ -1,0 +1,173 @@
+"""The shards of a folder checkpoint: opening them safely, checking them, and reading from them."""
+
+import io
+import itertools
+import math
+import os
+import pickle
+import pickletools
+import warnings
+import weakref
+import zlib
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, cast
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from lightning_app.checkpoints.archives import Damaged, Section, check_archive, check_once, pinned_path
+
+METADATA = ".metadata"
+_MOST_HELD_OPEN = 128  # well below the usual limit of 1,024 open files
+
+
+class Shards:
+    """A ``tensors-ID`` folder. Its files are held open, so they stay readable when a running job saves again.
+
+    Args:
+        folder: Where the shards are.
+        checksum: The CRC-32 that the metadata must have. Folders of the first release have none.
+
+    Raises:
+        Damaged: If the metadata cannot be right, or a shard is missing or cut short.
+    """
+
+    def __init__(self, folder: Path, checksum: int | None = None) -> None:
+        self.folder = folder
+        self._pieces: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        try:
+            raw = (folder / METADATA).read_bytes()
+            _ensure(checksum in (None, zlib.crc32(raw)))
+            self._metadata = _unpickle(raw, verified=checksum is not None)
+            self._check_metadata(verified=checksum is not None)
+        except Exception:  # A damaged pickle can raise nearly anything.
+            raise Damaged(f"{folder.name}/{METADATA} is missing or cannot be read") from None
+        self._paths = {name: self._open(name, hold=n < _MOST_HELD_OPEN) for n, name in enumerate(self._pieces)}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Shards":
+        return self  # A copy would not keep the files open.
+
+    def require(self, key: str, placeholder: Tensor) -> None:
+        """Raise ``Damaged`` unless the shards hold a tensor like ``placeholder`` under ``key``."""
+        stored: Any = self._metadata.state_dict_metadata.get(key)
+        if stored is None or (stored.size, stored.properties.dtype) != (placeholder.shape, placeholder.dtype):
+            raise Damaged(f"its shards do not hold {key} with the shape {tuple(placeholder.shape)}")
+
+    def check_bytes(self) -> None:
+        """Raise ``Damaged`` unless each piece of each shard has its checksums."""
+        for name, pieces in self._pieces.items():
+            try:
+                with self._paths[name].open("rb") as file:
+                    check_once(file, partial(_check_pieces, file, pieces))
+            except (Damaged, OSError):
+                raise Damaged(f"the bytes of the shard {name} do not match their checksums") from None
+
+    def load(self, targets: dict[str, Tensor]) -> None:
+        """Fill each of ``targets`` with its part of the tensor that is stored under its key."""
+        places = {
+            index: replace(piece, relative_path=str(self._paths[piece.relative_path].absolute()))
+            for index, piece in self._metadata.storage_data.items()
+        }
+        reader = _Reader(self.folder, replace(self._metadata, storage_data=places))
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                dcp.load(targets, storage_reader=reader, no_dist=True)
+        except dcp.CheckpointException:
+            raise Damaged("a shard cannot be read") from None
+
+    def _open(self, name: str, hold: bool) -> Path:
+        path = self.folder / name
+        if not path.is_file():
+            raise Damaged(f"the shard {name} is missing")
+        try:
+            if hold:
+                descriptor = os.open(path, os.O_RDONLY)
+                weakref.finalize(self, os.close, descriptor)
+                path = pinned_path(descriptor, path)
+            if path.stat().st_size < max(map(sum, self._pieces[name])):
+                raise Damaged(f"the shard {name} is cut short")
+        except OSError as error:
+            raise Damaged(f"the shard {name} cannot be read ({error.strerror})") from None
+        return path
+
+    def _check_metadata(self, verified: bool) -> None:
+        """The pieces must fill their files, and the chunks their tensors, with no gap and no overlap."""
+        lengths = {}
+        for index, piece in self._metadata.storage_data.items():
+            self._pieces[piece.relative_path].append((piece.offset, piece.length))
+            lengths[index.fqn, tuple(index.offset)] = piece.length
+        for name, pieces in self._pieces.items():
+            pieces.sort()
+            starts = itertools.accumulate((length for _, length in pieces[:-1]), initial=0)
+            _ensure(Path(name).name == name and [start for start, _ in pieces] == list(starts))
+        for key, stored in cast(dict[str, Any], self._metadata.state_dict_metadata).items():
+            boxes = [list(zip(chunk.offsets, chunk.sizes, strict=True)) for chunk in stored.chunks]
+            _ensure(sum(math.prod(chunk.sizes) for chunk in stored.chunks) == math.prod(stored.size))
+            for chunk, box in zip(stored.chunks, boxes, strict=True):
+                if count := math.prod(chunk.sizes):
+                    _ensure(count * stored.properties.dtype.itemsize <= lengths[key, tuple(chunk.offsets)])
+                    _ensure(all(0 <= at <= side - n for (at, n), side in zip(box, stored.size, strict=True)))
+            for one, other in [] if verified else itertools.combinations(boxes, 2):
+                _ensure(any(min(a + m, b + n) <= max(a, b) for (a, m), (b, n) in zip(one, other, strict=True)))
+
+
+def checksum_of_complete(folder: Path) -> int:
+    """The checksum of the metadata of shards that have just been written. Raises ``Damaged`` if one is not there."""
+    try:
+        checksum = zlib.crc32((folder / METADATA).read_bytes())
+    except FileNotFoundError:
+        raise Damaged(f"{folder.name}/{METADATA} is missing") from None
+    Shards(folder, checksum)
+    return checksum
+
+
+def _ensure(condition: bool) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _check_pieces(file: IO[bytes], pieces: list[tuple[int, int]]) -> None:
+    for start, length in pieces:
+        check_archive(cast(IO[bytes], Section(file, start, length)))
+
+
+def _unpickle(raw: bytes, verified: bool) -> dcp.Metadata:
+    # One wrong byte can ask the unpickler for a memo of gigabytes.
+    for operation, argument, _ in [] if verified else pickletools.genops(raw):
+        _ensure(not operation.name.endswith("PUT") or cast(int, argument) <= len(raw))
+    return _MetadataUnpickler(io.BytesIO(raw)).load()
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """Admits the record types of torch's ``.metadata`` file, which torch itself reads with a plain ``pickle.load``."""
+
+    _RECORDS = "torch.distributed.checkpoint.metadata"
+    _OTHERS = (
+        ("torch", "Size"),
+        ("torch.serialization", "_get_layout"),
+        ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("pathlib") and name.endswith("Path"):
+            return PurePosixPath
+        if module in (self._RECORDS, "torch") or (module, name) in self._OTHERS:
+            found = super().find_class(module, name) if "." not in name else None
+            record = isinstance(found, type) and found.__module__ == self._RECORDS
+            if record or isinstance(found, torch.dtype) or (module, name) in self._OTHERS:
+                return found
+        raise pickle.UnpicklingError(f"{module}.{name} has no place in checkpoint metadata")
+
+
+class _Reader(dcp.FileSystemReader):
+    def __init__(self, folder: Path, metadata: dcp.Metadata) -> None:
+        super().__init__(folder)
+        self._known_metadata = metadata
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._known_metadata

@@ -1,0 +1,210 @@
+"""Building a checkpoint's module without allocating for sizes that its weights do not bear out.
+
+Only a module's own code knows what its settings will cost, so the constructor runs under a budget that follows from
+the stored weights. Nearly every module stays within it, and is built once. Past the budget, tensors are made on the
+meta device, which takes no memory, and the result is only a trial: if the stored weights load into it, as they do
+where a checkpoint leaves out a frozen backbone, the module is built again for real.
+"""
+
+import copy
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_app.checkpoints.folder import InFolder
+from lightning_app.checkpoints.reading import read_checkpoint
+from lightning_app.console import nothing_twice
+from lightning_app.errors import UserError, is_out_of_memory
+
+Module = TypeVar("Module", bound=LightningModule)
+
+# A constructor may make twice as many numbers and parameters as are stored, and these on top.
+SPARE_NUMBERS = 2**24
+SPARE_PARAMETERS = 20_000
+_SMALL = 2**10  # Tensors up to this size are always real, since constructors compute with them: a list of rates, say.
+_IMPOSSIBLE_SIZE = re.compile(r"negative dimension|size calculation overflow|Overflow when unpacking|numel: integer")
+
+
+class _Endless(BaseException):
+    """The constructor keeps adding parameters. It is no Exception, so that nothing on the way catches it."""
+
+
+class _Budget(TorchDispatchMode):
+    """Lets torch allocate so many numbers, and from then on gives tensors without memory."""
+
+    def __init__(self, numbers: int) -> None:
+        super().__init__()
+        self.left = numbers
+        self.spent = False
+        self.largest_bytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        allocates = not any(result.alias_info for result in func._schema.returns)
+        trial = _on_meta(func, args, kwargs) if allocates else None
+        if not isinstance(trial, Tensor) or kwargs.get("device") == torch.device("meta"):
+            return func(*args, **kwargs)
+        from_meta = any(tensor.is_meta for tensor in _tensors_in(args))
+        if not (from_meta or self.spent):
+            self.left -= trial.numel()
+            self.spent = self.left < 0 and trial.numel() > _SMALL
+        if self.spent and (from_meta or trial.numel() > _SMALL):
+            self.largest_bytes = max(self.largest_bytes, trial.nbytes)
+            return trial
+        return func(*args, **kwargs)
+
+
+def _on_meta(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What the operation gives on the meta device, or None if it cannot run there."""
+    takes_device = any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments)
+    if not (takes_device or _tensors_in(args)):
+        return None
+    try:
+        args = apply_to_collection(args, Tensor, lambda tensor: tensor.to("meta"))
+        return func(*args, **(kwargs | {"device": torch.device("meta")} if takes_device else kwargs))
+    except Exception:
+        return None
+
+
+def _tensors_in(args: tuple[Any, ...]) -> list[Tensor]:
+    items = (item for value in args for item in (value if isinstance(value, list | tuple) else [value]))
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def build_to_fit(build: Callable[[], Module], path: str | os.PathLike[str], strict: bool | None = None) -> Module:
+    """Return ``build()``, or raise UserError where its sizes are far from those of the weights in ``path``.
+
+    Small differences are left to the loading of the weights.
+
+    Args:
+        build: Makes the module. It may be called a second time.
+        path: The checkpoint that the module is for.
+        strict: Whether the weights must cover the module. By default the module's ``strict_loading`` says.
+    """
+    path = Path(path)
+    checkpoint = read_checkpoint(path, check_tensors=False)
+    stored = [value for value in checkpoint["state_dict"].values() if isinstance(value, Tensor | InFolder)]
+    # A file can claim any shape for one stored number, but holds no more numbers than bytes.
+    numbers = sum(value.shape.numel() for value in stored)
+    budget = _Budget(2 * min(numbers, numbers if path.is_dir() else path.stat().st_size) + SPARE_NUMBERS)
+    most_parameters = 2 * len(stored) + SPARE_PARAMETERS
+    random_state = torch.get_rng_state()
+    with nothing_twice(), _refusing_sizes(path):
+        module = None
+        try:
+            with _at_most_parameters(most_parameters), budget:
+                module = build()
+        except Exception as error:
+            if _is_about_size(error) or (isinstance(error, UserError) and not budget.spent):
+                raise
+            # The constructor may need real numbers, so the trial tells no more than the sizes so far.
+        if module is not None and is_overridden("configure_model", module):
+            # The Trainer will make more layers in that hook, so this module serves for a trial of it.
+            budget.spent = True
+            with suppress(Exception), _at_most_parameters(most_parameters), budget:
+                module.configure_model()
+        if module is not None and not budget.spent:
+            return module
+        if module is not None:
+            _check_fit(module, checkpoint, budget, module.strict_loading if strict is None else strict, path)
+        _check_memory(budget.largest_bytes, path)
+        del module
+        torch.set_rng_state(random_state)
+        return build()
+
+
+def _check_fit(module: LightningModule, checkpoint: dict[str, Any], budget: _Budget, strict: bool, path: Path) -> None:
+    # One zero stands for each stored tensor, so that nothing is read.
+    checkpoint["state_dict"] = apply_to_collection(
+        copy.copy(checkpoint["state_dict"]),
+        (Tensor, InFolder),
+        lambda t: torch.zeros((), dtype=t.dtype).expand(t.shape),
+    )
+    with suppress(Exception), budget:
+        module.on_load_checkpoint(checkpoint)  # It may drop, resize or fill in weights, as may load_state_dict.
+    stored = checkpoint["state_dict"]
+    try:
+        with budget:
+            module.load_state_dict(stored, strict=strict)
+    except Exception:
+        misfits = {
+            name: tensor
+            for name, tensor in module.state_dict().items()
+            if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
+            if (getattr(stored[name], "shape", None) != tensor.shape if name in stored else strict)
+        }
+        # A small misfit may be a layer that the module replaces later, in setup.
+        if sum(tensor.numel() for tensor in misfits.values()) > SPARE_NUMBERS:
+            name = max(misfits, key=lambda name: misfits[name].numel())
+            found = f"has the shape {tuple(stored[name].shape)}" if hasattr(stored.get(name), "shape") else "is missing"
+            raise _misfit(
+                path, f"{name} would have the shape {tuple(misfits[name].shape)}, and {found} there"
+            ) from None
+    tensors = (*module.parameters(), *module.buffers())
+    _check_memory(sum(tensor.nbytes for tensor in tensors if tensor.is_meta) if _builds_at_once(module) else 0, path)
+
+
+def _builds_at_once(module: LightningModule) -> bool:
+    """Whether one process has to hold all of the module. Layers from ``configure_model`` may be made in shards."""
+    return not is_overridden("configure_model", module)
+
+
+def _check_memory(needed: int, path: Path) -> None:
+    with suppress(AttributeError, ValueError):  # Windows has no sysconf.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if needed > memory:
+            raise UserError(
+                f"The model settings for {path} need {needed / 2**30:,.0f} GiB, and this machine has "
+                f"{memory / 2**30:,.0f} GiB of memory. Check their sizes, which --print_config shows."
+            )
+
+
+@contextmanager
+def _at_most_parameters(most: int) -> Iterator[None]:
+    places: set[tuple[int, str]] = set()
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        places.add((id(module), name))
+        if len(places) > most:
+            raise _Endless(most)
+
+    with register_module_parameter_registration_hook(count):
+        yield
+
+
+@contextmanager
+def _refusing_sizes(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _Endless as endless:
+        raise _misfit(path, f"the model would have more than {endless.args[0]:,} parameter tensors") from None
+    except Exception as error:
+        if not _is_about_size(error):
+            raise
+        cause = str(error).partition("\n")[0] or "memory ran out"
+        raise UserError(
+            f"The model settings for {path} ask for sizes that cannot be allocated: {cause}. Check their sizes, which "
+            "--print_config shows."
+        ) from None
+
+
+def _is_about_size(error: Exception) -> bool:
+    return is_out_of_memory(error) or bool(_IMPOSSIBLE_SIZE.search(str(error)))
+
+
+def _misfit(path: Path, cause: str) -> UserError:
+    return UserError(
+        f"The model settings do not fit the weights in {path}: {cause}. Give the settings that it was trained with, "
+        "such as with --config and the run's config.yaml."
+    )
