@@ -33,7 +33,10 @@ def limited_yaml() -> str:
             check_yaml(text)
         except Unacceptable as cause:
             raise _Refusal(text, _file_holding(text), cause) from None
-        return load(text)
+        try:
+            return load(text)
+        except ValueError as error:  # such as for `!!int text`
+            raise yaml.YAMLError(str(error)) from None
 
     jsonargparse.set_loader("limited_yaml", checked, exceptions=(yaml.YAMLError,))
     return "limited_yaml"

@@ -14,7 +14,7 @@ import yaml
 from lightning_app.errors import UserError
 
 MAX_CHARACTERS = 1_000_000
-MAX_VALUES = 100_000
+MAX_VALUES = 10_000  # The parser needs time in the square of a typed list's length.
 MAX_DEPTH = 32
 
 _PartsOf = Callable[[Any], Iterable[Any] | None]

@@ -9,6 +9,7 @@ where a checkpoint leaves out a frozen backbone, the module is built again for r
 import copy
 import os
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,7 +30,7 @@ from lightning_app.errors import UserError, is_out_of_memory
 
 Module = TypeVar("Module", bound=LightningModule)
 
-# A constructor may make twice as many numbers and parameters as are stored, and these on top.
+# A constructor may hold twice as many numbers and parameters as are stored, and these on top.
 SPARE_NUMBERS = 2**24
 SPARE_PARAMETERS = 20_000
 _SMALL = 2**10  # Tensors up to this size are always real, since constructors compute with them: a list of rates, say.
@@ -41,7 +42,7 @@ class _Endless(BaseException):
 
 
 class _Budget(TorchDispatchMode):
-    """Lets torch allocate so many numbers, and from then on gives tensors without memory."""
+    """Lets torch hold so many numbers at a time, and from then on gives tensors without memory."""
 
     def __init__(self, numbers: int) -> None:
         super().__init__()
@@ -56,13 +57,20 @@ class _Budget(TorchDispatchMode):
         if not isinstance(trial, Tensor) or kwargs.get("device") == torch.device("meta"):
             return func(*args, **kwargs)
         from_meta = any(tensor.is_meta for tensor in _tensors_in(args))
-        if not (from_meta or self.spent):
-            self.left -= trial.numel()
-            self.spent = self.left < 0 and trial.numel() > _SMALL
-        if self.spent and (from_meta or trial.numel() > _SMALL):
+        is_large = trial.numel() > _SMALL
+        self.spent = self.spent or (is_large and not from_meta and trial.numel() > self.left)
+        if self.spent and (from_meta or is_large):
             self.largest_bytes = max(self.largest_bytes, trial.nbytes)
             return trial
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if is_large and not from_meta:
+            self.left -= trial.numel()
+            if type(result) is Tensor and result.layout == torch.strided:  # Initialisers make many temporaries.
+                weakref.finalize(result.untyped_storage(), self._refund, trial.numel())
+        return result
+
+    def _refund(self, numbers: int) -> None:
+        self.left += numbers
 
 
 def _on_meta(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

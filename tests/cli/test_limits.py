@@ -23,9 +23,9 @@ def aliases(level):
 
 
 BAD_YAML = {
-    "aliases": (aliases(lambda items: f"[{items}]"), "100,000 values"),
-    "merges": (aliases(lambda items: f"{{<<: [{items}]}}"), "100,000 values"),
-    "merges in a text": (json.dumps({"a": [aliases(lambda items: f"{{<<: [{items}]}}")]}), "100,000 values"),
+    "aliases": (aliases(lambda items: f"[{items}]"), "10,000 values"),
+    "merges": (aliases(lambda items: f"{{<<: [{items}]}}"), "10,000 values"),
+    "merges in a text": (json.dumps({"a": [aliases(lambda items: f"{{<<: [{items}]}}")]}), "10,000 values"),
     "a long alias": (f"a: &a {'x' * 50_000}\nb: [{'*a, ' * 30}]", "1,000,000 characters"),
     "itself": ("a: &a {x: *a}", "contains itself"),
     "deep": ("a: " + "[" * 60_000 + "]" * 60_000, "32 levels"),
@@ -124,12 +124,12 @@ def task_with(**arguments):
 @pytest.mark.parametrize(
     ("sizes", "cause"),
     [
-        (lambda: nested(10, 9), "100,000 values"),
+        (lambda: nested(10, 9), "10,000 values"),
         (lambda: nested(100), "32 levels"),
         (endless, "contains itself"),
-        (lambda: [1] * 200_000, "100,000 values"),
+        (lambda: [1] * 20_000, "10,000 values"),
         (lambda: ["x" * 50_000] * 30, "1,000,000 characters"),
-        (lambda: BAD_YAML["merges"][0], "100,000 values"),
+        (lambda: BAD_YAML["merges"][0], "10,000 values"),
     ],
 )
 def test_stored_settings_are_refused(refused, sizes, cause):
@@ -144,8 +144,8 @@ def test_stored_settings_are_refused(refused, sizes, cause):
 def test_other_entries_of_a_checkpoint_are_held_to_the_limits_too(refused):
     hyperparameters = {"_class_path": "mine.Regression", "width": nested(10, 9)}
     for entries, cause in [
-        ({"hyper_parameters": hyperparameters}, "100,000 values"),
-        ({KEY: {"settings": {"model": task_with(), "name": BAD_YAML["merges"][0]}}}, "100,000 values"),
+        ({"hyper_parameters": hyperparameters}, "10,000 values"),
+        ({KEY: {"settings": {"model": task_with(), "name": BAD_YAML["merges"][0]}}}, "10,000 values"),
         ({KEY: {"settings": {"model": task_with(sizes=torch.ones(2))}}}, "such as a tensor"),
         ({KEY: {"format": nested(10, 9)}}, "format"),
         ({"state_dict": {"extra": nested(10, 9)}}, "stand for"),

@@ -7,6 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
+from torch.nn import functional as F
+
+from lightning_app.models import MLP
+from tests.processes.troubled import Prepared
 
 JOB = """
 name: job
@@ -16,7 +21,7 @@ model:
   init_args:
     model: {class_path: lightning_app.models.MLP, init_args: {sizes: [8, 6, 6, 1]}}
     optimizer: {class_path: torch.optim.SGD, init_args: {lr: 0.1, momentum: 0.9}}
-data: {class_path: troubled.Prepared, init_args: {rows: 21, features: 8, batch_size: 5}}
+data: {class_path: troubled.Prepared}
 """
 
 
@@ -45,17 +50,16 @@ def start(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="package")
-def one_process(tmp_path_factory):
-    """The job's weights from a stock Trainer, with the order of the batches that the seed gives."""
-    import lightning as L
-    import torch
-
-    from lightning_app.data import SyntheticDataModule
-    from lightning_app.models import MLP
-    from lightning_app.tasks import Classifier
-    from tests.strategies.harness import trainer_for
-
-    L.seed_everything(0, verbose=False)
-    task = Classifier(MLP([8, 6, 6, 1]), lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.9))
-    trainer_for("ddp", 1, max_epochs=2).fit(task, SyntheticDataModule(rows=21, features=8, batch_size=5))
-    return task.state_dict()
+def one_process():
+    """The job's weights from a plain loop, with no Trainer, strategy or task."""
+    torch.manual_seed(0)
+    network = MLP([8, 6, 6, 1])
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.1, momentum=0.9)
+    loader = Prepared().train_dataloader()
+    for epoch in range(2):
+        loader.sampler.set_epoch(epoch)
+        for rows, labels in loader:
+            optimizer.zero_grad()
+            F.binary_cross_entropy_with_logits(network(rows)[:, 0], labels.float()).backward()
+            optimizer.step()
+    return network.state_dict(prefix="model.")

@@ -63,7 +63,8 @@ def test_two_runs_at_once_share_neither_port_nor_folder_and_listen_on_loopback_o
 
 
 @pytest.mark.parametrize(
-    ("strategy", "sharded", "victims"), [("fsdp", True, ["all, saving"]), ("pipeline", False, ["first, saving", "last"])]
+    ("strategy", "sharded", "victims"),
+    [("fsdp", True, ["all, saving"]), ("pipeline", False, ["first, saving", "last"])],
 )
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path, strategy, sharded, victims):
     options = Namespace(accelerator="cpu", devices=2)

@@ -8,11 +8,36 @@ from pathlib import Path
 
 import lightning as L
 import psutil
+import torch
+from torch.utils.data import DataLoader, Sampler, TensorDataset
 
-from lightning_app.data import SyntheticDataModule
+
+class OrderOfTheEpoch(Sampler):
+    """A new order in each epoch, which a plain loop can follow without knowing how a strategy seeds its shuffles."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 21
+
+    def __iter__(self):
+        return iter(torch.randperm(len(self), generator=torch.Generator().manual_seed(self.epoch)).tolist())
 
 
-class Prepared(SyntheticDataModule):
+class Prepared(L.LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(self._rows(), batch_size=5, sampler=OrderOfTheEpoch())
+
+    def val_dataloader(self):
+        return DataLoader(self._rows(), batch_size=5)
+
+    def _rows(self):
+        generator = torch.Generator().manual_seed(0)
+        return TensorDataset(torch.rand(21, 8, generator=generator), torch.randint(2, (21,), generator=generator))
+
     def prepare_data(self):
         with Path("prepared.txt").open("a") as file:
             file.write("once\n")
