@@ -1,6 +1,7 @@
 """Writing a file so that a reader sees the old contents or the new, never a part, and locking one."""
 
 import os
+import shutil
 import sys
 import weakref
 from collections.abc import Iterator
@@ -21,12 +22,17 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(target)
+    if partial.is_dir():  # A kill has cut short the saving of a folder under this name.
+        shutil.rmtree(partial)
     # Two writers of one file take turns, since they would fill the same partial file.
     with ExitStack() as turn:
+        destination: Path | int = partial
         with suppress(NoLocks):
-            turn.enter_context(locked(partial, wait=True))
+            # SMB lets only the descriptor that holds a lock write to the file.
+            destination = os.dup(turn.enter_context(locked(partial, wait=True)))
         try:
-            with partial.open("wb") as file:
+            with open(destination, "wb") as file:  # noqa: PTH123
+                file.truncate()
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -41,8 +47,11 @@ class NoLocks(OSError):
 
 
 @contextmanager
-def locked(path: Path, wait: bool) -> Iterator[None]:
+def locked(path: Path, wait: bool) -> Iterator[int]:
     """Hold the lock of the file ``path``, which is made if need be. However this process ends, the lock ends with it.
+
+    Yields:
+        The file's descriptor.
 
     Raises:
         BlockingIOError: If another holds the lock, and ``wait`` is false.
@@ -55,7 +64,7 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
     while True:
         with ExitStack() as stack:
             try:
-                file = stack.enter_context(path.open("ab", buffering=0))
+                file = stack.enter_context(FileIO(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "w"))
                 _held.add(file)
                 fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
                 if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
@@ -66,7 +75,7 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
                 if isinstance(error, FileNotFoundError) and path.parent.is_dir() and not path.is_symlink():
                     continue
                 raise NoLocks(error.strerror) from error
-            yield
+            yield file.fileno()
             return
 
 

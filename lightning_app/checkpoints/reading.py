@@ -72,8 +72,8 @@ def _read(path: Path, weights_only: bool, check_tensors: bool) -> dict[str, Any]
     version = ours.get("format", FORMAT) if isinstance(ours, dict) else None
     if not isinstance(version, int) or version > FORMAT:
         raise UserError(
-            f"The checkpoint {path} has format {reprlib.repr(version):.40}, and this release reads formats up to {FORMAT}. "
-            "Upgrade lightning-parallel to a newer release."
+            f"The checkpoint {path} has format {reprlib.repr(version):.40}, and this release reads formats up to "
+            f"{FORMAT}. Upgrade lightning-parallel to a newer release."
         )
     try:
         # The settings have limits of their own, which apply only where they are used.

@@ -204,6 +204,7 @@ def test_a_bug_in_the_users_code_keeps_its_traceback(cli):
     assert error.rstrip().endswith("ZeroDivisionError: a bug of my own")
 
 
+@pytest.mark.slow
 def test_a_digits_run_imports_nothing_of_blood_pressure(cli):
     cli("init")
     code = (

@@ -124,6 +124,15 @@ def test_two_writers_of_one_file_take_turns(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
+@pytest.mark.parametrize("leftover", [".file.partial", ".file.partial/shard"])
+def test_what_a_killed_save_of_either_kind_left_is_replaced(tmp_path, leftover):
+    (tmp_path / leftover).parent.mkdir(exist_ok=True)
+    (tmp_path / leftover).write_text("longer than the new contents")
+    with write_atomically(tmp_path / "file") as file:
+        file.write(b"new")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": b"new"}
+
+
 def test_a_folder_checkpoint_is_read_whole_although_its_run_saves_again(tmp_path):
     def save(value):
         write_folder({"state_dict": {"weight": torch.full((2,), value)}}, tmp_path / "last.ckpt")

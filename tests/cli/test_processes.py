@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def run(line):
     command = [sys.executable, "-m", "lightning_app", *line.split(), "--trainer.devices", "2"]

@@ -1,5 +1,3 @@
-import logging
-import warnings
 from functools import partial
 
 import lightning as L
@@ -10,9 +8,10 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchmetrics import MeanMetric
 
-from lightning_app import launch, strategies
+from lightning_app import strategies
 from lightning_app.verification import causes, verify
 from lightning_app.verification.comparing import Verdict, compare_gradients, compare_losses, compare_weights
+from tests.strategies.harness import on_ranks
 
 CLASS_WEIGHTS = torch.tensor([1.0, 2.0, 5.0])
 LOSSES = {
@@ -93,20 +92,10 @@ UNSOUND = {
 }
 
 
-@pytest.fixture(scope="module")
-def verdicts():
-    def run_all():
-        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-        warnings.simplefilter("ignore")
-        cases = SOUND | {name: arguments for name, (arguments, _) in UNSOUND.items()}
-        return {name: check(**arguments) for name, arguments in cases.items()}
-
-    return launch(run_all, 2)
-
-
+@on_ranks(2)
 @pytest.mark.parametrize("case", SOUND)
-def test_a_sound_module_passes_with_its_dropout_off(verdicts, case):
-    verdict = verdicts[case]
+def test_a_sound_module_passes_with_its_dropout_off(processes, case):
+    verdict = check(**SOUND[case])
     assert verdict.passed, str(verdict)
     names = {name for name, _ in Module().named_parameters()}
     for quantity, compared in (("loss", {""}), ("gradient", names), ("weight", names)):
@@ -114,9 +103,10 @@ def test_a_sound_module_passes_with_its_dropout_off(verdicts, case):
             assert {d.name for d in verdict.differences if (d.quantity, d.step) == (quantity, step)} == compared
 
 
+@on_ranks(2)
 @pytest.mark.parametrize("case", UNSOUND)
-def test_each_cause_fails_and_is_named(verdicts, case):
-    verdict = verdicts[case]
+def test_each_cause_fails_and_is_named(processes, case):
+    verdict = check(**UNSOUND[case][0])
     assert not verdict.passed
     assert verdict.causes == [UNSOUND[case][1]]
     assert verdict.largest("gradient")[0].relative > 10 * verdict.tolerance

@@ -1,11 +1,13 @@
 """The code in the README, the docs and the configs' opening comments, and a folder in which a reader would run it."""
 
+import json
 import os
 import re
 import shlex
 import shutil
 import sys
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -33,8 +35,8 @@ def commands(path):
 
 
 @contextmanager
-def readers_folder(processes):
-    """Fill the current folder with what the pages take for granted. Every rank enters it."""
+def readers_folder(processes, data=True):
+    """Fill the current folder with what the pages take for granted, with or without data. Every rank enters it."""
     from lightning_app.blood_pressure.simulation import simulate_cohort, write_cohort
     from tests.jobs.fake_mnist import write_fake_mnist
 
@@ -44,6 +46,7 @@ def readers_folder(processes):
         shutil.copy(Path(__file__).with_name("flowers.py"), ".")
         for name, _, code in (block for page in PAGES for block in _BLOCK.findall(page.read_text()) if block[0]):
             Path(name).write_text(code)
+    if dist.get_rank() == 0 and data:
         write_fake_mnist(Path("data"), train=400, test=20)
         cohort = write_cohort("RECORDINGS", simulate_cohort(10, seconds=70, rate=250))
         shutil.copytree(cohort, "PPG_BP_FOLDER")
@@ -74,6 +77,13 @@ def run_shortened(arguments, processes):
             more += f" --trainer.strategy.shard_size {processes}"
         assert _status(main, [*arguments, *more.split()]) == 0, arguments
     dist.barrier()
+
+
+@cache
+def digits_under_ddp(processes):
+    """The metrics of the shortened digits job, which every overlay is compared with."""
+    run_shortened(["fit", "--config", "configs/digits.yaml", "--name", "ddp"], processes)
+    return json.loads(Path("runs/ddp/version_0/metrics.json").read_text())
 
 
 def _status(main, arguments):

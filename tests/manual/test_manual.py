@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 import yaml
 
-from tests.manual.pages import PAGES, ROOT, commands, readers_folder, run_shortened, scripts
+from tests.manual.pages import PAGES, ROOT, commands, digits_under_ddp, readers_folder, run_shortened, scripts
 from tests.strategies.harness import on_ranks
 
 JOBS = sorted(ROOT.glob("configs/*.yaml"))
@@ -24,6 +24,7 @@ def metrics(folder):
     return json.loads(Path("runs", folder, "metrics.json").read_text())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 @pytest.mark.parametrize("page", [page for page in (*PAGES, ROOT / "Makefile") if commands(page)], ids=name)
 def test_the_code_of_a_page(processes, page):
@@ -35,6 +36,7 @@ def test_the_code_of_a_page(processes, page):
     assert list(Path().rglob("last.ckpt"))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 @pytest.mark.parametrize("config", JOBS, ids=name)
 def test_a_job_by_the_commands_at_its_top(processes, config):
@@ -45,6 +47,7 @@ def test_a_job_by_the_commands_at_its_top(processes, config):
     assert values and all(math.isfinite(value) for value in values)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize(
     ("processes", "overlay"),
@@ -53,11 +56,12 @@ def test_a_job_by_the_commands_at_its_top(processes, config):
 )
 def test_an_overlay_gives_the_losses_of_ddp(processes, overlay):
     (arguments,) = commands(overlay)
-    with readers_folder(processes):
+    assert set(yaml.safe_load(overlay.read_text())["trainer"]) <= {"strategy", "devices"}
+    with readers_folder(processes, data=False):
         run_shortened(arguments, processes)
-        run_shortened([*arguments, "--trainer.strategy", "ddp"], processes)
+        expected = digits_under_ddp(processes)
     assert overlay.stem.partition("_")[0] in Path("runs/digits/version_0/config.yaml").read_text().lower()
-    assert metrics("digits/version_0") == pytest.approx(metrics("digits/version_1"), abs=1e-4)
+    assert metrics("digits/version_0") == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

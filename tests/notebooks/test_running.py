@@ -9,6 +9,8 @@ from lightning_app.blood_pressure.simulation import simulate_cohort, write_cohor
 from tests.jobs.fake_mnist import write_fake_mnist
 from tests.notebooks.kernel import kernel_for
 
+pytestmark = pytest.mark.slow
+
 
 def orders(ranks):
     """Each rank's passes in the first step: f0 is microbatch 0 going forward."""

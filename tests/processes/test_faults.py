@@ -13,6 +13,8 @@ from benchmarks import kills
 from lightning_app.checkpoints import read_checkpoint, read_weights
 from tests.strategies.harness import assert_same_weights
 
+pytestmark = pytest.mark.slow
+
 FIT = "lightning_app fit --config job.yaml --trainer.devices 2"
 
 

@@ -9,7 +9,17 @@ import pytest
 from lightning_app.checkpoints import read_weights
 from tests.strategies.harness import assert_same_weights
 
+pytestmark = pytest.mark.slow
+
 LAST = "runs/job/version_0/checkpoints/last.ckpt"
+STRATEGIES = ["ddp", "fsdp", "pipeline"]
+# The commands share their processes, whose imports take longer than the jobs.
+EACH_STRATEGY = f"""
+from lightning_app.cli import main
+
+for strategy in {STRATEGIES}:
+    assert main(["fit", "--config", "job.yaml", "--trainer.strategy", strategy]) == 0
+"""
 
 
 @pytest.fixture
@@ -20,16 +30,19 @@ def torchrun(monkeypatch):
         return f"torch.distributed.run --master-addr 127.0.0.1 --master-port {probe.getsockname()[1]}"
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "pipeline"])
-def test_two_nodes(start, torchrun, one_process, strategy):
-    job = f"-m lightning_app fit --config job.yaml --trainer.strategy {strategy}"
-    nodes = [start(f"{torchrun} --nnodes 2 --node-rank {node} {job}", folder=f"node{node}") for node in (0, 1)]
+def test_two_nodes_under_each_strategy(start, torchrun, one_process):
+    for node in (0, 1):
+        Path(f"node{node}").mkdir()
+        Path(f"node{node}/each.py").write_text(EACH_STRATEGY)
+    nodes = [start(f"{torchrun} --nnodes 2 --node-rank {node} each.py", folder=f"node{node}") for node in (0, 1)]
     (first, errors), (second, _) = (node.communicate(timeout=200) for node in nodes)
     assert [node.returncode for node in nodes] == [0, 0], errors
-    assert f"Layout: {strategy} on 2 CPU processes" in first and second == ""
-    assert_same_weights(read_weights(f"node0/{LAST}"), one_process)
-    assert [Path(f"node{node}/prepared.txt").read_text() for node in (0, 1)] == ["once\n"] * 2
-    assert [path.parts[0] for path in Path().rglob("events.*")] == ["node0"]
+    assert second == ""
+    for version, strategy in enumerate(STRATEGIES):
+        assert f"Layout: {strategy} on 2 CPU processes" in first
+        assert_same_weights(read_weights(f"node0/runs/job/version_{version}/checkpoints/last.ckpt"), one_process)
+    assert [Path(f"node{node}/prepared.txt").read_text() for node in (0, 1)] == ["once\n" * 3] * 2
+    assert [path.parts[0] for path in Path().rglob("events.*")] == ["node0"] * 3
     assert not Path("node1/runs").exists()
 
 
