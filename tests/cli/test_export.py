@@ -36,6 +36,7 @@ def test_weights_load_into_the_bare_network(cli, as_folder):
         torch.testing.assert_close(network.state_dict(), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_users_module_exports_whole_or_in_part(cli):
     cli("fit --config own.yaml --trainer.strategy.sharded_checkpoints true")
     cli("export --ckpt_path last --output whole.pth")
@@ -48,6 +49,7 @@ def test_a_users_module_exports_whole_or_in_part(cli):
     assert_same_outputs("net.onnx", network, (3,))
 
 
+@pytest.mark.slow
 def test_an_lstm_exports_with_a_free_batch_size(tmp_path):
     pytest.importorskip("onnxscript")
     network = BloodPressureLSTM()
