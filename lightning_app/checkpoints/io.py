@@ -49,10 +49,13 @@ class SafeCheckpointIO(TorchCheckpointIO):
 def _read_together(path: Any, weights_only: bool) -> dict[str, Any]:
     """Each machine's first rank checks the tensors' bytes, and what any rank finds wrong stops them all."""
     first_here = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
+    paths: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(paths, os.path.realpath(path))
+    checks = first_here or len(set(paths)) > 1  # No rank can vouch for another file than its own.
     for _ in range(_ATTEMPTS):
         checkpoint, problem = {}, None
         try:
-            checkpoint = read_checkpoint(path, weights_only, check_tensors=first_here)
+            checkpoint = read_checkpoint(path, weights_only, check_tensors=checks)
         except UserError as error:
             problem = str(error)
         reports: list[Any] = [None] * dist.get_world_size()

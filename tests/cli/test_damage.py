@@ -158,5 +158,7 @@ def test_one_rank_of_a_machine_checks_the_tensors_and_all_refuse(processes, kind
     assert any("/data/" in call.args[1].filename for call in reads.call_args_list) == (dist.get_rank() == 0)
     with pytest.raises(UserError, match=r"damaged\.ckpt is damaged"):
         SafeCheckpointIO().load_checkpoint("damaged.ckpt")
+    with pytest.raises(UserError, match=r"damaged\.ckpt is damaged"):
+        SafeCheckpointIO().load_checkpoint(["whole.ckpt", "damaged.ckpt"][dist.get_rank()])
     with pytest.raises(UserError, match="different checkpoints"):
         SafeCheckpointIO().load_checkpoint(jobs.STORED / jobs.last(["file", "pipeline"][dist.get_rank()]))
