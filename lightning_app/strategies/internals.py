@@ -88,7 +88,9 @@ def restart_training_data(trainer: Trainer) -> None:
 def is_between_steps(trainer: Trainer) -> bool:
     """Whether no validation is running, and no epoch is about to end."""
     epochs: Any = trainer.fit_loop.epoch_progress.current
-    in_epoch = epochs.started > epochs.processed and not trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+    inner: Any = trainer.fit_loop.epoch_loop
+    unstarted = inner.batch_progress.current.ready > inner.batch_progress.current.started
+    in_epoch = epochs.started > epochs.processed and (unstarted or not inner._num_ready_batches_reached())
     return not trainer.evaluating and not trainer.sanity_checking and (in_epoch or epochs.started == epochs.completed)
 
 

@@ -143,8 +143,10 @@ def _rule(stopper: EarlyStopping) -> dict[str, Any]:
 
 
 def _batch_sizes(trainer: Trainer) -> list[int | None]:
-    holders = (getattr(loader, "batch_sampler", None) or loader for loader in internals.training_loaders(trainer))
-    sizes = (getattr(holder, "batch_size", None) for holder in holders)
+    sizes = (
+        getattr(getattr(loader, "batch_sampler", None), "batch_size", getattr(loader, "batch_size", None))
+        for loader in internals.training_loaders(trainer)
+    )
     return [size if isinstance(size, int) else None for size in sizes]
 
 

@@ -50,6 +50,8 @@ def install(library):
         torch._register_device_module(NAME, _device_module())
         kernels.install(NAME)
     dist.Backend.backend_capability["gloo"].append(NAME)
+    # The RNN kernels pass through the CPU. With a backward thread for each device, collectives would race.
+    torch.autograd.set_multithreading_enabled(False)
 
 
 def _device_module():

@@ -45,7 +45,7 @@ def test_the_blood_pressure_job_trains_and_reports_the_error_of_its_checkpoint(p
         torch.manual_seed(0)
         network = BloodPressureLSTM(strides=[4, 4], width=4, hidden=4)
         data = BloodPressureDataModule(simulated=6, batch_size=16, window_seconds=4, seed=0)
-        return BloodPressureRegressor(network, lambda weights: torch.optim.SGD(weights, lr=0.01)), data
+        return BloodPressureRegressor(network, lambda weights: torch.optim.SGD(weights, lr=1e-4)), data
 
     (task, data), (stock, stock_data) = job(), job()
     data.setup("fit")

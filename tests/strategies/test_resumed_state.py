@@ -139,8 +139,10 @@ class Stop(L.Callback):
     def __init__(self, *steps):
         self.steps, self.events, self.samples = steps, [], []
 
-    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         self.samples += batch[0][:, 0].tolist()
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if trainer.global_step + 1 in self.steps and not batch_idx % trainer.accumulate_grad_batches:
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -169,8 +171,8 @@ def assert_resumes_exactly(kind, stops, **layout):
     for stop in stops:
         assert run(kind(), "broken", broken, **layout)[0].global_step == stop
     trainer, _ = run(kind(), "broken", broken, **layout)
-    assert_same_weights(trainer.lightning_module.state_dict(), expected.lightning_module.state_dict(), tolerance=0)
     assert (broken.events, broken.samples) == (whole.events, whole.samples)
+    assert_same_weights(trainer.lightning_module.state_dict(), expected.lightning_module.state_dict(), tolerance=0)
     assert trainer.callback_metrics == expected.callback_metrics
     rates = [[group["lr"] for group in one.optimizers[0].param_groups] for one in (trainer, expected)]
     assert rates[0] == rates[1]

@@ -110,6 +110,9 @@ class WholeWeights(TorchFunctionMode):
         if name == "__deepcopy__":
             copy = self._whole(first.detach())
             return nn.Parameter(copy, first.requires_grad) if isinstance(first, nn.Parameter) else copy
+        if name == "equal" and all(isinstance(tensor, DTensor) for tensor in tensors):
+            self.meet()  # BaseFinetuning compares every pair of weights, so they are not gathered for it.
+            return first.shape == tensors[1].shape and func(*args)
         if name in _NORMS and not differentiated and len(tensors) == 1:
             return _map(self._whole, [func(*args, **kwargs)], {})[0][0]
         if name in _ELEMENTWISE and not differentiated and self._are_aligned(tensors):

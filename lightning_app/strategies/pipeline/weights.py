@@ -29,6 +29,7 @@ class StageWeights:
         self.module, self.plan, self.device = module, plan, device
         self.rank, world = dist.get_rank() % plan.ranks, dist.get_world_size()
         self.layouts = {name: torch.empty_like(p, device="meta") for name, p in module.named_parameters()}
+        self._numbers: dict[Tensor, int] = {parameter: i for i, parameter in enumerate(module.parameters(), 1)}
         self.foreign: dict[str, nn.Parameter] = {}
         self.shared: dict[dist.ProcessGroup, list[nn.Parameter]] = {}
         """The parameters that have copies on other ranks, in other replicas or tied to another stage."""
@@ -111,7 +112,8 @@ class StageWeights:
         internals.set_device(self.module, torch.device("cpu"))
 
     def _empty(self, parameter: Tensor) -> Tensor:
-        return torch.empty(0, dtype=parameter.dtype, device=self.device)
+        """Each has a shape of its own, since BaseFinetuning tells parameters apart with ``torch.equal``."""
+        return torch.empty(0, self._numbers[parameter], dtype=parameter.dtype, device=self.device)
 
 
 def gather_by_key(entries: Mapping[Any, Any], order: list[Any]) -> dict[Any, Any]:
