@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_app.checkpoints import KEY
 from lightning_app.errors import UserError
 from lightning_app.settings import class_path, stored_in
+from lightning_app.strategies.resuming import STOPPING_RULE
 from lightning_app.trust import check_spec
 
 _LENGTH = ("max_epochs", "max_steps")
@@ -82,7 +83,20 @@ def defaults_from(checkpoint: dict[str, Any], path: Path, given: dict[str, Any],
     # A user who states the job states its recipe too: a max_steps that is no longer given must not come back.
     if training and not named["model"]:
         keys += _RECIPE if any(f"trainer.{key}" in given for key in _LENGTH) else _RECIPE + _LENGTH
-    return defaults | {"trainer": _scalars(stored.get("trainer"), keys)}
+    trainer = _scalars(stored.get("trainer"), keys)
+    if "max_epochs" in keys and not any(name.startswith("trainer.callbacks") for name in given):
+        trainer |= _early_stopping(checkpoint)
+    return defaults | {"trainer": trainer}
+
+
+def _early_stopping(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The callbacks that ended the run, if any did. A resume that changes nothing must not undo that."""
+    progress = checkpoint.get(KEY, {}).get("progress")
+    rules = progress.get("stopped_by") if isinstance(progress, dict) else None
+    if not rules or not isinstance(rules, list):
+        return {}
+    path = "lightning.pytorch.callbacks.EarlyStopping"
+    return {"callbacks": [{"class_path": path, "init_args": _scalars(rule, STOPPING_RULE)} for rule in rules]}
 
 
 def _scalars(values: Any, keys: tuple[str, ...]) -> dict[str, Any]:

@@ -74,11 +74,11 @@ def epochs_of_loading(trainer: Trainer) -> dict[str, int]:
 @contextmanager
 def pretend_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
     progress: Any = trainer.fit_loop.epoch_progress.current
-    real, progress.processed = progress.processed, epoch
+    real, progress.completed = progress.completed, epoch
     try:
         yield
     finally:
-        progress.processed = real
+        progress.completed = real
 
 
 def restart_training_data(trainer: Trainer) -> None:

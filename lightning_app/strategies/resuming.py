@@ -17,7 +17,7 @@ from lightning_app.strategies.exchange import Exchange
 from lightning_app.strategies.records import set_update_count
 from lightning_app.strategies.rows import map_tensors
 
-_STOPPING_RULE = ("monitor", "mode", "patience", "min_delta", "stopping_threshold", "divergence_threshold")
+STOPPING_RULE = ("monitor", "mode", "patience", "min_delta", "stopping_threshold", "divergence_threshold")
 
 
 class RunState:
@@ -64,7 +64,7 @@ class RunState:
         self._loaded_in = dict(state.get("loaded_in", {}))
         if any(rule in self._rules for rule in state.get("stopped_by", [])):
             self.trainer.should_stop = True
-            say(f"Notice: early stopping ended the run in {source}. To train on, leave EarlyStopping out or change it.")
+            say(f"Notice: early stopping ended the run in {source}. To train on, run the job without that callback.")
         elif state.get("stopped_by"):
             say(f"Notice: early stopping had ended the run in {source}. It goes on, since that rule is no longer set.")
 
@@ -136,7 +136,7 @@ class RunState:
 
 def _rule(stopper: EarlyStopping) -> dict[str, Any]:
     """The arguments that decide when ``stopper`` ends a run."""
-    values = {name: getattr(stopper, name) for name in _STOPPING_RULE} | {"min_delta": abs(stopper.min_delta)}
+    values = {name: getattr(stopper, name) for name in STOPPING_RULE} | {"min_delta": abs(stopper.min_delta)}
     return {
         name: value if value is None or isinstance(value, str | int) else float(value) for name, value in values.items()
     }

@@ -86,3 +86,12 @@ def test_the_newest_run_is_the_highest_version_with_a_checkpoint(tmp_path, saved
     for version in reversed(saved):
         (tmp_path / f"job/version_{version}/checkpoints/last.ckpt").touch()
     assert newest_checkpoint(tmp_path, "job").parts[-3] == f"version_{newest}"
+
+
+def test_a_bare_resume_leaves_a_run_ended_that_early_stopping_ended(cli):
+    stopper = '{"class_path": "EarlyStopping", "init_args": {"monitor": "Loss/train", "min_delta": 9, "patience": 1}}'
+    cli("fit --config job.yaml --trainer.max_epochs 4 --trainer.callbacks+", stopper)
+    assert "Notice: early stopping ended the run" in cli("fit --ckpt_path last").out
+    assert torch.load("runs/job/version_0/checkpoints/last.ckpt")["global_step"] == 6
+    assert "It goes on" in cli("fit --ckpt_path last --trainer.max_epochs 3").out
+    assert torch.load("runs/job/version_0/checkpoints/last.ckpt")["global_step"] == 9

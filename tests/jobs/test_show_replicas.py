@@ -3,8 +3,10 @@ import io
 import re
 
 import lightning.pytorch as pl
+import pytest
 import torch
 
+from lightning_app import UserError
 from lightning_app.callbacks import ShowReplicas
 from lightning_app.data import SyntheticDataModule
 from lightning_app.models import TwoLinear
@@ -29,7 +31,7 @@ def test_each_row_is_listed_once_and_a_rank_that_drifts_is_seen(processes):
         callbacks=[DriftInSecondEpoch(), ShowReplicas()],
         enable_progress_bar=False,
     )
-    with contextlib.redirect_stdout(io.StringIO()) as output:
+    with contextlib.redirect_stdout(io.StringIO()) as output, pytest.raises(UserError, match="different values"):
         # The last batch has one row, so rank 1 runs a filler row that must not be listed.
         trainer.fit(Classifier(TwoLinear()), SyntheticDataModule(rows=9, batch_size=4))
     printed = trainer.strategy.broadcast(output.getvalue())
