@@ -25,7 +25,7 @@ from lightning_app.strategies.backward import OnBackward, without_nan_gradients
 from lightning_app.strategies.checkpointing import PortableCheckpoints
 from lightning_app.strategies.exact_logging import MERGED, Logs, Weight
 from lightning_app.strategies.exchange import Exchange
-from lightning_app.strategies.launcher import Launcher, join_group
+from lightning_app.strategies.launcher import Launcher, group_of, join_group
 from lightning_app.strategies.loading import Position, SharedLoader
 from lightning_app.strategies.patches import HookOwner, Patches, defined_hooks, package_of_hook
 from lightning_app.strategies.placement import hide_filler_from_batch_norm
@@ -76,7 +76,6 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self._first_step: int | None = None
         self._no_gradient = False
         self._loaders: WeakSet[SharedLoader] = WeakSet()
-        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
     @property
     def replicas(self) -> int:
@@ -96,11 +95,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         """Give all replicas the first one's buffers, such as BatchNorm's running statistics."""
 
     def group_of(self, ranks: tuple[int, ...]) -> dist.ProcessGroup:
-        """A process group with the run's timeout. All ranks ask for the same groups in the same order."""
-        if ranks not in self._groups:
-            group: Any = dist.new_group(list(ranks), timeout=timedelta(seconds=self.timeout))
-            self._groups[ranks] = group
-        return self._groups[ranks]
+        return group_of(ranks, timedelta(seconds=self.timeout))
 
     def describe_layout(self) -> str:
         kind = self.root_device.type.upper().replace("CUDA", "GPU")

@@ -20,6 +20,7 @@ from lightning_app.standby import own_command
 
 # How long rank 0 gets to report an error of its own, or the command that resumes, after another rank has failed.
 _GRACE_SECONDS = 10
+_groups: dict[tuple[tuple[int, ...], timedelta], Any] = {}
 
 
 class Launcher:
@@ -113,7 +114,7 @@ def join_group(environment: ClusterEnvironment, device: torch.device, timeout: t
     if dist.is_initialized():
         if dist.get_world_size() == size:
             return
-        dist.destroy_process_group()
+        _leave_group()
     options: dict[str, Any] = {"backend": "gloo"}
     if device.type == "cuda":
         # Flags, pickled objects and offloaded shards are CPU tensors, which NCCL cannot carry.
@@ -128,7 +129,19 @@ def join_group(environment: ClusterEnvironment, device: torch.device, timeout: t
         # torchrun keeps its store across restarts, with the dead workers' addresses in it.
         options["store"] = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     dist.init_process_group(rank=rank, world_size=size, timeout=timeout, **options)
+    _groups.clear()
+    _groups[tuple(range(size)), timeout] = dist.group.WORLD
     atexit.register(_leave_group_after_success)
+
+
+def group_of(ranks: tuple[int, ...], timeout: timedelta) -> dist.ProcessGroup:
+    """A process group that later Trainers use too. All ranks ask for the same groups in the same order."""
+    if dist.group.WORLD not in _groups.values():  # The user's code has made the default group.
+        _groups.clear()
+        _groups[(), timeout] = dist.group.WORLD
+    if (ranks, timeout) not in _groups:
+        _groups[ranks, timeout] = dist.new_group(list(ranks), timeout=timeout)
+    return _groups[ranks, timeout]
 
 
 def _leave_group_after_success() -> None:
@@ -137,5 +150,6 @@ def _leave_group_after_success() -> None:
 
 
 def _leave_group() -> None:
+    _groups.clear()  # A reference would keep a group's connections open.
     if dist.is_initialized():
         dist.destroy_process_group()

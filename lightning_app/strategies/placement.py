@@ -1,5 +1,6 @@
 """Preparing layers for a device."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,14 +18,15 @@ def move_all_but_parameters(module: nn.Module, device: torch.device) -> None:
         internals.convert_tensors(module, lambda t: t if isinstance(t, nn.Parameter) else t.to(device))
 
 
-def hide_filler_from_batch_norm(module: nn.Module, is_filler: Any, patches: Patches) -> None:
+def hide_filler_from_batch_norm(module: nn.Module, is_filler: Callable[[], bool], patches: Patches) -> None:
     """Keep a filler sample out of the statistics that SyncBatchNorm takes over all ranks."""
 
     def forward(layer: nn.Module, normalise: Any, inputs: Tensor) -> Tensor:
         if not (layer.training and is_filler()):
             return normalise(inputs)
         # The empty output stays in the graph, since the other ranks wait for its backward pass.
-        return torch.cat([normalise(inputs[:0]), inputs])
+        # Its weights get gradients too, which FSDP expects of all ranks.
+        return torch.cat([normalise(inputs[:0]), inputs]) + sum(0 * weight.sum() for weight in layer.parameters())
 
     for layer in module.modules():
         if isinstance(layer, nn.SyncBatchNorm):

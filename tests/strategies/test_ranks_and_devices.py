@@ -10,6 +10,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.accelerators import MPSAccelerator
+from torch.distributed.fsdp import fully_shard
 
 from lightning_app import UserError, launch
 from lightning_app.launching import pickled
@@ -21,6 +22,7 @@ from tests.strategies.harness import (
     each_layout,
     on_ranks,
     plainly_trained,
+    stock_trainer,
     trainer_for,
     weights_of,
 )
@@ -46,7 +48,7 @@ def test_zero_bubble_serves_a_fused_optimizer(processes, device, microbatches):
 def test_the_timeout_reaches_the_groups_of_fsdp(processes, shard_size):
     class Check(L.Callback):
         def on_train_start(self, trainer, module):
-            groups = module.net[0].weight.device_mesh.get_all_groups()
+            groups = fully_shard.state(module.net[0])._fsdp_param_group.mesh_info.mesh.get_all_groups()
             self.timeouts = {group._get_backend(torch.device("cpu")).options._timeout for group in groups}
 
     module, check = m.Base(), Check()
@@ -61,23 +63,20 @@ def test_a_finished_run_leaves_the_module_as_it_found_it(processes, layout):
     def shape(module):
         layers = list(module.modules())
         hooks = [[len(value) for name, value in vars(layer).items() if name.endswith("_hooks")] for layer in layers]
-        return (
-            [type(layer) for layer in layers],
-            [set(vars(layer)) for layer in layers],
-            hooks,
-            [*map(id, module.parameters())],
-        )
+        return [type(layer) for layer in layers], [sorted(vars(layer)) for layer in layers], hooks
 
-    module = m.TwoHeads()
-    before, options = shape(module), {"activation_checkpointing": True} if layout == "fsdp" else {}
+    module, stock = m.TwoHeads(), m.TwoHeads()
+    parameters, options = list(module.parameters()), {"activation_checkpointing": True} if layout == "fsdp" else {}
     trainer_for(layout, processes, options, max_steps=2).fit(module, module.loader())
-    assert shape(module) == before
+    stock_trainer(max_steps=2).fit(stock, stock.loader())
+    assert shape(module) == shape(stock)
+    assert all(one is other for one, other in zip(module.parameters(), parameters, strict=True))
 
 
 class Hooked(m.Base):
     def on_train_epoch_end(self):
         self.epochs = getattr(self, "epochs", 0) + 1
-        copies.extend([copy.deepcopy(self)])
+        copies.append(copy.deepcopy(self))
 
 
 copies = []
