@@ -315,7 +315,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
             output = self._step("training_step", *args, **kwargs)
         loss = output.get("loss") if isinstance(output, dict) else output
         if isinstance(loss, Tensor) and self.weight.scale:
-            self.watch.note_loss(self.trainer.global_step + automatic, loss)
+            self.watch.note_loss(max(self.trainer.global_step + automatic, 1), loss)
         if not automatic:
             self.watch.send()
         return output

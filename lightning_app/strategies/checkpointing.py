@@ -97,7 +97,7 @@ class PortableCheckpoints(DDPStrategy):
         checkpoint[KEY] = {"format": FORMAT, **checkpoint.get(KEY, {}), "layout": self.layout_state()}
         if "loops" in checkpoint:
             internals.forget_unstarted(checkpoint["loops"])
-        if "optimizer_states" in checkpoint:
+        if checkpoint.get("optimizer_states"):
             checkpoint[KEY]["progress"] = self.run_state.state(self.exchange)
         problem = None
         try:
