@@ -17,37 +17,39 @@ from lightning_app.strategies.shared_memory import CAPACITY, SharedMemory
 class GradientAverager:
     """Averages whatever gradients a backward pass makes, also if the ranks use different parameters.
 
-    DDP serves one fixed set of dense parameters, so a new one is built when layers are frozen or unfrozen.
+    DDP serves one fixed set of dense parameters, so a new one is built when layers are frozen, unfrozen or replaced.
 
     Args:
         module: The replica.
         shared: A quicker way to average small buckets on CPUs.
-        keep: For how many sets of parameters to keep a DDP. A GAN switches between two in every step.
+        manual: Whether the module optimizes manually. It may then keep a gradient, which must be no view of DDP's
+            buckets, and switch between sets of parameters in every step, as a GAN does.
     """
 
-    def __init__(self, module: nn.Module, shared: SharedMemory | None, keep: int) -> None:
-        self.shared, self.keep = shared, keep
-        self.parameters = list(module.parameters())
-        tables = (layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
-        self.sparse = dict.fromkeys(table.weight for table in tables if table.sparse)
-        self._reducers: dict[tuple[bool, ...], _Reducer | None] = {}
+    def __init__(self, module: nn.Module, shared: SharedMemory | None, manual: bool) -> None:
+        self.module, self.shared, self.manual = module, shared, manual
+        self._reducers: dict[tuple[int, ...], _Reducer] = {}
+        self._sparse = _sparse_weights(module)
 
     def run(self, backward: Callable[[], None]) -> None:
         """Run ``backward``, after which each parameter's gradient is the mean of the ranks'."""
-        trainable = tuple(parameter.requires_grad for parameter in self.parameters)
-        if trainable not in self._reducers:
-            self.close(self.keep - 1)
-            dense = [p for p in self.parameters if p.requires_grad and p not in self.sparse]
-            self._reducers[trainable] = _Reducer(dense, self.shared) if dense else None
-        reducer = self._reducers[trainable]
-        reducer.run(backward) if reducer else backward()
-        if self.sparse:
-            sum_gradients([p for p in self.sparse if p.requires_grad], None, divisor=dist.get_world_size())
+        dense = [p for p in self.module.parameters() if p.requires_grad and id(p) not in self._sparse]
+        key = tuple(map(id, dense))
+        if dense and key not in self._reducers:
+            self.close(keep=3 if self.manual else 0)
+            self._reducers[key] = _Reducer(dense, self.shared, views=not self.manual)
+        self._reducers[key].run(backward) if dense else backward()
+        if self._sparse:
+            sum_gradients([p for p in self._sparse.values() if p.requires_grad], None, divisor=dist.get_world_size())
 
     def close(self, keep: int = 0) -> None:
         while len(self._reducers) > keep:
-            if reducer := self._reducers.pop(next(iter(self._reducers))):
-                reducer.close()
+            self._reducers.pop(next(iter(self._reducers))).close()
+
+
+def _sparse_weights(module: nn.Module) -> dict[int, Tensor]:
+    tables = (layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
+    return {id(table.weight): table.weight for table in tables if table.sparse}
 
 
 class _Parameters(nn.Module):
@@ -66,15 +68,16 @@ class _Parameters(nn.Module):
 class _Reducer:
     """One DDP. It waits for a gradient of every parameter, so the unused ones get zeros in a second backward pass."""
 
-    def __init__(self, parameters: list[nn.Parameter], shared: SharedMemory | None) -> None:
+    def __init__(self, parameters: list[nn.Parameter], shared: SharedMemory | None, views: bool) -> None:
         self.parameters, self.holder = parameters, _Parameters(parameters)
-        self.ddp = DistributedDataParallel(self.holder, init_sync=False, gradient_as_bucket_view=True)
+        self.ddp = DistributedDataParallel(self.holder, init_sync=False, gradient_as_bucket_view=views)
         if parameters[0].is_cpu:
             self.ddp.register_comm_hook(shared, _average)
         self.all_used = torch.ones_like(self.holder.used)
         self.reached: set[int] = set()
         self.nodes = [get_gradient_edge(parameter).node for parameter in parameters]
-        self.handles = [node.register_hook(partial(_note, self.reached, i)) for i, node in enumerate(self.nodes)]
+        self.handles = [node.register_prehook(partial(_note, self.reached, i)) for i, node in enumerate(self.nodes)]
+        self.handles += [p.register_post_accumulate_grad_hook(_make_dense) for p in parameters if p.ndim == 2]
 
     def run(self, backward: Callable[[], None]) -> None:
         self.reached.clear()
@@ -99,8 +102,14 @@ class _Reducer:
             handle.remove()
 
 
-def _note(reached: set[int], index: int, *gradients: Any) -> None:
+def _note(reached: set[int], index: int, gradients: Any) -> None:
     reached.add(index)
+
+
+def _make_dense(parameter: Tensor) -> None:
+    """A bucket is dense, and ``F.embedding(sparse=True)`` can make the gradient of any matrix sparse."""
+    if parameter.grad is not None and parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.to_dense()
 
 
 def _average(shared: SharedMemory | None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -215,6 +215,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
     def on_train_start(self) -> None:
         self.watch.handle_signals()
         self.run_state.start_training(self._source)
+        self.note_infinite_weights()
         self._first_step = self.trainer.global_step
 
     def _begin_epoch(self, begin: Callable[[], None]) -> None:
@@ -252,6 +253,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         if isinstance(dataloader, SharedLoader):  # A CombinedLoader keeps its wrapped loaders from an earlier run.
             dataloader = dataloader.loader
         loader = SharedLoader(dataloader, self.replica, self.replicas, self._position)
+        loader.in_trainer = True
         self._loaders.add(loader)
         if loader.own_sampler is not None and self.world_size > 1:
             self.say_once(
@@ -259,8 +261,17 @@ class GlobalBatchStrategy(PortableCheckpoints):
                 "it may repeat samples. Remove the sampler to get the results of one process."
             )
         elif self.world_size > 1:
-            guards.require_equal_loaders(self.exchange.all_gather("building a loader", checks.lengths_of(dataloader)))
+            self._compare_data_sets(dataloader)
         return loader
+
+    def _compare_data_sets(self, loader: Any) -> None:
+        own = (checks.lengths_of(loader), guards.columns(getattr(loader, "dataset", None)))
+        lengths, columns = zip(*self.exchange.all_gather("building a loader", own), strict=True)
+        if checks.may_differ_by_rank(loader):
+            return guards.require_equal_loaders([batches for batches, _ in lengths])
+        guards.require_equal_loaders(lengths)
+        if name := guards.compare_data_sets(columns):
+            self.say_once(f"Notice: the ranks' data sets differ in their {name}. {guards.LOADERS_DIFFER}")
 
     def _position(self) -> Position:
         fitting = self.trainer.state.fn == TrainerFn.FITTING
@@ -282,15 +293,22 @@ class GlobalBatchStrategy(PortableCheckpoints):
         batch = super().batch_to_device(batch, device, dataloader_idx)
         current = loaders if self.trainer.training else loaders[dataloader_idx : dataloader_idx + 1]
         if self.world_size > 1 and any(loader.fingerprint is not None for loader in current):
-            self.check_first_batch(batch, [loader.fingerprint for loader in current])
-            for loader in current:
-                loader.fingerprint = None
+            self.check_first_batch(batch, current)
         reseed(*self.step_position()[:-1], Draw.BEFORE_STEP)
         return batch
 
-    def check_first_batch(self, batch: Any, loaded: list[Any]) -> None:
-        """``batch`` is this rank's share, and ``loaded`` identifies the whole batch of each loader."""
-        guards.require_equal_loaders(self.exchange.all_gather("loading its first batch", tuple(loaded)))
+    def check_first_batch(self, batch: Any, loaders: list[SharedLoader]) -> None:
+        """Compare the whole first batches of ``loaders``. ``batch`` is this rank's share of them."""
+        for loader in loaders:
+            own, loader.fingerprint = loader.fingerprint, None
+            ranks = self.exchange.all_gather("loading its first batch", own)
+            if own is None or checks.may_differ_by_rank(loader):
+                continue
+            if not loader.passes_checked:
+                guards.require_equal_loaders(ranks)
+            elif len(set(ranks)) > 1:  # Not a split by rank, then. The steps may be filling the data set.
+                self.say_once(f"Notice: a data loader now gives each rank different samples. {guards.LOADERS_DIFFER}")
+            loader.passes_checked += 1
 
     def step_position(self) -> tuple[int, ...]:
         """The source of this step's random numbers. Replicas differ, so that their dropout masks do."""

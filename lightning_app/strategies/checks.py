@@ -66,6 +66,10 @@ def lengths_of(loader: Any) -> tuple[int | None, int | None]:
     return sized_len(loader), sized_len(getattr(loader, "dataset", None))
 
 
+def may_differ_by_rank(loader: Any) -> bool:
+    return getattr(getattr(loader, "dataset", loader), "differs_by_rank", False) is True
+
+
 @contextmanager
 def requiring_samples(trainer: Trainer, stage: str) -> Iterator[None]:
     """Around the building of a stage's loaders. Lightning would skip an empty stage and report success."""

@@ -46,8 +46,7 @@ class DDPStrategy(GlobalBatchStrategy):
         copy_from_first_rank([*self.module.parameters(), *self.module.buffers()])
         self._buffer_owners = [layer for layer in self.module.modules() if any(True for _ in layer.buffers(False))]
         if self.trainer.state.fn == TrainerFn.FITTING:
-            keep = 1 if self.module.automatic_optimization else 4
-            self._averager = GradientAverager(self.module, self.exchange.shared, keep)
+            self._averager = GradientAverager(self.module, self.exchange.shared, not self.module.automatic_optimization)
 
     def call_step(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if name == "training_step":

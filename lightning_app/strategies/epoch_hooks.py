@@ -7,11 +7,12 @@ attributes before and after the hook, and are stored.
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from torch import Tensor, nn
@@ -71,7 +72,8 @@ class EpochStartHooks:
             if path[:-1] == _TRAINABLE and path[-1] in parameters:
                 parameters[path[-1]].requires_grad_(value)
             elif path[:-1] in holders and path not in self._loaded_by_user:
-                holders[path[:-1]][path[-1]] = copy.deepcopy(value)
+                with suppress(IndexError):
+                    holders[path[:-1]][path[-1]] = copy.deepcopy(value)
 
     @contextmanager
     def epoch_start(self) -> Iterator[None]:
@@ -91,8 +93,8 @@ class EpochStartHooks:
         if self._resumed and label in self._done:
             if is_users:
                 say(
-                    f"Notice: {label}.{HOOK} has run for this epoch and does not run again. The attributes that it "
-                    "set on the module, the callbacks and the data are restored; any other effect is not."
+                    f"Notice: {label}.{HOOK} has run for this epoch and does not run again. The numbers and strings "
+                    "that it set on the module, the callbacks and the data are restored; any other effect is not."
                 )
             return
         groups = [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
@@ -115,7 +117,9 @@ class EpochStartHooks:
                 )
 
     def _attributes(self) -> dict[Path, Any]:
-        found = {(*path, key): value for path, holder in self._holders() for key, value in _items(holder)}
+        found = {(*path, key): _watched(value) for path, holder in self._holders() for key, value in _items(holder)}
+        for name, layer in self.trainer.lightning_module.named_modules():
+            found |= {("buffer", name, key): _watched(b) for key, b in internals.unsaved_buffers(layer).items()}
         parameters = self.trainer.lightning_module.named_parameters()
         return found | {(*_TRAINABLE, name): parameter.requires_grad for name, parameter in parameters}
 
@@ -136,6 +140,24 @@ class EpochStartHooks:
             yield from _walk(path, vars(root), seen, _DEPTH)
 
 
+class _Contents(NamedTuple):
+    """Enough of a tensor, an array or a long list to see that it was changed in place."""
+
+    target: Any
+    size: int
+    sample: Any
+
+
+def _watched(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return _Contents(value, 0, internals.write_count(value))
+    if type(value) is np.ndarray:
+        return _Contents(value, value.size, value.flat[:_MOST_ITEMS].tobytes())
+    if type(value) is list and len(value) > _MOST_ITEMS:
+        return _Contents(value, len(value), [id(item) for item in value[:_MOST_ITEMS]])
+    return value
+
+
 def _walk(path: Path, holder: Any, seen: set[int], depth: int) -> Iterator[tuple[Path, Any]]:
     yield path, holder
     for key, value in _items(holder) if depth else ():
@@ -151,19 +173,30 @@ def _walk(path: Path, holder: Any, seen: set[int], depth: int) -> Iterator[tuple
 
 
 def _items(holder: Any) -> list[tuple[Any, Any]]:
-    """A list is only a way to the objects in it, such as transforms. What a hook appends to one is not a setting."""
     if isinstance(holder, list):
-        return [(index, item) for index, item in enumerate(holder) if hasattr(item, "__dict__")]
+        return list(enumerate(holder))
     return [(key, value) for key, value in holder.items() if type(key) in (str, int) and key != "should_stop"]
 
 
 def _changes(before: dict[Path, Any], after: dict[Path, Any]) -> dict[Path, Any]:
     """The attributes that were set. One that was replaced stands for all that is inside it."""
-    changed = {path: value for path, value in after.items() if path not in before or _differ(before[path], value)}
+    changed = {
+        path: value.target if isinstance(value, _Contents) else value
+        for path, value in after.items()
+        # What a hook appends to a list is a record, and no setting.
+        if (_differ(before[path], value) if path in before else not isinstance(after.get(path[:-1]), list))
+    }
+    changed |= {path: after[path] for path in changed if path in before and _is_overwritten(before[path], after[path])}
     return {path: value for path, value in changed.items() if not any(path[:n] in changed for n in range(len(path)))}
 
 
+def _is_overwritten(old: Any, new: Any) -> bool:
+    return isinstance(old, _Contents) and isinstance(new, _Contents) and old.target is new.target
+
+
 def _differ(old: Any, new: Any) -> bool:
+    if _is_overwritten(old, new):
+        return old.size == new.size and old.sample != new.sample
     return old is not new and not (type(old) is type(new) and type(new) in _SCALARS and old == new)
 
 

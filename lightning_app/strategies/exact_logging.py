@@ -17,6 +17,7 @@ from torchmetrics import Metric
 
 from lightning_app.strategies import internals
 from lightning_app.strategies.exchange import Exchange
+from lightning_app.strategies.hooks import WITHOUT_BATCH
 from lightning_app.strategies.records import set_step_value, step_value
 
 MERGED = "merged"
@@ -53,6 +54,8 @@ class _Part(NamedTuple):
     double: bool
     metric: str | None
     """The attribute of a logged torchmetric. ``value`` is then its value for the step, if it has one."""
+    across_ranks: str
+    """The reduction that merges the parts."""
     options: dict[str, Any]
     weight: float
     rows: int
@@ -93,12 +96,18 @@ class Logs:
         """Those of all ranks, from the latest step or hook."""
         self._log = module.log
         self._place: str | None = None
+        self._innermost = ""
+        self._largest_batch: dict[str | None, int] = {}
         self._weight: Weight | None = None
         self._own: list[_Part] = []
         self._repeats: Counter[str] = Counter()
-        self._received: dict[tuple[str, int], list[_Part]] = {}
+        self._received: dict[str, list[_Part]] = {}
         self._options: dict[tuple[str | None, str], dict[str, Any]] = {}
         self._metrics: dict[int, str] = {}
+
+    @property
+    def is_collecting(self) -> bool:
+        return self._place is not None
 
     def log(self, *args: Any, **options: Any) -> None:
         """Takes the place of the module's ``log``."""
@@ -119,8 +128,13 @@ class Logs:
 
     def collect(self, place: str, weight: Weight | None, function: Callable[[], Any]) -> Any:
         """Run a step or hook on all ranks, and log what they logged. ``weight`` is None outside a batch."""
+        outer, self._innermost = self._innermost, place
         if self._place:  # A hook inside a step, under manual optimization.
-            return function()
+            try:
+                return function()
+            finally:
+                self._innermost = outer
+        self._largest_batch[place] = max(self._largest_batch.get(place, 0), weight.total_rows if weight else 0)
         self._place, self._weight, self.remark = place, weight, None
         try:
             output = function()
@@ -136,7 +150,7 @@ class Logs:
         if self._own:
             self._swap(done=False)
 
-    def _portable(self, entry: Entry) -> tuple[Any, bool, str | None, dict[str, Any]] | None:
+    def _portable(self, entry: Entry) -> tuple[Any, bool, str | None, str, dict[str, Any]] | None:
         """The fields of a ``_Part``, or None for an entry that Lightning is to serve or refuse by itself."""
         value, options, metric = entry.value, dict(entry.options), None
         reduction = options.get("reduce_fx", "mean")
@@ -163,7 +177,9 @@ class Logs:
             size = float(options["batch_size"])
             options["batch_size"] = int(size) if size.is_integer() else size
         double = isinstance(value, Tensor) and value.dtype == torch.float64
-        return value, double, metric, {**options, "reduce_fx": reduction}
+        # A hook that sees no samples, such as one that counts updates, logs the whole sum on each rank.
+        whole = reduction == "sum" and self._innermost in WITHOUT_BATCH and not options.get("sync_dist")
+        return value, double, metric, "mean" if whole else reduction, {**options, "reduce_fx": reduction}
 
     def _swap(self, done: bool) -> bool:
         """One exchange. Returns whether all ranks have finished the step or hook."""
@@ -175,18 +191,18 @@ class Logs:
         self.remarks = [remark for *_, remark in messages if remark is not None]
         for parts, *_ in messages:
             for part in map(_Part._make, parts):
-                self._received.setdefault((part.name, part.repeat), []).append(part)
+                self._received.setdefault(part.name, []).append(part)
         # A name waits for a rank that is still running and has not logged it yet.
-        running = [{part[:2] for part in parts} for parts, finished, *_ in messages if not finished]
-        for key in [key for key in self._received if all(key in keys for keys in running)]:
-            self._hand_over(self._received.pop(key))
+        running = [{part[0] for part in parts} for parts, finished, *_ in messages if not finished]
+        for name in [name for name in self._received if all(name in names for names in running)]:
+            for parts in _calls(self._received.pop(name)):
+                self._hand_over(parts)
         self.after_logging()
         return not running
 
     def _hand_over(self, parts: list[_Part]) -> None:
-        parts = [part for part in parts if part.on_last_stage] or parts
         first, module = parts[0], self.module
-        value, size = _merge(parts, self._weight.total_rows if self._weight else None)
+        value, size = _merge(parts, self._weight.total_rows if self._weight else None, self._largest_batch[self._place])
         self.names.add(first.name)
         if value is not None:
             value = torch.as_tensor(value, dtype=torch.float64 if first.double else torch.float32)
@@ -210,19 +226,31 @@ class LoggedMetric(NamedTuple):
     step_value: Any
 
 
-def _merge(parts: list[_Part], total_rows: int | None) -> tuple[Any, Any]:
+def _calls(parts: list[_Part]) -> list[list[_Part]]:
+    """The parts of one name, grouped by the call of ``log`` that one process would have made."""
+    parts = [part for part in parts if part.on_last_stage] or parts
+    by_repeat: dict[int, list[_Part]] = {}
+    for part in parts:
+        by_repeat.setdefault(part.repeat, []).append(part)
+    # Where the ranks have logged a name unequally often, it is logged for single samples and not for shares.
+    return list(by_repeat.values()) if len(set(map(len, by_repeat.values()))) == 1 else [[part] for part in parts]
+
+
+def _merge(parts: list[_Part], total_rows: int | None, largest_batch: int) -> tuple[Any, Any]:
     """The value that one process would have logged, and its batch size."""
     parts = [part for part in parts if part.value is not None]
     stated = [part.options.get("batch_size") for part in parts]
     weights, size = [part.weight for part in parts], total_rows
-    if None not in stated:
+    if set(stated) == {largest_batch}:  # batch_size=self.batch_size, whatever the size of this batch or share.
+        size = largest_batch
+    elif None not in stated:
         size = sum(stated)  # type: ignore[arg-type]
         # Lightning asks for batch_size=len(batch) where it cannot tell. That must not overrule batch_weight.
         if total_rows is None or stated != [part.rows for part in parts]:
             weights = stated  # type: ignore[assignment]
     if len(parts) < 2:
         return parts[0].value if parts else None, size
-    if reduce := _REDUCTIONS[parts[0].options["reduce_fx"]]:
+    if reduce := _REDUCTIONS[parts[0].across_ranks]:
         return reduce(part.value for part in parts), size
     weights = weights if any(weights) else [part.rows for part in parts]
     # A share without weight may have logged 0 / 0.

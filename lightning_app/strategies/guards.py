@@ -3,17 +3,29 @@
 import math
 import zlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lightning.fabric.utilities.data import sized_len
 from torch import Tensor
+from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from lightning_app.errors import UserError
 
 _CHUNK = 1 << 20  # Elements that are converted to float64 at once.
 # Machines with different processors round the same optimizer step differently. That much is no disagreement.
 _TOLERANCE = 1e-5
+_PROBES = 16  # Samples by which two data sets are compared.
+
+LOADERS_DIFFER = (
+    "The strategy divides every batch among the ranks itself, so most of these samples would be lost. Let the data set "
+    "and its sampler yield all samples on every rank: remove the split by rank (such as split_dataset_by_node or "
+    "split_by_node), and keep any split by worker. If they shuffle or augment with a generator of their own, give it a "
+    "fixed seed. If the samples are random draws anyway, as from a replay buffer, set differs_by_rank = True on the "
+    "data set."
+)
 
 
 class Checksum(NamedTuple):
@@ -69,9 +81,9 @@ def require_equal_replicas(ranks: Sequence[tuple[dict[Any, Checksum], list[float
                 raise UserError(
                     f"After step {step} the ranks {holder} and {rank} hold different values of {key[0]}. The run "
                     "stops, and no checkpoint is replaced. Likely causes: code that changes weights or gradients on "
-                    "one rank only, from the rank's own samples (as Embedding's max_norm does), or with random "
-                    "numbers drawn inside a step or from its own generator. Make that change the same on all ranks, "
-                    "for example in a hook such as on_train_batch_end."
+                    "one rank only, from the rank's own samples (as Embedding's max_norm or an assignment to .grad "
+                    "does), or with random numbers drawn inside a step; or a layer that is added during a run under "
+                    "fsdp or a pipeline. Make such a change the same on all ranks, for example in on_train_batch_end."
                 )
 
 
@@ -89,12 +101,39 @@ def require_equal_batches(ranks: Sequence[tuple[Hashable, int]], place: str) -> 
 def require_equal_loaders(fingerprints: Sequence[Hashable]) -> None:
     """Compare what each rank's loader gave before the strategy divided it."""
     if len(set(fingerprints)) > 1:
-        raise UserError(
-            "A data loader gives each rank different samples. The strategy divides every batch among the ranks "
-            "itself, so most of these samples would be lost. Let the data set and its sampler yield all samples on "
-            "every rank: remove the split by rank (such as split_dataset_by_node or split_by_node), and keep any "
-            "split by worker. If they shuffle or augment with a generator of their own, give it a fixed seed."
-        )
+        raise UserError(f"A data loader gives each rank different samples. {LOADERS_DIFFER}")
+
+
+def compare_data_sets(ranks: Sequence[dict[str, int]]) -> str | None:
+    """Compare each rank's ``columns``. If only some differ, return the name of one."""
+    common = [name for name in ranks[0] if all(name in columns for columns in ranks)]
+    differing = [name for name in common if len({columns[name] for columns in ranks}) > 1]
+    if len(differing) == len(common):
+        require_equal_loaders([tuple(columns[name] for name in common) for columns in ranks])
+    return differing[0] if differing else None
+
+
+def columns(dataset: Any) -> dict[str, int]:
+    """Fingerprints of the lists and arrays in which a map-style data set has an entry for each sample.
+
+    They tell whether the ranks hold the same samples, without loading or augmenting any.
+    """
+    length = 0 if isinstance(dataset, IterableDataset) else sized_len(dataset) or 0
+    indices, found = list(range(0, length, length // _PROBES + 1)), {}
+    while isinstance(dataset, Subset):
+        indices, dataset = [int(dataset.indices[index]) for index in indices], dataset.dataset
+        found = {"indices": indices}
+    attributes = {"samples": dataset, **getattr(dataset, "__dict__", {})}
+    if isinstance(dataset, TensorDataset):
+        attributes = {f"tensor {number}": tensor for number, tensor in enumerate(dataset.tensors)}
+    lists = {name: value for name, value in attributes.items() if type(value) in (list, tuple, Tensor, np.ndarray)}
+    for name, values in lists.items() if indices else ():
+        dense = not isinstance(values, Tensor) or values.layout == torch.strided
+        if dense and getattr(values, "ndim", 1) and len(values) == sized_len(dataset):
+            entries = [values[index] for index in indices]
+            if not any(entry is None for entry in entries):  # Otherwise it is a cache, which each rank fills.
+                found = {**{key: kept for key, kept in found.items() if key != "indices"}, name: entries}
+    return {name: fingerprint(entries) for name, entries in found.items()}
 
 
 def fingerprint(batch: Any) -> int:
@@ -111,9 +150,9 @@ def _leaves(item: Any, depth: int) -> Iterator[Any]:
         yield (
             dense.cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
         )
-    elif isinstance(item, str | bytes | int | float | np.generic) or (
-        isinstance(item, np.ndarray) and item.dtype != object
-    ):
+    elif isinstance(item, str | PurePath):
+        yield PurePath(item).name  # Machines may keep the same file in different folders.
+    elif isinstance(item, bytes | int | float | np.generic) or (isinstance(item, np.ndarray) and item.dtype != object):
         yield item
     elif depth:
         contents = item if isinstance(item, Mapping | list | tuple) else getattr(item, "__dict__", ())

@@ -9,13 +9,10 @@ from lightning_app.strategies.patches import HookOwner
 
 _STAGES = ("train", "validation", "test")
 
-IN_BATCH = (
-    *(f"on_{stage}_batch_{end}" for stage in _STAGES for end in ("start", "end")),
-    "on_before_zero_grad",
-    "on_before_backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-)
+WITHOUT_BATCH = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+"""They run within a batch, but do not see its samples."""
+
+IN_BATCH = (*(f"on_{stage}_batch_{end}" for stage in _STAGES for end in ("start", "end")), *WITHOUT_BATCH)
 """They run once for each batch or optimizer step, and may log."""
 
 BETWEEN_BATCHES = (
@@ -24,12 +21,16 @@ BETWEEN_BATCHES = (
 )
 """They run outside any batch, and may log."""
 
-WITHOUT_LOGGING = (
+OTHERS = (
     "on_fit_start",
     "on_sanity_check_start",
     "on_sanity_check_end",
     "on_before_batch_transfer",
     "on_after_batch_transfer",
+    "optimizer_zero_grad",
+    "optimizer_step",
+    "backward",
+    "configure_gradient_clipping",
     *(f"on_{stage}_end" for stage in _STAGES),
     *(f"on_predict_{part}{end}" for part in ("", "epoch_", "batch_") for end in ("start", "end")),
 )

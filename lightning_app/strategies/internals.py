@@ -1,5 +1,6 @@
 """Every private name of Lightning's loops and connectors, and of torch, that the strategies rely on."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
@@ -136,6 +138,41 @@ def forget_sharding(layer: nn.Module) -> None:
     from torch.distributed._composable_state import _module_state_mapping
 
     _module_state_mapping.pop(layer, None)
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """Run the hooks of ``source`` on the gradients of ``target``. Removing one removes it from both."""
+    if target._backward_hooks is not source._backward_hooks:
+        target._backward_hooks = source._backward_hooks
+
+
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def unsaved_buffers(layer: nn.Module) -> dict[str, Any]:
+    return {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set}
+
+
+def is_called_by_loop() -> bool:
+    """For a loader's ``__iter__``: whether Lightning's loop is its caller, and not the user's code."""
+    return sys._getframe(2).f_globals.get("__name__") == CombinedLoader.__module__
+
+
+def end_of_epoch(trainer: Trainer) -> str:
+    """How much of the current epoch's end has run: "nothing", the "hooks", or "all", with the plateau schedulers."""
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    return "nothing" if epochs.started > epochs.processed else "hooks" if epochs.processed > epochs.completed else "all"
+
+
+def step_plateau_schedulers(trainer: Trainer) -> None:
+    """As at the end of the epoch before this one."""
+    with pretend_epoch(trainer, trainer.current_epoch - 1):
+        trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
 
 def write_count(tensor: Tensor) -> int:

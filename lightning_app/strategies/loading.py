@@ -11,10 +11,11 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
 
 from lightning_app.errors import UserError
+from lightning_app.strategies import internals
 from lightning_app.strategies.guards import fingerprint
 from lightning_app.strategies.rows import Share, count_rows, take_rows
 from lightning_app.strategies.seeds import Draw, derive, get_random_state, has_drawn_since, reseed
-from lightning_app.strategies.workers import StandIn, WholeLoader, start_worker
+from lightning_app.strategies.workers import Shield, StandIn, WholeLoader
 
 
 class Position(NamedTuple):
@@ -41,12 +42,15 @@ class SharedLoader:
     def __init__(self, loader: Any, replica: int, replicas: int, position: Callable[[], Position]) -> None:
         self.loader, self.replica, self.replicas, self.position = loader, replica, replicas, position
         self.own_sampler = own_sampler(loader)
+        self.in_trainer = False
+        self.passes_checked = 0
         # Lightning fetches ahead, so shares wait here until their batch is used.
         self.shares: deque[Share] = deque()
         self.fingerprint: int | None = None
         """Of the latest pass's first batch, before it was divided. The strategy compares and clears it."""
         self._requests = _Requests()
         self._fetcher: Any = None
+        self._shield: Shield | None = None
 
     def __getattr__(self, name: str) -> Any:
         # The position comes from the trainer's count, so a loader's own saved state must stay out of it.
@@ -58,24 +62,30 @@ class SharedLoader:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
+        if self.in_trainer and not internals.is_called_by_loop():
+            return iter(self.loader)  # The user's code looks at trainer.train_dataloader, and gets whole batches.
         self.shares.clear()
         return self._batches(self.position())
 
     def end_workers(self) -> None:
         """Persistent workers that are left to the garbage collector make it wait five seconds for each."""
-        self._fetcher = None
+        if self._shield:
+            self._shield.lower()
+        self._fetcher = self._shield = None
 
     def _batches(self, start: Position) -> Iterator[Any]:
+        if self._shield is None and isinstance(self.loader, DataLoader) and self.loader.num_workers:
+            self._shield = Shield()
         if not _is_indexed(self.loader):
             if self._fetcher is None:
-                self._fetcher = WholeLoader(self.loader)
+                self._fetcher = WholeLoader(self.loader, self._shield)
             whole = self._fetcher
             batches = (self._cut(batch) for _, batch in self._noting_first(_walk(lambda _: whole, start)))
         else:
             order = self._noting_first(_walk(partial(_index_order, self.loader.batch_sampler, start.epoch), start))
             self._requests.items = (self._request(indices, position) for position, indices in order)
             if self._fetcher is None:
-                self._fetcher = _fetcher(self.loader, self._requests)
+                self._fetcher = _fetcher(self.loader, self._requests, self._shield)
             batches = iter(self._fetcher)
         for batch, share in batches:
             self.shares.append(share)
@@ -206,7 +216,7 @@ class _InProcess:
         return map(self.shares.__getitem__, self.requests)
 
 
-def _fetcher(loader: DataLoader[Any], requests: _Requests) -> Any:
+def _fetcher(loader: DataLoader[Any], requests: _Requests, shield: Shield | None) -> Any:
     shares: Any = _Shares(loader.dataset, loader.collate_fn)
     if not loader.num_workers and not loader.pin_memory:
         return _InProcess(shares, requests)
@@ -216,7 +226,7 @@ def _fetcher(loader: DataLoader[Any], requests: _Requests) -> Any:
         batch_size=None,
         sampler=requests,
         collate_fn=_unchanged,
-        worker_init_fn=partial(start_worker, loader.worker_init_fn),
+        worker_init_fn=shield and shield.starter(loader.worker_init_fn),
         **{name: getattr(loader, name) for name in kept},
     )
 

@@ -14,6 +14,7 @@ from lightning_app.console import say
 from lightning_app.strategies import internals
 from lightning_app.strategies.epoch_hooks import EpochStartHooks
 from lightning_app.strategies.exchange import Exchange
+from lightning_app.strategies.patches import defined_hooks, package_of_hook
 from lightning_app.strategies.records import set_update_count
 from lightning_app.strategies.rows import map_tensors
 
@@ -55,6 +56,7 @@ class RunState:
             "metrics": exchange.all_gather("saving a checkpoint", metrics),
             "epoch_hooks": self.epoch_hooks.state(between_steps),
             "stopped_by": stopped,
+            "epoch_end": internals.end_of_epoch(trainer),
         }
         return map_tensors(lambda tensor: tensor.detach().cpu(), state)
 
@@ -89,6 +91,7 @@ class RunState:
             if in_mid_epoch:
                 self._epoch_values = dict(stored["epoch_values"])
                 self._follow_batch_size(stored, source)
+            self._finish_epoch(stored["epoch_end"], in_mid_epoch, source)
         if trainer.current_epoch == 0:  # Lightning begins later epochs' passes by itself.
             internals.restart_training_data(trainer)
 
@@ -99,6 +102,25 @@ class RunState:
 
     def end_epoch(self) -> None:
         self._epoch_values = {}
+
+    def _finish_epoch(self, done: str, in_mid_epoch: bool, source: str) -> None:
+        """For checkpoints from other moments than ``LastCheckpoint`` chooses, and for runs that max_steps ended."""
+        trainer: Any = self.trainer
+        hooks = defined_hooks([trainer.lightning_module, *trainer.callbacks], ["on_train_epoch_end"])
+        has_hooks = any(package_of_hook(*hook) not in ("lightning", "lightning_app") for hook in hooks)
+        has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
+        if in_mid_epoch and done != "nothing" and has_hooks:
+            say(
+                f"Notice: on_train_epoch_end ran when the run in {source} ended in the middle of an epoch, and runs "
+                "again when that epoch is complete."
+            )
+        elif not in_mid_epoch and done == "hooks":
+            internals.step_plateau_schedulers(trainer)
+        elif not in_mid_epoch and done == "nothing" and trainer.current_epoch and (has_hooks or has_plateau):
+            say(
+                f"Notice: {source} was saved after an epoch's last batch but before its end, so that epoch's "
+                "on_train_epoch_end and plateau schedulers do not run. LastCheckpoint's checkpoints resume exactly."
+            )
 
     def _follow_batch_size(self, stored: Mapping[str, Any], source: str) -> None:
         old, new, done = stored["batch_sizes"], _batch_sizes(self.trainer), internals.batches_begun(self.trainer)

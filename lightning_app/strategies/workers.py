@@ -3,7 +3,7 @@
 import copy
 import os
 import signal
-import threading
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -45,42 +45,51 @@ class _SeededStream(StandIn, IterableDataset[Any]):
 class WholeLoader:
     """Runs a loader whose batches cannot be fetched in parts, with workers that are prepared like ours."""
 
-    def __init__(self, loader: Any) -> None:
-        self.loader, self.stream = loader, None
-        self.has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
-        dataset = loader.dataset if self.has_workers and type(loader) is DataLoader else None
+    def __init__(self, loader: Any, shield: "Shield | None") -> None:
+        self.loader, self.shield, self.stream = loader, shield, None
+        dataset = loader.dataset if shield and type(loader) is DataLoader else None
         if isinstance(dataset, IterableDataset) and not isinstance(dataset, IterDataPipe):
             self.loader, self.stream = copy.copy(loader), _SeededStream(dataset)
             vars(self.loader).update(dataset=self.stream, _iterator=None)
 
     def __iter__(self) -> Iterator[Any]:
-        if not self.has_workers:
+        if not self.shield:
             return iter(self.loader)
         if self.stream is not None:
             self.stream._pass_seed.random_()
         users_function = self.loader.worker_init_fn
-        self.loader.worker_init_fn = partial(start_worker, users_function)
+        self.loader.worker_init_fn = self.shield.starter(users_function)
         try:
             return iter(self.loader)
         finally:
             self.loader.worker_init_fn = users_function
 
 
-def start_worker(users_function: Callable[[int], None] | None, worker: int) -> None:
-    """Let a worker outlive a signal to the whole job, so that its rank can finish the step and save."""
+class Shield:
+    """Lets workers outlive a signal to the whole job, so that their rank can finish the step and save.
+
+    SIGTERM cannot simply be ignored, since it is how a rank ends its workers when it exits.
+    """
+
+    def __init__(self) -> None:
+        self._raised = torch.ones((), dtype=torch.bool).share_memory_()
+        self.lower = weakref.finalize(self, _lower, self._raised, os.getpid())
+
+    def starter(self, users_function: Callable[[int], None] | None) -> Callable[[int], None]:
+        """A ``worker_init_fn``."""
+        return partial(_start_worker, self._raised, users_function)
+
+
+def _lower(raised: torch.Tensor, owner: int) -> None:
+    if os.getpid() == owner:
+        raised.fill_(False)
+
+
+def _start_worker(shielded: torch.Tensor, users_function: Callable[[int], None] | None, worker: int) -> None:
     if hasattr(os, "setpgrp"):
         os.setpgrp()
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_obey_only_parent, args=(os.getppid(),), daemon=True).start()
+        # Handlers, since a program that the worker starts would inherit an ignored or blocked signal.
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, lambda *_: None if shielded else os._exit(0))
     if users_function:
         users_function(worker)
-
-
-def _obey_only_parent(parent: int) -> None:
-    """SIGTERM cannot simply be ignored: it is how a rank ends its workers when it exits."""
-    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
-        pass
-    os._exit(0)

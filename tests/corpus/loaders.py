@@ -7,7 +7,15 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate, get_worker_info, random_split
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+    random_split,
+)
 
 from tests.corpus.case import TWICE, Case, Evaluated, batches, draw, expect, points
 
@@ -178,3 +186,36 @@ class FitsThenTestsTheBest(Case):
     def run(self, trainer):
         trainer.fit(self, self.train_dataloader(), batches(*points(9)))
         return trainer.test(self, batches(*points(9, seed=5)), ckpt_path="best", verbose=False)
+
+
+@expect(refused=SPLIT_BY_RANK)
+class FilesSplitByRank(Case):
+    class Files:
+        def __init__(self):
+            rank, size = rank_and_size()
+            self.names = [f"/data/{number}.png" for number in range(32)][rank::size]
+
+        def __len__(self):
+            return len(self.names)
+
+        def __getitem__(self, index):
+            return samples()[int(self.names[index][6:-4])]
+
+    def train_dataloader(self):
+        return DataLoader(self.Files(), 8)
+
+
+@expect(refused=SPLIT_BY_RANK)
+class SubsetByRank(Case):
+    def train_dataloader(self):
+        rank, size = rank_and_size()
+        return DataLoader(Subset(TensorDataset(*points(32)), range(rank, 32, size)), 8)
+
+
+class PeeksAtLoader(Case):
+    def on_train_start(self):
+        self.log("peeked", next(iter(self.trainer.train_dataloader))[0].mean())
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.trainer.is_global_zero:
+            next(iter(self.trainer.train_dataloader))

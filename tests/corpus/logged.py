@@ -289,3 +289,30 @@ class StopsOnOneSample(Case):
         if (batch[0] == points()[0][20, 0]).any():
             self.trainer.should_stop = True
         return loss
+
+
+class CountsUpdates(Case):
+    def on_before_optimizer_step(self, optimizer):
+        self.log("updates", 1.0, reduce_fx="sum", on_step=False, on_epoch=True)
+
+
+class LogsEachSample(Evaluated):
+    def validation_step(self, batch, batch_idx):
+        for logits, label in zip(self(batch[0]), batch[1], strict=True):
+            self.log(f"class_{int(label > 0)}", logits[label] + label, batch_size=1)
+
+
+class LogsWithConfiguredSize(Evaluated):
+    def val_dataloader(self):
+        return batches(*points())
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val", self(batch[0]).mean() + batch[0].mean(), batch_size=16)
+
+
+class LogsAndPrintsOnFirstRank(Case):
+    def on_train_epoch_end(self):
+        self.log("epochs", float(self.current_epoch), sync_dist=True)
+        if self.trainer.is_global_zero:
+            self.seen = self.trainer.callback_metrics["epochs"].item()
+        self.log("later", 1.0, sync_dist=True)

@@ -293,3 +293,84 @@ class FindsLearningRate(Case):
     def run(self, trainer):
         L.pytorch.tuner.Tuner(trainer).lr_find(self, num_training=2, update_attr=False)
         trainer.fit(self)
+
+
+@expect(refused=NO_MANUAL)
+class ZeroesThroughModule(Manual):
+    """As the DCGAN tutorial, and with the parameters listed before the backward pass."""
+
+    def training_step(self, batch, batch_idx):
+        parameters = list(self.net.parameters())
+        self.net.zero_grad()
+        self.manual_backward(self.loss(batch))
+        nn.utils.clip_grad_norm_(parameters, 1.0)
+        self.log("size", sum(p.detach().norm() for p in parameters))
+        self.optimizers().step()
+
+
+class OverridesZeroGrad(Case):
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        self.zero_grad()
+
+
+@expect(refused=NO_MANUAL)
+class BackwardToInputs(Manual):
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch), inputs=list(self.net[2:].parameters()))
+        self.optimizers().step()
+
+
+@expect(refused=NO_MANUAL)
+class CombinesGradients(Manual):
+    def training_step(self, batch, batch_idx):
+        kept = []
+        for loss in (self.loss, lambda batch: self(batch[0]).square().mean()):
+            self.optimizers().zero_grad()
+            self.manual_backward(loss(batch))
+            kept.append([p.grad for p in self.parameters()])
+        for parameter, first, second in zip(self.parameters(), *kept, strict=True):
+            parameter.grad = first + 0.5 * second
+        self.optimizers().step()
+
+
+@expect(refused={**NO_MANUAL, "ddp": "an assignment to .grad", "fsdp": "cannot reach sharded weights"})
+class AssignsOwnGradients(Manual):
+    def training_step(self, batch, batch_idx):
+        parameters = list(self.parameters())
+        for parameter, gradient in zip(parameters, torch.autograd.grad(self.loss(batch), parameters), strict=True):
+            parameter.grad = gradient
+        self.optimizers().step()
+
+
+@expect(unmended={"pipeline": "the step runs for each microbatch"})
+class AddsGroupInStep(Case):
+    def training_step(self, batch, batch_idx):
+        if self.global_step == 2:
+            self.optimizers().add_param_group({"params": list(self.net[:3].parameters())})
+        return super().training_step(batch, batch_idx)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net[4].parameters(), 0.1)
+
+
+class SparseLookup(SparseEmbedding):
+    class Lookup(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(draw(50, 16))
+
+        def forward(self, indices):
+            return F.embedding(indices, self.table, sparse=True)
+
+    def build(self):
+        return nn.Sequential(self.Lookup(), *mlp())
+
+
+@expect(refused={"fsdp": "a layer that is added"}, unmended={"pipeline": "the new layer is on no stage"})
+class ReplacesHead(Case):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.net[4] = nn.Linear(WIDTH, 4)
+            self.net[4].load_state_dict({"weight": draw(4, WIDTH) / 20, "bias": torch.zeros(4)})
+            self.optimizers().add_param_group({"params": list(self.net[4].parameters())})

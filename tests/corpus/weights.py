@@ -212,3 +212,26 @@ class OnMetaDevice(Case):
         if trainer.world_size > 1:
             self.to("meta")
         trainer.fit(self)
+
+
+class SwapsInAverageToValidate(Validated):
+    def on_validation_start(self):
+        self.backup = [p.data for p in self.parameters()]
+        for parameter in self.parameters():
+            parameter.data = parameter.data * 0.5
+
+    def on_validation_end(self):
+        for parameter, old in zip(self.parameters(), self.backup, strict=True):
+            parameter.data = old
+
+
+class MasksGradients(Case):
+    def __init__(self):
+        super().__init__()
+        self.net[0].weight.register_hook(lambda gradient: gradient * (torch.arange(16) % 2))
+
+    def on_train_start(self):
+        self.handle = self.net[2].weight.register_hook(lambda gradient: gradient * (torch.arange(WIDTH) % 2))
+
+    def on_train_epoch_end(self):
+        self.handle.remove()

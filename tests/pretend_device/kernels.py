@@ -10,8 +10,9 @@ def install(name):
     def flatten_parameters(layer):
         """cuDNN's first rule: the weights move into one new buffer, and the parameters become views of it."""
         weights = layer._flat_weights
-        if all(type(weight) is nn.Parameter and weight.device.type == name for weight in weights):
-            with torch.no_grad():
+        # Like cuDNN's own kernel, this runs beneath autograd and any mode.
+        with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowAutograd():
+            if all(type(weight) is nn.Parameter and weight.device.type == name for weight in weights):
                 buffer = torch.cat([weight.reshape(-1) for weight in weights])
                 for weight, part in zip(weights, buffer.split([w.numel() for w in weights]), strict=True):
                     weight.set_(part.view_as(weight))

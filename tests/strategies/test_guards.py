@@ -212,3 +212,23 @@ def test_a_fingerprint_sees_the_order_of_samples_but_not_their_names_or_strides(
     x = torch.eye(6).to(kind)
     same = fingerprint({"x": [x.T.contiguous().T], "id": "a"}) == fingerprint({"id": "b", "x": [x[list(order)]]})
     assert same == (list(order) == list(range(6)))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_replay_buffer_that_the_steps_fill_is_noticed_or_declared(processes, declared):
+    class Replay(IterableDataset):
+        differs_by_rank = declared
+
+        def __iter__(self):
+            return iter(memory[-4:])
+
+    class Agent(m.Base):
+        def loss(self, batch):
+            memory.append((torch.randn(6), torch.tensor(0)))
+            return super().loss(batch)
+
+    memory, trainer = list(m.Base().dataset()), trainer_for("ddp", processes, max_epochs=2)
+    with redirect_stdout(StringIO()) as printed:
+        trainer.fit(Agent(), DataLoader(Replay(), 4))
+    assert ("Notice: a data loader now gives" in printed.getvalue()) == (trainer.is_global_zero and not declared)

@@ -10,7 +10,12 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, GradientAccumulationScheduler
+from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+)
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from torchmetrics import MaxMetric, MeanMetric
 
@@ -79,6 +84,24 @@ class SetsAttributesInHook(Model):
         loss = super().training_step(batch, batch_idx)
         self.losses.append(loss.detach())
         return loss * self.weight
+
+
+class SetsInPlaceInHook(Model):
+    def __init__(self):
+        super().__init__()
+        self.weights = [1.0, 1.0]
+
+    def on_train_epoch_start(self):
+        self.weights[0] = 1 / (2 + self.current_epoch)
+
+    def loss(self, batch):
+        return super().loss(batch) * self.weights[0]
+
+
+class FillsBufferInHook(SetsInPlaceInHook):
+    def __init__(self):
+        Model.__init__(self)
+        self.register_buffer("weights", torch.ones(2), persistent=False)
 
 
 class SchedulesAccumulation(Model):
@@ -185,6 +208,8 @@ def assert_resumes_exactly(kind, stops, **layout):
         (DecaysInHook, [2, 4, 7]),
         (Finetunes, [4, 6, 10]),
         (SetsAttributesInHook, [2, 6, 8, 9]),
+        (SetsInPlaceInHook, [6]),
+        (FillsBufferInHook, [6]),
         (SchedulesAccumulation, [2, 5, 7]),
         (PlateauOnTrainingLoss, [3, 9, 11]),
         (PlateauOnMetric, [3, 4, 10]),
@@ -258,3 +283,26 @@ def test_another_batch_size_goes_on_from_the_same_sample_or_says_so(processes, b
     _, printed = run(module, "broken", resumed)
     assert resumed.samples == whole.samples[16 * epoch + first :]
     assert f"is {batch} now" in printed and notice in printed
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("when", [{}, {"every_n_train_steps": 4}], ids=["epoch's end", "last batch"])
+def test_a_stock_checkpoint_callback_loses_no_plateau_step_in_silence(processes, when):
+    class Stuck(Model):
+        monitor = "val"
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val", 1.0)
+
+    expected, _ = run(Stuck(), "whole", ModelCheckpoint("kept", "{step}", save_top_k=-1, **when))
+    trainer = trainer_for("ddp", processes, max_epochs=3)
+    with redirect_stdout(StringIO()) as printed:
+        trainer.fit(Stuck(), ckpt_path="kept/step=8.ckpt")
+    exact = trainer.optimizers[0].param_groups[0]["lr"] == expected.optimizers[0].param_groups[0]["lr"]
+    assert (exact, "plateau schedulers do not run" in printed.getvalue()) == (not when, bool(when))
+
+
+@on_ranks(1)
+def test_an_epoch_end_that_max_steps_brought_forward_is_noticed(processes):
+    run(Model(), "run", Stop(), max_steps=6)
+    assert "Notice: on_train_epoch_end ran when" in run(Model(), "run", Stop())[1]

@@ -70,3 +70,17 @@ def test_printing_to_a_closed_terminal_does_not_keep_a_run_from_saving(processes
     finally:
         os.dup2(output, 1)
     assert read_checkpoint("checkpoints/last.ckpt")["global_step"] == 1
+
+
+@on_ranks(1)
+def test_a_program_that_a_worker_starts_can_be_terminated(processes):
+    class Decodes(Stream):
+        def __iter__(self):
+            with subprocess.Popen(["sleep", "5"]) as decoder:
+                decoder.terminate()
+            assert decoder.returncode == -signal.SIGTERM
+            return super().__iter__()
+
+    trainer = trainer_for("ddp", processes, max_steps=1)
+    trainer.fit(m.Base(), DataLoader(Decodes(), batch_size=2, num_workers=1))
+    assert trainer.global_step == 1

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +11,29 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_app.errors import UserError
 from lightning_app.strategies import internals
+from lightning_app.strategies.fsdp.copies import Copies, local
 
-# These need no values, or give an alias that is gathered when it is used.
-_PASSED = {"size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "storage_offset", "detach"}
-_PASSED |= {"is_floating_point", "is_complex", "is_contiguous", "is_pinned", "is_inference", "detach_", "data_ptr"}
-_PASSED |= {"untyped_storage", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "backward"}
-_PASSED |= {"__hash__", "__len__", "__repr__", "__dir__"}
-_VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
+NO_ACCUMULATION_HOOKS = (
+    "fsdp cannot run a parameter's post-accumulate-grad hook, since it scatters gradients by itself. Do that work in "
+    "on_before_optimizer_step."
+)
+# These need no values.
+_PASSED = {"size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "storage_offset", "detach_"}
+_PASSED |= {"is_floating_point", "is_complex", "is_contiguous", "is_pinned", "is_inference", "data_ptr"}
+_PASSED |= {"untyped_storage", "retain_grad", "__len__", "__repr__", "__dir__"}
+_VIEWS = {f"{name}__get__" for name in ("T", "mT", "H", "mH", "real", "imag")}
+# A gathered parameter has no gradient outside the backward pass, so these go to its shard.
+_OF_THE_SHARD = {"grad__get__", "grad__set__", "register_hook", "register_post_accumulate_grad_hook"}
+_SPECIAL = {
+    "device__get__": "_device",
+    "data__get__": "_alias",
+    "detach": "_alias",
+    "requires_grad_": "_requires_grad",
+    "register_hook": "_register_hook",
+    "register_post_accumulate_grad_hook": "_register_hook",
+    "backward": "_backward",
+    "grad": "_grad",
+}
 # Each rank can do these on its own shards.
 _ELEMENTWISE = {"add_", "sub_", "mul_", "div_", "lerp_", "copy_", "zero_", "fill_", "nan_to_num_", "addcmul_"}
 _ELEMENTWISE |= {"clamp_", "clamp_min_", "clamp_max_", "clip_", "__iadd__", "__isub__", "__imul__", "__idiv__"}
@@ -40,17 +55,9 @@ class WholeWeights(TorchFunctionMode):
         super().__init__()
         self.device, self.meet = device, meet
         self.paused = False
-        self.replacements: dict[int, Tensor] = {}
-        """The shard for each parameter from before the sharding, by ``id``, since the user's code may have kept it."""
+        self.copies = Copies()
         self.written = torch.zeros(2, dtype=torch.float64, device=device)
         """The sum and the norm of all that was written back. Each rank keeps a slice, so they must write the same."""
-        self._shards: WeakKeyDictionary[torch.UntypedStorage, DTensor] = WeakKeyDictionary()  # By gathered storage.
-        self._copies: dict[torch.UntypedStorage, Tensor] = {}  # FSDP's gathered parameters, by the shard's storage.
-
-    def pair(self, shard: DTensor, gathered: Tensor) -> None:
-        """Note the parameter that FSDP puts in the place of ``shard`` while its unit runs."""
-        self._shards[gathered.untyped_storage()] = shard
-        self._copies[_local(shard).untyped_storage()] = gathered
 
     @contextmanager
     def pause(self, paused: bool = True) -> Iterator[None]:
@@ -75,25 +82,66 @@ class WholeWeights(TorchFunctionMode):
             self.paused = False
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, tensors = getattr(func, "__name__", ""), _tensors_in(args, kwargs)
-        if name != "__hash__" and any(id(tensor) in self.replacements for tensor in tensors):
-            args, kwargs = _map(lambda tensor: self.replacements.get(id(tensor), tensor), args, kwargs)
+        name, tensors, copies = getattr(func, "__name__", ""), _tensors_in(args, kwargs), self.copies
+        if name in ("__get__", "__set__"):
+            name = getattr(func.__self__, "__name__", "") + name
+        if name == "__hash__":
+            return func(*args)
+        if name in _OF_THE_SHARD and id(args[0]) in copies.shards:
+            args = (copies.shards[id(args[0])], *args[1:])
+        if any(id(tensor) in copies.shards for tensor in tensors):
+            args, kwargs = _map(copies.usable, args, kwargs)
             tensors = _tensors_in(args, kwargs)
-        attribute = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else ""
-        if name == "__set__":
-            return self._set(attribute, *args)
-        if name == "requires_grad_":
-            self._set("requires_grad", args[0], *args[1:] or kwargs.values() or [True])
-            return args[0]
-        if attribute == "device" and isinstance(args[0], DTensor):
-            return self.device  # Under cpu_offload too, since that is where its layer computes.
-        if name in _PASSED or (name == "__get__" and attribute not in _VIEWS):
+        if name.endswith("__set__"):
+            return self._set(name.removesuffix("__set__"), *args)
+        if name in _SPECIAL:
+            return getattr(self, _SPECIAL[name])(func, *args, **kwargs)
+        if name in _PASSED or (name.endswith("__get__") and name not in _VIEWS):
             return func(*args, **kwargs)
+        if name in ("embedding", "embedding_bag") and kwargs.get("sparse"):
+            kwargs["sparse"] = False  # FSDP can only scatter dense gradients.
         if not any(isinstance(tensor, DTensor) for tensor in tensors):
             return self._watching_writes(func, args, kwargs, tensors)
         if name.startswith("_foreach_"):
             return self._one_by_one(func, name, args, kwargs)
         return self._on_shards(func, name, args, kwargs, tensors)
+
+    def _device(self, func: Any, tensor: Tensor) -> torch.device:
+        """Under cpu_offload too, a weight says where its layer computes."""
+        return self.device if isinstance(tensor, DTensor) else func(tensor)
+
+    def _alias(self, func: Any, input: Tensor) -> Tensor:
+        alias, source = func(input), input if isinstance(input, DTensor) else self.copies.source_of(input)
+        if source is not None:
+            self.copies.add_alias(source, alias)
+        return alias
+
+    def _requires_grad(self, func: Any, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+        self._set("requires_grad", tensor, requires_grad)
+        return tensor
+
+    def _register_hook(self, func: Any, tensor: Tensor, hook: Any) -> Any:
+        original = self.copies.original(tensor)
+        if original is None:
+            return func(tensor, hook)
+        if func is not Tensor.register_hook:
+            raise UserError(NO_ACCUMULATION_HOOKS)
+        handle = func(original.requires_grad_(tensor.requires_grad), hook)
+        self.copies.share_hooks(tensor)
+        return handle
+
+    def _backward(self, func: Any, *args: Any, inputs: Any = None, **kwargs: Any) -> None:
+        """A weight among ``inputs`` is in the graph as its gathered parameter, or outside its unit as itself."""
+        if inputs is not None:
+            given = [inputs] if isinstance(inputs, Tensor) else inputs
+            inputs = [self.copies.shards.get(id(tensor), tensor) for tensor in given]
+            inputs += [g for t in inputs if isinstance(t, DTensor) and (g := self.copies.gathered(t)) is not None]
+        func(*args, inputs=inputs, **kwargs)
+
+    def _grad(self, func: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(tensor, DTensor) for tensor in inputs):
+            raise UserError("Under fsdp, torch.autograd.grad cannot reach sharded weights. Call backward, or use ddp.")
+        return func(outputs, inputs, *args, **kwargs)
 
     def _one_by_one(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """An operation on lists, which must not gather them all at once."""
@@ -116,8 +164,8 @@ class WholeWeights(TorchFunctionMode):
         if name in _NORMS and not differentiated and len(tensors) == 1:
             return _map(self._whole, [func(*args, **kwargs)], {})[0][0]
         if name in _ELEMENTWISE and not differentiated and self._are_aligned(tensors):
-            home = _local(first).device
-            args, kwargs = _map(lambda tensor: _local(tensor).to(home), args, kwargs)
+            home = local(first).device
+            args, kwargs = _map(lambda tensor: local(tensor).to(home), args, kwargs)
             result = func(*args, **kwargs)
             return first if isinstance(result, Tensor) else result
         args, kwargs = _map(self._whole, args, kwargs)
@@ -128,7 +176,7 @@ class WholeWeights(TorchFunctionMode):
     def _are_aligned(self, tensors: list[Tensor]) -> bool:
         """Whether all are sharded like the first, or are scalars, and FSDP holds no gathered copy of the first."""
         first = tensors[0]
-        if not isinstance(first, DTensor) or self._live_copy(first) is not None:
+        if not isinstance(first, DTensor) or self.copies.live(first) is not None:
             return False
         layout = (first.shape, first.placements)
         return all((t.shape, t.placements) == layout if isinstance(t, DTensor) else not t.ndim for t in tensors)
@@ -137,25 +185,29 @@ class WholeWeights(TorchFunctionMode):
         counts = [internals.write_count(tensor) for tensor in tensors]
         result = func(*args, **kwargs)
         for tensor, count in zip(tensors, counts, strict=True):
-            if internals.write_count(tensor) != count and (shard := self._shard_of(tensor)) is not None:
+            if internals.write_count(tensor) != count and (shard := self.copies.source_of(tensor)) is not None:
                 # The tensor may be a view of a part, and the whole begins where its storage does.
                 self._store(shard, tensor.data.as_strided([shard.numel()], [1], 0).view(shard.shape))
         return result
 
     def _set(self, attribute: str, target: Tensor, value: Any) -> None:
-        shard = target if isinstance(target, DTensor) else self._shard_of(target)
+        shard = target if isinstance(target, DTensor) else self.copies.shards.get(id(target))
         if attribute == "requires_grad" and shard is not None and isinstance(target, nn.Parameter):
-            for parameter in (shard, self._copies.get(_local(shard).untyped_storage(), shard)):
-                parameter.requires_grad = value
-        elif attribute == "data" and shard is not None and isinstance(target, nn.Parameter | DTensor):
+            for parameter in (shard, self.copies.gathered(shard)):
+                if parameter is not None:
+                    parameter.requires_grad = value
+        elif attribute == "data" and shard is not None:
             if (value.shape, value.dtype) != (shard.shape, shard.dtype):
                 raise UserError(
                     f"Under fsdp a weight of shape {tuple(shard.shape)} and type {shard.dtype} cannot become one of "
                     f"shape {tuple(value.shape)} and type {value.dtype}. Change it before the run, or use ddp."
                 )
-            self._store(shard, self._whole(value.detach()))
+            whole = self._whole(value.detach())
+            self.copies.part_from_aliases(shard)
+            self._store(shard, whole)
         elif attribute == "grad" and isinstance(target, DTensor) and type(value) is Tensor:
-            target.grad = _distribute(value, target).to(_local(target).device)
+            self._note_written(value)
+            target.grad = _distribute(value, target).to(local(target).device)
         else:
             setattr(target, attribute, value if value is None or shard is target else self._whole(value))
 
@@ -168,34 +220,28 @@ class WholeWeights(TorchFunctionMode):
         # Each rank's gradient is for its own rows. A sum and a division, since gloo has no averaging reduction.
         moved: Any = tensor.to(self.device)
         whole = moved.full_tensor(grad_placements=[Partial()] * mesh.ndim)
-        if whole.untyped_storage() is _local(tensor).untyped_storage() or not whole.is_contiguous():
+        if whole.untyped_storage() is local(tensor).untyped_storage() or not whole.is_contiguous():
             whole = whole.clone(memory_format=torch.contiguous_format)
         if whole.requires_grad:
             whole.register_hook(lambda gradient: gradient / mesh.size())
+            original = self.copies.original(tensor)
+            for hook in internals.gradient_hooks(original) if original is not None else ():
+                whole.register_hook(hook)
         if not any(placement.is_partial() for placement in tensor.placements):
-            self._shards[whole.untyped_storage()] = tensor
+            self.copies.add_temporary(tensor, whole)
         return whole
 
     @torch.no_grad()
     def _store(self, shard: DTensor, whole: Tensor) -> None:
-        _local(shard).copy_(_distribute(whole, shard).to_local())
-        if (copy := self._live_copy(shard)) is not None and copy.untyped_storage() is not whole.untyped_storage():
+        local(shard).copy_(_distribute(whole, shard).to_local())
+        if (copy := self.copies.live(shard)) is not None and copy.untyped_storage() is not whole.untyped_storage():
             copy.data.copy_(whole)
+        self._note_written(whole)
+
+    @torch.no_grad()
+    def _note_written(self, whole: Tensor) -> None:
         finite = whole.to(self.device).nan_to_num(0, 0, 0).real
         self.written += torch.stack([finite.sum(dtype=torch.float64), finite.float().norm().double()])
-
-    def _shard_of(self, tensor: Tensor) -> DTensor | None:
-        plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
-        return self._shards.get(tensor.untyped_storage()) if plain else None
-
-    def _live_copy(self, shard: DTensor) -> Tensor | None:
-        copy = self._copies.get(_local(shard).untyped_storage())
-        return copy if copy is not None and copy.untyped_storage().nbytes() else None
-
-
-def _local(tensor: Tensor) -> Tensor:
-    with torch.no_grad():
-        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _distribute(whole: Tensor, like: DTensor) -> DTensor:

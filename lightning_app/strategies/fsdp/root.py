@@ -101,7 +101,7 @@ class Root(nn.Module):
         while slots:
             layer, name, shard = slots.pop()
             if not isinstance(current := getattr(layer, name), DTensor):
-                self.weights.pair(shard, current)
+                self.weights.copies.add_gathered(shard, current)
 
     def _pause(self, *hook_arguments: Any) -> None:
         self._pauses.append(self.weights.paused)

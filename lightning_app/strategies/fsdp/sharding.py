@@ -54,8 +54,10 @@ class Sharding:
                 )
                 for parameter in taken:
                     parameter.data = parameter.new_empty(0)
+            for name, shard in module.named_parameters():
+                assert isinstance(shard, DTensor)
+                weights.copies.add_original(shard, self.originals[name])
             self.root.watch(units, self.patches)
-        weights.replacements = {id(self.originals[name]): shard for name, shard in module.named_parameters()}
         self.patches.wrap(module, "forward", self.root.run)  # For calls from outside any step or hook.
         self.patches.set(module, "_sharding", self)
 
@@ -65,8 +67,8 @@ class Sharding:
         return vars(module).get("_sharding")
 
     def adopt(self, optimizers: Iterable[Optimizer]) -> None:
-        """Give optimizers the shards of parameters that the module had listed before it was sharded."""
-        _replace_parameters(optimizers, self.root.weights.replacements)
+        """Give optimizers the shards of parameters that were listed before the sharding, or while gathered."""
+        _replace_parameters(optimizers, self.root.weights.copies.shards)
 
     def join(self, optimizers: Iterable[Optimizer]) -> None:
         """Give every rank the whole model again, on the CPU. Optimizer state stays sharded."""
@@ -132,9 +134,10 @@ def _replace_parameters(optimizers: Iterable[Optimizer], by_id: Mapping[int, Ten
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             for index, old in enumerate(group["params"]):
-                group["params"][index] = new = by_id.get(id(old), old)
-                if old in optimizer.state:
-                    optimizer.state[new] = optimizer.state.pop(old)
+                if id(old) in by_id:
+                    group["params"][index] = new = by_id[id(old)]
+                    if old in optimizer.state:
+                        optimizer.state[new] = optimizer.state.pop(old)
 
 
 def _replicate_scalars(module: nn.Module, mesh: DeviceMesh, device: torch.device) -> set[nn.Parameter]:

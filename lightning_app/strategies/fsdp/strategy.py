@@ -16,14 +16,14 @@ from lightning_app.errors import UserError
 from lightning_app.strategies import guards, hooks, internals
 from lightning_app.strategies.base import GlobalBatchStrategy
 from lightning_app.strategies.collectives import copy_from_first_rank
-from lightning_app.strategies.fsdp.access import WholeWeights
+from lightning_app.strategies.fsdp.access import NO_ACCUMULATION_HOOKS, WholeWeights
 from lightning_app.strategies.fsdp.root import Root
 from lightning_app.strategies.fsdp.sharding import Sharding
 from lightning_app.strategies.fsdp.units import choose_units, default_threshold, innermost
 from lightning_app.strategies.patches import HookOwner, defined_hooks, package_of_hook
 from lightning_app.strategies.placement import move_all_but_parameters
 
-_HOOKS = hooks.IN_BATCH + hooks.BETWEEN_BATCHES + hooks.WITHOUT_LOGGING
+_HOOKS = hooks.IN_BATCH + hooks.BETWEEN_BATCHES + hooks.OTHERS
 
 
 class FSDP2Strategy(GlobalBatchStrategy):
@@ -74,6 +74,8 @@ class FSDP2Strategy(GlobalBatchStrategy):
 
     def check_setup(self) -> None:
         super().check_setup()
+        if any(internals.has_accumulation_hooks(parameter) for parameter in self.module.parameters()):
+            raise UserError(NO_ACCUMULATION_HOOKS)
         if self.shard_size is not None and (self.shard_size < 1 or self.world_size % self.shard_size):
             sizes = ", ".join(str(size) for size in range(1, self.world_size + 1) if self.world_size % size == 0)
             raise UserError(
@@ -117,9 +119,8 @@ class FSDP2Strategy(GlobalBatchStrategy):
         return DeviceMesh.from_group([copies, shards], kind, grid, mesh_dim_names=("replicate", "shard"))
 
     def setup_optimizers(self, trainer: Trainer) -> None:
-        assert self._sharding is not None
         super().setup_optimizers(trainer)
-        self._sharding.adopt(self.optimizers)
+        self._adopt()
         if any(isinstance(optimizer, torch.optim.SparseAdam) for optimizer in self.optimizers):
             raise UserError("fsdp has no sparse gradients, which SparseAdam needs. Use Adam, or ddp or pipeline.")
         for optimizer in self.optimizers:
@@ -136,7 +137,8 @@ class FSDP2Strategy(GlobalBatchStrategy):
     def wrap_hooks(self, owners: list[HookOwner]) -> None:
         def on_whole_weights(name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             output = self._root.run(hook, *args, **kwargs)
-            self.exchange.all_gather(f"past the hook {name}")  # A rank that still waits for weights learns of it.
+            if not self.logs.is_collecting:  # Else their exchange tells a rank that still waits for weights.
+                self.exchange.all_gather(f"past the hook {name}")
             return output
 
         owners_of_code = [owner for owner in owners if not isinstance(owner, Checkpoint | EarlyStopping | ProgressBar)]
@@ -153,7 +155,13 @@ class FSDP2Strategy(GlobalBatchStrategy):
             output = root.run(getattr(self.module, name), *args, **kwargs)
         if name != "training_step" or not self.module.automatic_optimization:
             root.free()
+        self._adopt()
         return output
+
+    def _adopt(self) -> None:
+        """The user's code may have given an optimizer a parameter group."""
+        assert self._sharding is not None
+        self._on_shards(self._sharding.adopt, self.optimizers)
 
     def run_backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
         with self._root.weights.pause():
@@ -171,6 +179,7 @@ class FSDP2Strategy(GlobalBatchStrategy):
         )
 
     def _step_on_shards(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._adopt()
         output = self._on_shards(step, *args, **kwargs)
         self._root.free()  # What is still gathered is out of date.
         return output

@@ -204,8 +204,8 @@ class PipelineStrategy(GlobalBatchStrategy):
     def run_backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
         """The schedule has run the backward passes."""
 
-    def check_first_batch(self, batch: Any, loaded: list[Any]) -> None:
-        super().check_first_batch(batch, loaded)
+    def check_first_batch(self, batch: Any, loaders: list[Any]) -> None:
+        super().check_first_batch(batch, loaders)
         ranks = self.exchange.all_gather("loading its first batch", (self.replica, guards.fingerprint(batch)))
         stage = self.trainer.state.stage
         epoch = f"epoch {self.trainer.current_epoch + 1}"
