@@ -129,7 +129,7 @@ def columns(dataset: Any) -> dict[str, int]:
     lists = {name: value for name, value in attributes.items() if type(value) in (list, tuple, Tensor, np.ndarray)}
     for name, values in lists.items() if indices else ():
         dense = not isinstance(values, Tensor) or values.layout == torch.strided
-        if dense and getattr(values, "ndim", 1) and len(values) == sized_len(dataset):
+        if dense and getattr(values, "shape", None) != () and len(values) == sized_len(dataset):
             entries = [values[index] for index in indices]
             if not any(entry is None for entry in entries):  # Otherwise it is a cache, which each rank fills.
                 found = {**{key: kept for key, kept in found.items() if key != "indices"}, name: entries}

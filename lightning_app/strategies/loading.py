@@ -226,7 +226,7 @@ def _fetcher(loader: DataLoader[Any], requests: _Requests, shield: Shield | None
         batch_size=None,
         sampler=requests,
         collate_fn=_unchanged,
-        worker_init_fn=shield and shield.starter(loader.worker_init_fn),
+        worker_init_fn=shield.starter(loader.worker_init_fn) if shield else None,
         **{name: getattr(loader, name) for name in kept},
     )
 
