@@ -1,6 +1,7 @@
 """Running one replica's share of a batch through the stages, in microbatches."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ class Engine:
         """Run ``step`` on each microbatch, with its backward pass in training. All ranks return the same report."""
         training = name == "training_step"
         done: list[results.Microresult] = []
-        with self.weights.stand_ins():
+        with self.weights.stand_ins(), _without_fused_encoder():
             kind = (name, loader, tuple(child.training for child in self.module.modules()))
             routes = {i: self._route(kind, step, mb.data, seed) for i, mb in enumerate(microbatches) if mb.rows}
             records = Records(self.module)
@@ -114,6 +115,17 @@ class Engine:
         trainable = sum(parameter.requires_grad for parameter in self.module.parameters())
         build = partial(Runner, self.schedule, stages, cuts, microbatches, training, self.device, self.group)
         return _cached(self._runners, (cuts, microbatches, training, trainable), build, _RUNNERS)
+
+
+@contextmanager
+def _without_fused_encoder() -> Iterator[None]:
+    """In evaluation, torch's TransformerEncoderLayer would run as one kernel and call none of its submodules."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
 
 
 def _cached(cache: dict[Hashable, Any], key: Hashable, build: Callable[[], Any], size: int) -> Any:
