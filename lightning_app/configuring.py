@@ -6,6 +6,7 @@ and a constructor's error has to be found again beneath it.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from traceback import walk_tb
@@ -16,7 +17,7 @@ import yaml
 from jsonargparse import ArgumentParser, Namespace
 
 from lightning_app.errors import UserError
-from lightning_app.limits import MAX_CHARACTERS, Unacceptable, check_yaml, read_limited, refused
+from lightning_app.limits import MAX_CHARACTERS, RepeatedKey, Unacceptable, check_yaml, read_limited, refused
 
 
 class _Refusal(BaseException):
@@ -30,7 +31,7 @@ def limited_yaml() -> str:
 
     def checked(text: str) -> Any:
         try:
-            check_yaml(text)
+            _check(text)
         except Unacceptable as cause:
             raise _Refusal(text, _file_holding(text), cause) from None
         try:
@@ -39,7 +40,32 @@ def limited_yaml() -> str:
             raise yaml.YAMLError(str(error)) from None
 
     jsonargparse.set_loader("limited_yaml", checked, exceptions=(yaml.YAMLError,))
+    if getattr(internals := getattr(jsonargparse, "_typehints", None), "deepcopy", None) is deepcopy:
+        vars(internals)["deepcopy"] = _copy_sparingly
     return "limited_yaml"
+
+
+def _check(text: str) -> None:
+    try:
+        check_yaml(text)
+    except RepeatedKey:
+        # The parser tries every text as YAML, also one that it then hands to a class as it is.
+        if text.lstrip().startswith(("{", "[")) or "class_path" in text or _file_holding(text):
+            raise
+        check_yaml(text, unique_keys=False)
+
+
+def _copy_sparingly(value: Any) -> Any:
+    """``deepcopy`` for the parser, which copies a whole typed list for each of its items: hours, for a vocabulary.
+
+    It only reads the value as given, and an earlier list of words or numbers, so these are not copied.
+    """
+    if not (isinstance(value, dict) and {"orig_val", "prev_val"} <= value.keys()):
+        return deepcopy(value)
+    given, earlier = value["orig_val"], value["prev_val"]
+    is_plain = isinstance(earlier, list) and earlier and isinstance(earlier[0], str | int | float)
+    kept = {"orig_val": given} | ({"prev_val": earlier} if is_plain else {})
+    return deepcopy({name: item for name, item in value.items() if name not in kept}) | kept
 
 
 def _file_holding(text: str) -> Path | None:

@@ -5,7 +5,7 @@ each shared part is measured once, and counted as often as it is used.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ import yaml
 
 from lightning_app.errors import UserError
 
-MAX_CHARACTERS = 1_000_000
-MAX_VALUES = 10_000  # The parser needs time in the square of a typed list's length.
+MAX_CHARACTERS = 10_000_000
+MAX_VALUES = 1_000_000  # There is room for a multilingual vocabulary of 250,000 tokens with their numbers.
+MAX_ALIASED = 10_000
 MAX_DEPTH = 32
 
 _PartsOf = Callable[[Any], Iterable[Any] | None]
@@ -26,6 +27,10 @@ _ENDLESS = "it contains itself"
 
 class Unacceptable(Exception):
     """Holds the cause. The caller knows the file or option, and turns it into a UserError."""
+
+
+class RepeatedKey(Unacceptable):
+    """A fault in a config, but not in a text that only looks like one, such as a prompt with several examples."""
 
 
 def refused(origin: str | Path, cause: Unacceptable) -> UserError:
@@ -41,15 +46,23 @@ class _Size:
     values: int = 1
     characters: int = 0
     depth: int = 0
+    aliased: int = 0
+
+    def again(self) -> "_Size":
+        """The size of a further use, for which only one value is written."""
+        return replace(self, aliased=self.values - 1)
 
     def add(self, part: "_Size") -> None:
         self.values += part.values
+        self.aliased += part.aliased
         self.characters += part.characters
         self.depth = max(self.depth, part.depth + 1)
 
     def excess(self) -> str | None:
+        if self.aliased > MAX_ALIASED:
+            return f"its aliases add more than the limit of {MAX_ALIASED:,} values"
         if self.values > MAX_VALUES:
-            return f"it holds more than the limit of {MAX_VALUES:,} values, counting each use of an alias"
+            return f"it holds more than the limit of {MAX_VALUES:,} values"
         if self.characters > MAX_CHARACTERS:
             return f"{_TOO_LONG}, counting each use of an alias"
         return _TOO_DEEP if self.depth > MAX_DEPTH else None
@@ -68,7 +81,7 @@ class _Open:
         # The tag tells the number 1 from the text "1".
         identity = (key.tag or yaml.resolver.Resolver().resolve(yaml.ScalarNode, key.value, key.implicit), key.value)
         if identity in self.key_lines and key.value != "<<":
-            raise Unacceptable(
+            raise RepeatedKey(
                 f"line {line} repeats the key {key.value[:80]!r} of line {self.key_lines[identity]}, and only the "
                 "last would count. Merge the two"
             )
@@ -81,20 +94,20 @@ def read_limited(path: Path) -> str:
         return file.read(MAX_CHARACTERS + 1)
 
 
-def load_yaml(text: str) -> Any:
+def load_yaml(text: str, unique_keys: bool = True) -> Any:
     """``yaml.safe_load``, after ``check_yaml``."""
-    check_yaml(text)
+    check_yaml(text, unique_keys)
     return yaml.load(text, _LOADER)
 
 
-def check_yaml(text: str) -> None:
+def check_yaml(text: str, unique_keys: bool = True) -> None:
     """Raise ``Unacceptable`` for a repeated key or a passed limit. Faults of syntax are left to whoever loads it."""
     if len(text) > MAX_CHARACTERS:
         raise Unacceptable(_TOO_LONG)
-    _measure_yaml(text, 0)
+    _measure_yaml(text, 0, unique_keys)
 
 
-def _measure_yaml(text: str, depth: int) -> _Size:
+def _measure_yaml(text: str, depth: int, unique_keys: bool) -> _Size:
     whole, anchors = _Size(values=0), dict[str | None, _Size | None]()
     stack: list[_Open] = []
     for event in _events(text):
@@ -111,18 +124,19 @@ def _measure_yaml(text: str, depth: int) -> _Size:
         elif isinstance(event, yaml.AliasEvent):
             if (named := anchors.get(event.anchor, _Size())) is None:
                 raise Unacceptable(f"at line {line}, {_ENDLESS} through the alias *{event.anchor}")
-            size = named
+            size = named.again()
         elif isinstance(event, yaml.ScalarEvent):
             size = anchors[event.anchor] = _Size(characters=len(event.value))
             # The parser reads a quoted text that holds YAML as that YAML.
             if event.style and depth < MAX_DEPTH and any(mark in event.value for mark in "[{*-?"):
-                size.values += _measure_yaml(event.value, depth + len(stack) + 1).values
+                inner = _measure_yaml(event.value, depth + len(stack) + 1, unique_keys=False)
+                size.values, size.aliased = max(inner.values, 1), inner.aliased
         else:
             continue
         if stack:
             parent = stack[-1]
             is_key = isinstance(parent.start, yaml.MappingStartEvent) and parent.items % 2 == 0
-            if is_key and isinstance(event, yaml.ScalarEvent):
+            if unique_keys and is_key and isinstance(event, yaml.ScalarEvent):
                 parent.note_key(event, line)
             parent.items += 1
         total = stack[-1].size if stack else whole
@@ -159,7 +173,7 @@ def check_sharing(entries: Any, parts_of: _PartsOf = _items_of) -> None:
     """
     walk = _Walk(parts_of)
     size = walk.measure(entries)
-    if size.values > 100 * walk.stored + MAX_VALUES:
+    if size.values > 100 * walk.stored + MAX_ALIASED:
         raise Unacceptable(f"{walk.stored:,} stored values stand for {size.values:,}")
 
 
@@ -171,7 +185,7 @@ class _Walk:
 
     def measure(self, value: Any, depth: int = 0) -> _Size:
         self.stored += 1
-        if id(value) not in self._sizes:
+        if not (seen := id(value) in self._sizes):
             if (parts := self.parts_of(value)) is None:
                 return _Size(characters=len(value) if isinstance(value, str | bytes) else 0)
             if depth >= MAX_DEPTH:
@@ -186,4 +200,4 @@ class _Walk:
             raise Unacceptable(_ENDLESS)
         if depth + known.depth > MAX_DEPTH:
             raise Unacceptable(_TOO_DEEP)
-        return known
+        return known.again() if seen else known

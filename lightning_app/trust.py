@@ -91,7 +91,7 @@ def _check_value(value: Any, is_text: bool, source: Path) -> None:
             _resolve(value, source)
     elif isinstance(value, str):
         try:
-            parsed = load_yaml(value)
+            parsed = load_yaml(value, unique_keys=False)
         except (yaml.YAMLError, ValueError):
             if "class_path" in value or "\\" in value.partition("{")[2]:
                 raise _Refused(f"{value!r:.200} may hide a class path") from None

@@ -7,7 +7,10 @@ where a checkpoint leaves out a frozen backbone, the module is built again for r
 """
 
 import copy
+import functools
+import gc
 import os
+import random
 import re
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,6 +18,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -46,9 +50,10 @@ class _Budget(TorchDispatchMode):
 
     def __init__(self, numbers: int) -> None:
         super().__init__()
-        self.left = numbers
+        self.whole = self.left = numbers
         self.spent = False
         self.largest_bytes = 0
+        self.stand_ins: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -61,6 +66,8 @@ class _Budget(TorchDispatchMode):
         self.spent = self.spent or (is_large and not from_meta and trial.numel() > self.left)
         if self.spent and (from_meta or is_large):
             self.largest_bytes = max(self.largest_bytes, trial.nbytes)
+            if trial.layout == torch.strided:
+                self.stand_ins.add(trial.untyped_storage())
             return trial
         result = func(*args, **kwargs)
         if is_large and not from_meta:
@@ -107,7 +114,7 @@ def build_to_fit(build: Callable[[], Module], path: str | os.PathLike[str], stri
     numbers = sum(value.shape.numel() for value in stored)
     budget = _Budget(2 * min(numbers, numbers if path.is_dir() else path.stat().st_size) + SPARE_NUMBERS)
     most_parameters = 2 * len(stored) + SPARE_PARAMETERS
-    random_state = torch.get_rng_state()
+    random_states = torch.get_rng_state(), np.random.get_state(), random.getstate()
     with nothing_twice(), _refusing_sizes(path):
         module = None
         try:
@@ -127,9 +134,39 @@ def build_to_fit(build: Callable[[], Module], path: str | os.PathLike[str], stri
         if module is not None:
             _check_fit(module, checkpoint, budget, module.strict_loading if strict is None else strict, path)
         _check_memory(budget.largest_bytes, path)
-        del module
-        torch.set_rng_state(random_state)
-        return build()
+        del module, checkpoint
+        torch.set_rng_state(random_states[0])
+        np.random.set_state(random_states[1])
+        random.setstate(random_states[2])
+        return _build_again(build, budget, path)
+
+
+def _build_again(build: Callable[[], Module], budget: _Budget, path: Path) -> Module:
+    """The trial's tensors hold no numbers, so none may come back from a cache, as a backbone that is loaded once."""
+    if budget.stand_ins:
+        gc.collect()
+    if budget.stand_ins:
+        cache_type = type(functools.cache(int))
+        for cached in (one for one in gc.get_objects() if type(one) is cache_type):
+            if _holds_stand_in(gc.get_referents(cached), budget):
+                cached.cache_clear()
+    module = build()
+    if _holds_stand_in(module, budget):
+        raise UserError(
+            f"The model is much larger than the weights in {path}, so it was first built without memory, to check its "
+            "sizes. Its constructor has kept tensors from that trial. Make them anew in each call, or keep them with "
+            "functools.cache."
+        )
+    return module
+
+
+def _holds_stand_in(value: Any, budget: _Budget, depth: int = 4) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_meta and not nn.parameter.is_lazy(value) and value.untyped_storage() in budget.stand_ins
+    if isinstance(value, nn.Module):
+        return any(_holds_stand_in(tensor, budget) for tensor in (*value.parameters(), *value.buffers()))
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    return depth > 0 and any(_holds_stand_in(item, budget, depth - 1) for item in list(items))
 
 
 def _check_fit(module: LightningModule, checkpoint: dict[str, Any], budget: _Budget, strict: bool, path: Path) -> None:
@@ -139,21 +176,29 @@ def _check_fit(module: LightningModule, checkpoint: dict[str, Any], budget: _Bud
         (Tensor, InFolder),
         lambda t: torch.zeros((), dtype=t.dtype).expand(t.shape),
     )
-    with suppress(Exception), budget:
-        module.on_load_checkpoint(checkpoint)  # It may drop, resize or fill in weights, as may load_state_dict.
+    try:
+        with budget:
+            module.on_load_checkpoint(checkpoint)  # It may drop, resize or fill in weights, as may load_state_dict.
+    except Exception:
+        strict = False  # It may need a Trainer or real numbers, so what it would have filled in is unknown.
     stored = checkpoint["state_dict"]
     try:
         with budget:
             module.load_state_dict(stored, strict=strict)
     except Exception:
-        misfits = {
+        own = {
             name: tensor
             for name, tensor in module.state_dict().items()
             if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
+        }
+        misfits = {
+            name: tensor
+            for name, tensor in own.items()
             if (getattr(stored[name], "shape", None) != tensor.shape if name in stored else strict)
         }
-        # A small misfit may be a layer that the module replaces later, in setup.
-        if sum(tensor.numel() for tensor in misfits.values()) > SPARE_NUMBERS:
+        # In setup, a module may yet replace a small layer, or rename all of them, as torch.compile does.
+        too_large = sum(tensor.numel() for tensor in own.values()) > budget.whole
+        if too_large and sum(tensor.numel() for tensor in misfits.values()) > SPARE_NUMBERS:
             name = max(misfits, key=lambda name: misfits[name].numel())
             found = f"has the shape {tuple(stored[name].shape)}" if hasattr(stored.get(name), "shape") else "is missing"
             raise _misfit(

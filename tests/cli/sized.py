@@ -1,5 +1,7 @@
 """A user's modules whose sizes are settings, written in the ways that people write them. Tests copy it."""
 
+from functools import cache
+
 import lightning as L
 import torch
 from torch import nn
@@ -101,3 +103,44 @@ class Trimmed(Base):
     def __init__(self, size: int = 2):
         super().__init__()
         self.register_buffer("corner", torch.ones(size, size, dtype=torch.uint8)[:2, :2].clone())
+
+
+class RefilledByRank(Refilled):
+    def on_load_checkpoint(self, checkpoint):
+        if self.trainer.is_global_zero:
+            super().on_load_checkpoint(checkpoint)
+
+
+class Renamed(Base):
+    """It wraps its network in ``setup``, as those do who compile it there."""
+
+    def __init__(self, size: int = 2):
+        super().__init__()
+        self.net = nn.Module()
+        self.net.register_buffer("table", torch.ones(size, size, dtype=torch.uint8))
+
+    def setup(self, stage):
+        self.net = nn.Sequential(self.net)
+
+    def configure_model(self):
+        pass
+
+
+@cache
+def table(size):
+    return torch.ones(size, size, dtype=torch.uint8)
+
+
+class Cached(Base):
+    def __init__(self, size: int = 2):
+        super().__init__()
+        self.register_buffer("table", table(size), persistent=False)
+
+
+TABLES = {}
+
+
+class Hoarded(Base):
+    def __init__(self, size: int = 2):
+        super().__init__()
+        self.register_buffer("table", TABLES.setdefault(size, table(size)), persistent=False)

@@ -9,9 +9,17 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_app import UserError
+from lightning_app import UserError, limits
 from lightning_app.checkpoints import KEY, read_weights
-from lightning_app.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, Unacceptable, check_settings, check_yaml
+from lightning_app.limits import (
+    MAX_ALIASED,
+    MAX_CHARACTERS,
+    MAX_DEPTH,
+    MAX_VALUES,
+    Unacceptable,
+    check_settings,
+    check_yaml,
+)
 from lightning_app.tasks import Classifier
 
 pytestmark = [pytest.mark.usefixtures("capped"), pytest.mark.timeout(60)]
@@ -26,11 +34,11 @@ BAD_YAML = {
     "aliases": (aliases(lambda items: f"[{items}]"), "10,000 values"),
     "merges": (aliases(lambda items: f"{{<<: [{items}]}}"), "10,000 values"),
     "merges in a text": (json.dumps({"a": [aliases(lambda items: f"{{<<: [{items}]}}")]}), "10,000 values"),
-    "a long alias": (f"a: &a {'x' * 50_000}\nb: [{'*a, ' * 30}]", "1,000,000 characters"),
+    "a long alias": (f"a: &a {'x' * 50_000}\nb: [{'*a, ' * 300}]", "10,000,000 characters"),
     "itself": ("a: &a {x: *a}", "contains itself"),
     "deep": ("a: " + "[" * 60_000 + "]" * 60_000, "32 levels"),
-    "long": ("a: 1\n" + "# padding\n" * 110_000, "1,000,000 characters"),
-    "repeated": ("a: 1\nb: {c: 2}\n'a': 3", "line 3 repeats the key 'a' of line 1"),
+    "long": ("a: 1\n" + "# padding\n" * 1_100_000, "10,000,000 characters"),
+    "repeated": ("{a: 1,\nb: {c: 2},\n'a': 3}", "line 3 repeats the key 'a' of line 1"),
 }
 
 
@@ -76,6 +84,27 @@ def test_anchors_merges_and_a_key_that_a_later_file_repeats_are_welcome(cli):
     assert (trainer["max_epochs"], stopping["monitor"], stopping["patience"]) == (7, "b", 7)
 
 
+class Worded(Classifier):
+    def __init__(self, words: list[str], prompt: str):
+        super().__init__(torch.nn.Identity())
+        self.words, self.prompt = words, prompt
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(30_000, marks=pytest.mark.slow)])
+def test_a_stored_vocabulary_and_a_prompt_with_several_examples_open(cli, count):
+    arguments = {"words": [f"w{n}" for n in range(count)], "prompt": "Q: 1 - 1?\nA: 0\nQ: 2 - 1?\nA: 1\n"}
+    model = {"class_path": f"{__name__}.Worded", "init_args": arguments}
+    torch.save({"state_dict": {}, KEY: {"settings": {"model": model}}}, "it.ckpt")
+    task = Worded.load_from_checkpoint("it.ckpt")
+    assert {"words": task.words, "prompt": task.prompt} == arguments
+    assert limits.load_yaml(cli("test --ckpt_path it.ckpt --print_config").out)["model"]["init_args"] == arguments
+
+
+def test_a_file_in_block_style_may_not_repeat_a_key(refused):
+    Path("options.yaml").write_text("sizes: [8, 1]\nsizes: [8, 2]\n")
+    assert "line 2 repeats the key 'sizes'" in refused("fit --config job.yaml --model.model options.yaml")
+
+
 def nested(depth, width=1):
     value = [1] * width
     for _ in range(depth - 1):
@@ -90,17 +119,18 @@ def endless():
 
 
 @pytest.mark.parametrize("check", [check_settings, lambda value: check_yaml(json.dumps(value))], ids=["stored", "yaml"])
-def test_the_limits_are_the_stated_ones(check):
+def test_the_limits_are_the_stated_ones(check, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_VALUES", 500)
     for within, beyond in [
         (nested(MAX_DEPTH), nested(MAX_DEPTH + 1)),
-        ([0] * (MAX_VALUES - 1), [0] * MAX_VALUES),
+        ([0] * 499, [0] * 500),
         (["x" * (MAX_CHARACTERS - 4)], ["x" * (MAX_CHARACTERS + 1)]),
     ]:
         check(within)
         with pytest.raises(Unacceptable):
             check(beyond)
     manual = (Path(__file__).parents[2] / "docs/commands.md").read_text()
-    assert all(f"| {limit:,} |" in manual for limit in (MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH))
+    assert all(f"| {limit:,} |" in manual for limit in (MAX_CHARACTERS, MAX_VALUES, MAX_ALIASED, MAX_DEPTH))
 
 
 scalars = st.none() | st.booleans() | st.integers(-3, 3) | st.text("ab1 ", max_size=3)
@@ -127,8 +157,8 @@ def task_with(**arguments):
         (lambda: nested(10, 9), "10,000 values"),
         (lambda: nested(100), "32 levels"),
         (endless, "contains itself"),
-        (lambda: [1] * 20_000, "10,000 values"),
-        (lambda: ["x" * 50_000] * 30, "1,000,000 characters"),
+        pytest.param(lambda: [1] * (MAX_VALUES + 1), "1,000,000 values", marks=pytest.mark.slow),
+        (lambda: ["x" * 50_000] * 300, "10,000,000 characters"),
         (lambda: BAD_YAML["merges"][0], "10,000 values"),
     ],
 )
@@ -161,7 +191,8 @@ def test_other_entries_of_a_checkpoint_are_held_to_the_limits_too(refused):
     assert "stand for" in refused("fit --config job.yaml --model.pretrained bad.pth")
 
 
-def test_a_large_state_is_not_held_to_the_limits_of_settings(tmp_path):
-    words = list(map(str, range(MAX_VALUES + 1)))
+def test_a_large_state_is_not_held_to_the_limits_of_settings(tmp_path, monkeypatch):
+    words = list(map(str, range(501)))
+    monkeypatch.setattr(limits, "MAX_VALUES", 500)
     torch.save({"state_dict": {"_extra_state": words}}, tmp_path / "large.ckpt")
     assert read_weights(tmp_path / "large.ckpt") == {"_extra_state": words}

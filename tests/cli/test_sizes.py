@@ -33,6 +33,7 @@ def checkpoint_of(module, model):
 
 def save(module_class, built_with, stored):
     module = module_class(built_with)
+    module.setup("fit")
     module.configure_model()
     spec = {"class_path": f"sized.{module_class.__name__}", "init_args": {"size": stored}}
     torch.save(checkpoint_of(module, spec), "it.ckpt")
@@ -72,16 +73,23 @@ def test_sizes_that_the_weights_do_not_bear_out_are_refused(refused, sized, monk
         ("Recurrent", False, 1),
         ("Late", False, 2),
         *((name, True, 2) for name in ("Mask", "Peeks", "Frozen", "Refilled", "Trimmed")),
+        *((name, True, 2) for name in ("RefilledByRank", "Renamed", "Cached")),
     ],
 )
 def test_a_module_may_be_larger_than_its_checkpoint(cli, sized, name, large, builds):
     size = sized.BACKBONE if large else 2
     module = save(getattr(sized, name), size, size)
     sized.Base.built = 0
+    sized.table.cache_clear()
     cli("test --ckpt_path it.ckpt")
     metrics = json.loads(Path("runs/job/version_0/metrics.json").read_text())
     assert metrics == {"real": 1, "bias": pytest.approx(module.head.bias.item())}
     assert sized.Base.built == builds
+
+
+def test_empty_tensors_that_a_constructor_keeps_from_the_trial_are_reported(refused, sized):
+    save(sized.Hoarded, 2, sized.BACKBONE)
+    assert "kept tensors from that trial" in refused("test --ckpt_path it.ckpt")
 
 
 def classifier(widths):
