@@ -60,6 +60,7 @@ class JobCLI(LightningCLI):
 
     Attributes:
         checkpoint: The checkpoint to start from, with ``last`` resolved, or None.
+        trainer_can_load: False for a checkpoint that no Trainer wrote, of which only the weights can be used.
     """
 
     def __init__(self, command: str, arguments: list[str]) -> None:
@@ -68,6 +69,7 @@ class JobCLI(LightningCLI):
         self.arguments = arguments
         self.training = command not in ("validate", "test", "predict", "export")
         self.checkpoint: Path | None = None
+        self.trainer_can_load = True
         self._step = 0
         self._said: set[str] = set()
         super().__init__(
@@ -113,6 +115,7 @@ class JobCLI(LightningCLI):
         if self.checkpoint:
             checkpoint = read_checkpoint(self.checkpoint, check_tensors=False)  # ``build`` sees to the tensors.
             defaults = defaults_from(checkpoint, self.checkpoint, given, self.training)
+            self.trainer_can_load = "pytorch-lightning_version" in checkpoint
             step = checkpoint.get("global_step")
             self._step = step if isinstance(step, int) else 0
         beneath = ["--config", _as_config(defaults, self.checkpoint)] if defaults else []

@@ -54,6 +54,9 @@ def _shorten(error: Exception) -> str:
 
 
 def _expand(config: Namespace) -> Namespace:
+    for section in ("trainer", "last_checkpoint"):
+        if not isinstance(value := config.get(section), Namespace | None):
+            raise ArgumentError(None, f"{section} must hold options by name, but it is {value!r:.80}.")
     if path := _strategy_path(config.get(_STRATEGY)):
         config[_STRATEGY] = Namespace(class_path=path)
     return config

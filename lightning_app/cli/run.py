@@ -11,6 +11,7 @@ from lightning_app.callbacks.progress import format_number
 from lightning_app.cli.arguments import without
 from lightning_app.cli.job import Job, JobCLI
 from lightning_app.console import say
+from lightning_app.errors import UserError
 from lightning_app.runs import LOCK, RunLogger
 
 _OPTIONS = {"validate": {"verbose": False}, "test": {"verbose": False}, "predict": {"return_predictions": False}}
@@ -20,6 +21,11 @@ def run(command: str, argv: list[str]) -> None:
     """Build the job that ``argv`` describes, call the Trainer's method ``command``, and print the results."""
     cli = JobCLI(command, argv)
     job = cli.build()
+    if not cli.trainer_can_load:
+        raise UserError(
+            f"{cli.checkpoint} was not saved by a Trainer: it has no pytorch-lightning_version entry. To use its "
+            "weights, give it as --model.pretrained."
+        )
     if cli.checkpoint:
         say(f"{'Resuming from' if command == 'fit' else 'Using'} {cli.checkpoint}")
     elif command != "fit" and not cli.config.get("model.init_args.pretrained"):

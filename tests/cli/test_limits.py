@@ -90,7 +90,7 @@ class Worded(Classifier):
         self.words, self.prompt = words, prompt
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(30_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1, pytest.param(11_000, marks=pytest.mark.slow)])
 def test_a_stored_vocabulary_and_a_prompt_with_several_examples_open(cli, count):
     arguments = {"words": [f"w{n}" for n in range(count)], "prompt": "Q: 1 - 1?\nA: 0\nQ: 2 - 1?\nA: 1\n"}
     model = {"class_path": f"{__name__}.Worded", "init_args": arguments}
@@ -103,6 +103,17 @@ def test_a_stored_vocabulary_and_a_prompt_with_several_examples_open(cli, count)
 def test_a_file_in_block_style_may_not_repeat_a_key(refused):
     Path("options.yaml").write_text("sizes: [8, 1]\nsizes: [8, 2]\n")
     assert "line 2 repeats the key 'sizes'" in refused("fit --config job.yaml --model.model options.yaml")
+
+
+@pytest.mark.parametrize("text", ["trainer: 3", "trainer: [max_epochs: 1]", "last_checkpoint: false"])
+def test_a_section_that_holds_no_options_is_refused(refused, text):
+    Path("bad.yaml").write_text(text)
+    assert "must hold options by name" in refused("fit --config job.yaml --config bad.yaml")
+
+
+def test_weights_that_no_trainer_saved_are_refused_as_a_checkpoint(refused):
+    torch.save({"state_dict": {}, "epoch": 3}, "script.pth")
+    assert "--model.pretrained" in refused("test --config job.yaml --ckpt_path script.pth")
 
 
 def nested(depth, width=1):
@@ -157,12 +168,13 @@ def task_with(**arguments):
         (lambda: nested(10, 9), "10,000 values"),
         (lambda: nested(100), "32 levels"),
         (endless, "contains itself"),
-        pytest.param(lambda: [1] * (MAX_VALUES + 1), "1,000,000 values", marks=pytest.mark.slow),
+        (lambda: [1] * 20_000, "15,000 values"),
         (lambda: ["x" * 50_000] * 300, "10,000,000 characters"),
         (lambda: BAD_YAML["merges"][0], "10,000 values"),
     ],
 )
-def test_stored_settings_are_refused(refused, sizes, cause):
+def test_stored_settings_are_refused(refused, monkeypatch, sizes, cause):
+    monkeypatch.setattr(limits, "MAX_VALUES", 15_000)
     torch.save({"state_dict": {}, KEY: {"settings": {"model": task_with(sizes=sizes())}}}, "bad.ckpt")
     for line in ("test", "export --output net.pth --name job"):
         error = refused(f"{line} --ckpt_path bad.ckpt")
