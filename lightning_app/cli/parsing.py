@@ -14,6 +14,7 @@ from lightning_app.configuring import refusals
 from lightning_app.errors import UserError
 
 _STRATEGY = "trainer.strategy"
+_SECTIONS = ("trainer", "last_checkpoint")
 # The parser tells of every way in which it tried to read a value. These lines say nothing of what is wrong.
 _ATTEMPTS = re.compile(
     r"Does not validate against|Subtypes: |Errors:$|Given value|Expected a <class 'NoneType'>|Expected a path but"
@@ -38,6 +39,13 @@ class Parser(LightningArgumentParser):
         except (ArgumentError, UnicodeDecodeError) as error:
             raise UserError(f"{_shorten(error)}\nFor the options, see: {self.prog} --help") from error
 
+    def parse_string(self, *args: Any, **kwargs: Any) -> Namespace:
+        config = super().parse_string(*args, **kwargs)
+        for section in _SECTIONS:
+            if config.get(section) is None:  # With all its lines commented out, it would erase the defaults.
+                config.pop(section)
+        return config
+
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
         try:
             return _expand(super().parse_path(path, *args, **kwargs))
@@ -54,7 +62,7 @@ def _shorten(error: Exception) -> str:
 
 
 def _expand(config: Namespace) -> Namespace:
-    for section in ("trainer", "last_checkpoint"):
+    for section in _SECTIONS:
         if not isinstance(value := config.get(section), Namespace | None):
             raise ArgumentError(None, f"{section} must hold options by name, but it is {value!r:.80}.")
     if path := _strategy_path(config.get(_STRATEGY)):

@@ -111,6 +111,14 @@ def test_a_section_that_holds_no_options_is_refused(refused, text):
     assert "must hold options by name" in refused("fit --config job.yaml --config bad.yaml")
 
 
+def test_a_section_whose_lines_are_commented_out_changes_nothing(cli):
+    text = "name: job\ntrainer:\n#  max_epochs: 9\nlast_checkpoint:\n"
+    Path("more.yaml").write_text(text)
+    plain = cli("fit --config job.yaml --print_config").out
+    for more in ("more.yaml", text):
+        assert cli("fit --config job.yaml --config", more, "--print_config").out == plain
+
+
 def test_weights_that_no_trainer_saved_are_refused_as_a_checkpoint(refused):
     torch.save({"state_dict": {}, "epoch": 3}, "script.pth")
     assert "--model.pretrained" in refused("test --config job.yaml --ckpt_path script.pth")
