@@ -1,5 +1,6 @@
 """What the report says of the shipped blood-pressure recipes on real data, and on shuffled labels."""
 
+import json
 import tempfile
 from argparse import Namespace
 from pathlib import Path
@@ -33,7 +34,8 @@ def run(options: Namespace) -> None:
             commands = [("crossval", *job)] if config == "ppg_bp" else fit_and_test
             harness.run_once([harness.python("lightning_app", *command) for command in commands])
             table = pd.read_csv(Path(root, config, "version_0", "predictions.csv"))
-        for result in evaluate_both(table):
+            has_ids = "Subjects/test" in json.loads(Path(root, config, "version_0", "metrics.json").read_text())
+        for result in evaluate_both(table, unidentified=() if has_ids else set(table["subject"])):
             errors = (f"{accuracy.mae:.2f}" for accuracy in (result.model, result.baselines["mean"]))
             rows.append((name, len(table), *errors, judge(result).headline))
     harness.print_table(["Data", "Test windows", "Model's error", "The mean's error", "Verdict"], rows)

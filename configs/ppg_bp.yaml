@@ -2,7 +2,7 @@
 #
 #   lightning-app crossval --config configs/ppg_bp.yaml --data.data_dir PPG_BP_FOLDER
 #
-# Expect a minute or two, and errors of about 82% (SBP) and 91% (DBP) of those of predicting the mean.
+# Expect a few minutes, and errors of about 77% (SBP) and 88% (DBP) of those of predicting the mean.
 name: ppg_bp
 seed_everything: 0
 
@@ -23,6 +23,7 @@ model:
         layers: 1
         bidirectional: true
         dropout: 0.5
+        beat_hidden: 64 # A second network, on the mean beat. The two estimates are averaged.
     optimizer:
       class_path: torch.optim.AdamW
       init_args:
@@ -41,4 +42,6 @@ data:
     derivatives: 2
     crop_seconds: 1.4
     batch_size: 32
-    val_split: 0 # The last epoch's weights are tested, so there is nothing to choose.
+    # Validation chooses nothing here, and only gives the estimates' intervals. So fit holds out 0.2 of the subjects,
+    # and crossval, which has the other folds' errors, none.
+    val_split: null

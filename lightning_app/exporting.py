@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -33,8 +33,8 @@ def network_weights(checkpoint: Path, submodule: str | None = None) -> dict[str,
     return chosen
 
 
-def write_weights(weights: Mapping[str, Any], output: Path) -> None:
-    """Write a state dict as safetensors if ``output`` ends so, and otherwise for ``torch.load``."""
+def write_weights(weights: Mapping[str, Any], output: Path, metadata: Mapping[str, str] | None = None) -> None:
+    """Write a state dict for ``torch.load``, or with its ``metadata`` as safetensors if ``output`` ends so."""
     with write_atomically(output) as file:
         if output.suffix != ".safetensors":
             torch.save(dict(weights), file)
@@ -43,7 +43,7 @@ def write_weights(weights: Mapping[str, Any], output: Path) -> None:
             raise UserError(f"safetensors holds only tensors, and {others[0]} is none. Export to .pth instead.")
         # The format has no strides, and no shared storage for tied weights.
         own = {name: value.clone(memory_format=torch.contiguous_format) for name, value in weights.items()}
-        file.write(safetensors.torch.save(own, metadata={"format": "pt"}))
+        file.write(safetensors.torch.save(own, metadata={"format": "pt", **(metadata or {})}))
 
 
 def require_onnx() -> None:
@@ -51,7 +51,13 @@ def require_onnx() -> None:
         raise UserError("Exporting to ONNX needs two more packages: pip install onnx onnxscript")
 
 
-def write_onnx(network: nn.Module, inputs: tuple[Tensor, ...], output: Path) -> None:
+def write_onnx(
+    network: nn.Module,
+    inputs: tuple[Tensor, ...],
+    output: Path,
+    output_names: Sequence[str] = ("output",),
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     """Write ``network``, in evaluation mode, with the shapes of ``inputs`` but any batch size."""
     require_onnx()
     # The exporter takes a dimension of 1 for a constant.
@@ -76,7 +82,7 @@ def write_onnx(network: nn.Module, inputs: tuple[Tensor, ...], output: Path) -> 
                 dynamo=True,
                 verbose=False,
                 input_names=["input"] if len(examples) == 1 else [f"input_{i}" for i in range(len(examples))],
-                output_names=["output"],
+                output_names=list(output_names),
                 dynamic_shapes=_free_batch(network, examples),
             )
     except torch.onnx.OnnxExporterError as error:
@@ -88,6 +94,7 @@ def write_onnx(network: nn.Module, inputs: tuple[Tensor, ...], output: Path) -> 
     for value in program.model.graph.inputs:
         if value.shape is None or isinstance(value.shape[0], int):
             raise UserError("The network's code fixes the batch size, so ONNX cannot leave it free. Export to .pth.")
+    program.model.metadata_props.update(metadata or {})
     output.parent.mkdir(parents=True, exist_ok=True)
     program.save(output)  # Weights beyond protobuf's 2 GB go into a second file beside it.
 

@@ -11,7 +11,7 @@ from lightning_app.data import BloodPressureDataModule
 
 def main(path: str) -> None:
     memory = Memory()
-    data = BloodPressureDataModule(path, cache_dir="cache")
+    data = BloodPressureDataModule(path, cache_dir="cache", polarity="upright", check_pulse=False)  # Random numbers.
     data.prepare_data()
     prepare_mb = memory.peak_mb()
     data.setup("fit")

@@ -11,7 +11,9 @@ BASELINES = {
     "mean": ("MeanBaseline", "the training mean"),
     "demographics": ("DemographicsBaseline", "demographics alone"),
     "last_known": ("LastKnownBaseline", "the last known pressure"),
+    "calibration": ("CalibrationBaseline", "each person's own calibration mean"),
 }
+TREES = "trees"  # They read the waveform, so they are a rival model, and the verdict names them apart.
 DEMOGRAPHICS = ("age", "sex", "height", "weight", "bmi")
 RIDGE_PENALTY = 1.0  # weight and BMI are nearly collinear
 
@@ -22,7 +24,9 @@ def baseline_column(target: str, baseline: str) -> str:
 
 def fit_demographics(train: pd.DataFrame) -> dict[str, Any] | None:
     """A ridge regression from demographics to both pressures, as plain data. None if no column varies."""
-    people = pd.concat([_numbers(train), train[list(TARGETS)]], axis=1).groupby(train["subject"].to_numpy()).mean()
+    people = (
+        pd.concat([demographics_of(train), train[list(TARGETS)]], axis=1).groupby(train["subject"].to_numpy()).mean()
+    )
     columns = [column for column in DEMOGRAPHICS if column in people and people[column].nunique() > 1]
     if not columns:
         return None
@@ -42,7 +46,7 @@ def predict_demographics(regression: dict[str, Any] | None, table: pd.DataFrame)
     """(SBP, DBP) for each row. An unknown value counts as average. None if the table has no demographics."""
     if regression is None:
         return None
-    x = _numbers(table).reindex(columns=regression["columns"]) - regression["centre"]
+    x = demographics_of(table).reindex(columns=regression["columns"]) - regression["centre"]
     if x.isna().to_numpy().all():
         return None
     return x.fillna(0.0).to_numpy() @ np.array(regression["slopes"]) + regression["intercept"]
@@ -54,7 +58,14 @@ def predict_last_known(earlier: pd.DataFrame, table: pd.DataFrame, default: list
     return last.reindex(table["subject"]).fillna(dict(zip(TARGETS, default, strict=True))).to_numpy(dtype=float)
 
 
-def _numbers(table: pd.DataFrame) -> pd.DataFrame:
+def calibration_means(train: pd.DataFrame) -> dict[str, list[float]]:
+    """Each subject's mean (SBP, DBP)."""
+    means = train[list(TARGETS)].astype(float).groupby(train["subject"].astype(str).to_numpy()).mean()
+    return dict(zip(means.index, means.to_numpy().tolist(), strict=True))
+
+
+def demographics_of(table: pd.DataFrame) -> pd.DataFrame:
+    """The demographic columns that ``table`` has, as numbers."""
     numbers = table[[column for column in DEMOGRAPHICS if column in table]].copy()
     if "sex" in numbers and not pd.api.types.is_numeric_dtype(numbers["sex"]):
         numbers["sex"] = numbers["sex"].astype(str).str[:1].str.lower().map({"f": 0.0, "m": 1.0})

@@ -22,10 +22,14 @@ from lightning_app.blood_pressure.signals import Preparation
 from lightning_app.errors import UserError
 from lightning_app.files import partial_path
 
-# Raise it whenever the same files and settings would give other windows: it is part of every entry's name.
-VERSION = 1
+# Raise it whenever the same files and settings would give other windows: it is part of every entry's name, so
+# an entry of another version is neither served nor touched.
+VERSION = 2
 INDEX = np.dtype(
-    [("record", "<i4"), ("start_s", "<f8"), ("sbp", "<f4"), ("dbp", "<f4"), ("digest", "<i8"), ("rejected", "u1")]
+    [
+        *[("record", "<i4"), ("start_s", "<f8"), ("sbp", "<f4"), ("dbp", "<f4"), ("digest", "<i8"), ("rejected", "u1")],
+        *[("heart_rate", "<f4"), ("quality", "<f4"), ("reading", "<i8")],
+    ]
 )
 INPUTS_FILE, INDEX_FILE, ABOUT_FILE = "inputs.f32", "index.bin", "about.json"
 RESIDENT_BYTES = 256 << 20
@@ -36,7 +40,7 @@ class PreparedWindows:
 
     Attributes:
         preparation: What was done to the signals.
-        records: ``record``, ``subject`` (None where unknown) and demographics, a row for each record.
+        records: A row for each record: ``record``, ``subject`` (or None), and if known demographics and ``started``.
         skipped: A line for each file or record that could not be used.
         notes: What a reader of the results should know about these data.
     """
@@ -84,9 +88,15 @@ class PreparedWindows:
         for key in DEMOGRAPHICS:
             if key in self.records:
                 columns[key] = self.records[key].to_numpy(np.float32)[index["record"]]
+        columns |= {key: index[key] for key in ("heart_rate", "quality")}
         if with_rejected:
             columns["rejected"] = pd.Categorical.from_codes(index["rejected"], REASONS)
         return pd.DataFrame(columns)
+
+    def readings(self) -> np.ndarray:
+        """What labels each usable window, as in ``Windows.reading``."""
+        index = np.frombuffer(self._index, INDEX)
+        return index["reading"][index["rejected"] == 0]
 
 
 def default_cache_dir() -> Path:

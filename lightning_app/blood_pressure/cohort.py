@@ -8,12 +8,18 @@ import pandas as pd
 
 from lightning_app.blood_pressure.cache import PreparedWindows
 from lightning_app.blood_pressure.splits import PARTS, leaking_rows, link_subjects, split_by_group, split_by_time
+from lightning_app.blood_pressure.timeline import place_in_time
 from lightning_app.errors import UserError
 
 
 @dataclass(frozen=True)
 class SplitPlan:
-    """How to divide the data. The fields are the data module's options of the same names."""
+    """How to divide the data. The fields are the data module's options of the same names, but for the last.
+
+    Attributes:
+        by_position: Split by time as a checkpoint of format 1 was: records by name, and shares of the windows.
+            Another boundary could put windows that it was trained on among the test data.
+    """
 
     split: Literal["subject", "time"] = "subject"
     val_split: float = 0.2
@@ -22,15 +28,16 @@ class SplitPlan:
     fold: int = 0
     shuffle_labels: bool = False
     same_subject_ids: bool = True
+    by_position: bool = False
 
     def __post_init__(self) -> None:
         if self.split not in ("subject", "time"):
             raise UserError(f"split is {self.split!r}; it must be subject or time.")
-        tested = 0 if self.folds else self.test_split
+        tested = 0 if self.folds or self.test_split == 1 else self.test_split
         if not (self.val_split >= 0 and tested >= 0 and self.val_split + tested < 1):
             raise UserError(
                 f"val_split is {self.val_split} and test_split {self.test_split}; they are shares of the data, "
-                "which must be at least 0 and add up to less than 1."
+                "which must be at least 0 and add up to less than 1. A test_split of exactly 1 tests all of it."
             )
         if self.folds is not None and (self.folds < 2 or not 0 <= self.fold < self.folds):
             raise UserError(f"folds is {self.folds} and fold {self.fold}; give at least 2 folds, counted from 0.")
@@ -50,44 +57,20 @@ def has_subjects(windows: PreparedWindows) -> bool:
     return bool(windows.records["subject"].notna().any())
 
 
+def unit_of(windows: PreparedWindows) -> str:
+    return "subjects" if has_subjects(windows) else "records"
+
+
 def divide(
     windows: PreparedWindows, plan: SplitPlan, seed: int, test_windows: PreparedWindows | None = None
 ) -> tuple[dict[str, Part], list[str]]:
     """The train, val and test parts, and notes on them. ``test_windows`` replaces the test split."""
-    table, notes = windows.table(), _identity_notes(windows)
-    test_split = plan.test_split
-    if test_windows is not None:
-        test_table, test_split = test_windows.table(), 0
-        same_ids = plan.same_subject_ids and has_subjects(windows) and has_subjects(test_windows)
-        leaks = leaking_rows(table, test_table, plan.split == "subject", same_ids)
-        cause = "subjects or signals are also in test_dir"
-        remedy = " If equal IDs there mean other people, set --data.same_subject_ids false." if same_ids else ""
-        if leaks.all():
-            raise UserError(f"Nothing is left to train on: all of data_dir's {cause}. Give separate data.{remedy}")
-        if leaks.any():
-            notes.append(f"{leaks.sum():,} windows were left out of training, because their {cause}.{remedy}")
-        table = table[~leaks]
-
-    if plan.split == "time":
-        seconds = windows.preparation.samples / windows.preparation.rate
-        rows = split_by_time(table, plan.val_split, test_split, seconds)
-        notes.append(
-            "Split by time: each subject's earlier windows train and the later ones test, with a subject's records "
-            "in the order of their names. The results hold only for people whom the model was trained on."
-        )
-        if dropped := len(table) - sum(map(len, rows.values())):
-            notes.append(f"{dropped:,} windows were left out, because they overlap or repeat those of an earlier part.")
+    if plan.test_split == 1:
+        table = windows.table()
+        parts = {name: Part(windows, table if name == "test" else table.head(0)) for name in PARTS}
+        notes: list[str] = []
     else:
-        unit = "subjects" if has_subjects(windows) else "records"
-        groups = link_subjects(table)
-        rows = split_by_group(groups, plan.val_split, test_split, seed, plan.folds, plan.fold, unit)
-        sizes = table["subject"].groupby(groups).nunique()
-        if linked := sizes[sizes > 1].sum():
-            notes.append(f"{linked:,} {unit} have a signal identical to another's, and were kept together with it.")
-
-    parts = {name: Part(windows, table.iloc[rows[name]]) for name in PARTS}
-    if test_windows is not None:
-        parts["test"] = Part(test_windows, test_table)
+        parts, notes = _split(windows, plan, seed, test_windows)
     if plan.shuffle_labels:
         random = np.random.default_rng(seed)
         for part in parts.values():
@@ -97,12 +80,74 @@ def divide(
     return parts, notes
 
 
-def _identity_notes(windows: PreparedWindows) -> list[str]:
+def _split(
+    windows: PreparedWindows, plan: SplitPlan, seed: int, test_windows: PreparedWindows | None
+) -> tuple[dict[str, Part], list[str]]:
+    table, notes = _table(windows, plan)
+    notes = _identity_notes(windows, plan) + notes
+    test_split = plan.test_split
+    if test_windows is not None:
+        test_table, test_split = _table(test_windows, plan)[0], 0
+        same_ids = plan.same_subject_ids and has_subjects(windows) and has_subjects(test_windows)
+        leaks = leaking_rows(table, test_table, plan.split == "subject", same_ids)
+        cause = f"{'subjects' if plan.split == 'subject' else 'cuff readings'} or signals are also in test_dir"
+        remedy = " If equal IDs there mean other people, set --data.same_subject_ids false." if same_ids else ""
+        if leaks.all():
+            raise UserError(f"Nothing is left to train on: all of data_dir's {cause}. Give separate data.{remedy}")
+        if leaks.any():
+            notes.append(f"{leaks.sum():,} windows were left out of training, because their {cause}.{remedy}")
+        table = table[~leaks]
+
+    if plan.split == "time":
+        seconds = windows.preparation.samples / windows.preparation.rate
+        rows = split_by_time(table, plan.val_split, test_split, seconds, count_readings=not plan.by_position)
+        notes.append(
+            "Split by time: each subject's earlier windows train and the later ones test. The results hold only for "
+            "people whom the model was trained on."
+        )
+        if dropped := len(table) - sum(map(len, rows.values())):
+            notes.append(
+                f"{dropped:,} windows were left out, because they overlap or repeat those of an earlier part, or share "
+                "a cuff reading with them."
+            )
+        if test_split and (untested := table["subject"].nunique() - table["subject"].iloc[rows["test"]].nunique()):
+            notes.append(f"For {untested:,} of the {unit_of(windows)} there are too few readings to test on.")
+    else:
+        unit, groups = unit_of(windows), link_subjects(table)
+        rows = split_by_group(groups, plan.val_split, test_split, seed, plan.folds, plan.fold, unit)
+        sizes = table["subject"].groupby(groups).nunique()
+        if linked := sizes[sizes > 1].sum():
+            notes.append(f"{linked:,} {unit} have a signal identical to another's, and were kept together with it.")
+
+    parts = {name: Part(windows, table.iloc[rows[name]]) for name in PARTS}
+    if test_windows is not None:
+        parts["test"] = Part(test_windows, test_table)
+    return parts, notes
+
+
+def _table(windows: PreparedWindows, plan: SplitPlan) -> tuple[pd.DataFrame, list[str]]:
+    """The usable windows, with the columns that the plan needs, and notes on their order."""
+    if plan.split != "time":
+        return windows.table(), []
+    known = windows.records.set_index("record").reindex(columns=["started"])["started"]
+    started = known.iloc[:0] if plan.by_position else known
+    table = windows.table().assign(reading=windows.readings())
+    return place_in_time(table, started, windows.preparation.samples / windows.preparation.rate, windows.folder.name)
+
+
+def _identity_notes(windows: PreparedWindows, plan: SplitPlan) -> list[str]:
     unknown = windows.records["subject"].isna()
+    if plan.split == "time":
+        if unknown.sum() < 2:
+            return []
+        return [
+            f"{unknown.sum():,} records have no subject ID, so each was split by time on its own. If several are one "
+            "person's, some training windows are later than test windows, which flatters the results."
+        ]
     risk = "One person may then be in both training and test data, which flatters the results."
     if unknown.all():
         return [f"The data have no subject IDs, so they were split by record. {risk}"]
     if unknown.any():
         first = windows.records["record"][unknown].iloc[0]
-        return [f"{unknown.sum():,} records, such as {first}, have no subject ID and count as one subject each. {risk}"]
+        return [f"{unknown.sum():,} records, such as {first}, have no subject ID and were split by record. {risk}"]
     return []

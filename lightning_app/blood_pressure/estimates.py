@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from lightning_app.blood_pressure.cuff import Cuff
+from lightning_app.blood_pressure.held_out import NO_INTERVALS, HeldOut
 from lightning_app.files import write_atomically
 
 
@@ -18,6 +20,19 @@ def with_estimates(windows: pd.DataFrame, estimates: np.ndarray) -> pd.DataFrame
     pressures[usable[: len(estimates)]] = estimates
     reasons[(reasons == "") & ~np.isfinite(pressures).all(axis=1)] = "the model's output is not finite"
     return table.assign(sbp=pressures[:, 0], dbp=pressures[:, 1], rejected=reasons)
+
+
+def finish_estimates(
+    table: pd.DataFrame, held_out: HeldOut | None, cuff: Cuff | None
+) -> tuple[pd.DataFrame, list[str]]:
+    """Calibrate the estimates and add their intervals, as far as each is possible, and say what was done."""
+    table, remarks = (table, []) if cuff is None else cuff.shift(table)
+    if held_out is None:
+        return table, [*remarks, NO_INTERVALS]
+    remarks += [held_out.source, *held_out.doubts]
+    if cuff is not None:
+        remarks.append("The intervals were shifted too. Their width is that of estimates without a cuff reading.")
+    return table.assign(**held_out.bounds(table)), remarks
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:

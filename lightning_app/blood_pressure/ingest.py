@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -13,16 +13,22 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from lightning_app.blood_pressure import cache
+from lightning_app.blood_pressure import cache, signals
 from lightning_app.blood_pressure.cache import PreparedWindows
-from lightning_app.blood_pressure.quality import REASONS
+from lightning_app.blood_pressure.polarity import Orientation, Polarity, orient
+from lightning_app.blood_pressure.pulse import Pulses
+from lightning_app.blood_pressure.quality import NO_PULSE, REASONS
 from lightning_app.blood_pressure.readers import ReadOptions, Source, find_files, find_sources
-from lightning_app.blood_pressure.recordings import Recording, WindowRows
-from lightning_app.blood_pressure.signals import Preparation, Windows, pass_through, prepare_recording
+from lightning_app.blood_pressure.recordings import FROM_TABLE, Recording, WindowRows
+from lightning_app.blood_pressure.signals import Preparation, Windows
 from lightning_app.blood_pressure.simulation import simulate_recording
 from lightning_app.errors import UserError
 
 LISTED = 10
+_NO_PULSE_HINT = (
+    "Check that the channel is the PPG and that the sampling rate is right. --data.check_pulse false keeps windows "
+    "that hold no plausible pulse."
+)
 _REMEDY = "Training with --data.prepare_tables true gives all windows one scale."
 
 
@@ -75,21 +81,24 @@ def load_files(path: Path, options: ReadOptions, request: Request, cache_dir: Pa
         raise UserError(f"The cache, {cache_dir}, lies inside the data folder {path}. Set --data.cache_dir elsewhere.")
 
     def write(folder: Path) -> None:
-        _write(folder, str(path), find_sources(path, files, options), request, options.labelled)
+        _write(folder, str(path), find_sources(path, files, options), request, options)
 
     settings = [path.resolve(), asdict(options), asdict(request)]
     return cache.cached(cache_dir, settings, [file.resolve() for file in files], write)
 
 
-def load_simulated(subjects: int, request: Request, cache_dir: Path) -> PreparedWindows:
+def load_simulated(
+    subjects: int, request: Request, cache_dir: Path, options: ReadOptions | None = None
+) -> PreparedWindows:
     """The prepared windows of the simulated cohort."""
 
     def read(subject: int) -> Iterator[Recording]:
         yield simulate_recording(subject)
 
     sources = [Source(f"simulated subject {subject}", partial(read, subject)) for subject in range(subjects)]
-    write = partial(_write, origin="the simulated cohort", sources=sources, request=request, labelled=True)
-    return cache.cached(cache_dir, ["simulated", subjects, asdict(request)], [], write)
+    options = options or ReadOptions()
+    write = partial(_write, origin="the simulated cohort", sources=sources, request=request, options=options)
+    return cache.cached(cache_dir, ["simulated", subjects, asdict(options), asdict(request)], [], write)
 
 
 def describe(windows: PreparedWindows) -> list[str]:
@@ -104,8 +113,11 @@ def describe(windows: PreparedWindows) -> list[str]:
 class _Writer:
     """Appends windows to an entry's two files, and keeps the counts."""
 
-    def __init__(self, inputs: BinaryIO, index: BinaryIO, request: Request, labelled: bool) -> None:
-        self.inputs, self.index, self.request, self.labelled = inputs, index, request, labelled
+    def __init__(self, inputs: BinaryIO, index: BinaryIO, request: Request, options: ReadOptions) -> None:
+        self.inputs, self.index, self.request, self.options = inputs, index, request, options
+        self.labelled = options.labelled
+        self.orientations: dict[str, Orientation] = {}
+        self.reader_notes: dict[str, list[str]] = {}
         self.preparation: Preparation | None = None
         self.numbers: dict[str, int] = {}
         self.records: list[dict[str, Any]] = []
@@ -131,6 +143,8 @@ class _Writer:
                 file.truncate()
             for record in self.records[records:]:
                 del self.numbers[record["record"]]
+                self.orientations.pop(record["record"], None)
+                self.reader_notes.pop(record["record"], None)
             del self.records[records:]
             self.counts = before
             if not self.counts[""]:
@@ -141,9 +155,12 @@ class _Writer:
 
     def _add(self, item: Recording | WindowRows) -> None:
         preparation = self.preparation = self.preparation or self.request.settle(item)
+        check_pulse = self.options.check_pulse
         if isinstance(item, Recording):
-            windows = prepare_recording(item, preparation, self.labelled)
-            self._append(windows, self._number(item.name, item.subject, item.person))
+            windows = signals.prepare_recording(item, preparation, self.labelled, self.options.polarity, check_pulse)
+            known = item.person if item.started is None else item.person | {"started": item.started}
+            self._append(windows, self._number(item.name, item.subject, known))
+            self.orientations[item.name], self.reader_notes[item.name] = windows.orientation, item.notes
             return
         if item.rate_assumed:
             self.notes.add(f"A window table gives no rate, and was taken to be at {item.rate:g} Hz.")
@@ -151,9 +168,13 @@ class _Writer:
             self.numbers[name] if name in self.numbers else self._number(name, *_person(item, row))
             for row, name in enumerate(item.records)
         ]
+        # Judging is most of the work for a large table, so it is left out where nothing depends on it.
+        needed = check_pulse or self.options.polarity == "auto"
+        pulses = signals.judge_rows(item) if needed else Pulses.unknown(len(numbers))
+        turn = self._rows_to_turn(item, pulses)
         if preparation.tables_unchanged:
             if item.ppg.shape[1] == preparation.samples and np.isclose(item.rate, preparation.rate):
-                windows = pass_through(item, preparation, self.labelled)
+                windows = signals.pass_through(item, preparation, self.labelled, pulses, turn, check_pulse)
                 self._append(windows, numbers)
                 if (
                     len(windows.inputs)
@@ -165,8 +186,29 @@ class _Writer:
         for row, number in enumerate(numbers):
             cuff = np.array([[np.nan, *item.pressures[row]]])
             recording = Recording("", item.ppg[row].astype(float), item.rate, cuff=cuff)
-            windows = prepare_recording(recording, preparation, self.labelled)
-            self._append(replace(windows, start_s=windows.start_s + item.start_s[row]), number)
+            polarity: Polarity = "inverted" if turn[row] else "upright"
+            windows = signals.prepare_recording(recording, preparation, self.labelled, polarity, check_pulse)
+            self._append(replace(windows, start_s=windows.start_s + item.start_s[row], reading=FROM_TABLE), number)
+
+    def _rows_to_turn(self, rows: WindowRows, pulses: Pulses) -> np.ndarray:
+        """A record's first run of rows decides for all of it."""
+        names, seconds = np.array(rows.records), rows.ppg.shape[1] / rows.rate
+        for name in dict.fromkeys(rows.records):
+            if name not in self.orientations:
+                self.orientations[name] = orient(pulses[names == name], seconds, self.options.polarity)
+        return np.array([self.orientations[name].turn for name in rows.records])
+
+    def remarks(self) -> list[str]:
+        """A sentence for each thing that was done to some records, with their names."""
+        turned, noted = defaultdict(list), defaultdict(list)
+        for name, orientation in self.orientations.items():
+            turned[orientation.remark].append(name)
+            for note in self.reader_notes.get(name, ()):
+                noted[note].append(name)
+        notes = [f"{_some(names)}: {note}." for note, names in noted.items()]
+        if len(notes) > 3 * LISTED:
+            notes[3 * LISTED :] = [f"{len(notes) - 3 * LISTED:,} more such notes show when fewer files are read."]
+        return notes + [remark.format(_some(names)) for remark, names in turned.items() if remark]
 
     def _number(self, name: str, subject: str | None, person: dict[str, float]) -> int:
         if name in self.numbers:
@@ -178,8 +220,13 @@ class _Writer:
     def _append(self, windows: Windows, records: int | list[int]) -> None:
         rows = np.empty(len(windows.start_s), cache.INDEX)
         rows["record"], rows["start_s"], rows["digest"] = records, windows.start_s, windows.digest
-        rows["sbp"], rows["dbp"] = windows.pressures.T
+        rows["sbp"], rows["dbp"], rows["reading"] = *windows.pressures.T, windows.reading
         rows["rejected"] = [REASONS.index(reason) for reason in windows.rejected]
+        rows["heart_rate"], rows["quality"] = windows.pulses.heart_rate, windows.pulses.quality
+        if self.options.check_pulse and signals.is_unjudged(windows):
+            self.notes.add(signals.UNJUDGED)
+        if not self.options.check_pulse and (windows.pulses.fault[windows.rejected == ""] != "").any():
+            self.notes.add("Some windows hold no plausible pulse, and were kept because the pulse check is off.")
         self.index.write(rows.tobytes())
         self.inputs.write(windows.inputs.astype("<f4", copy=False).tobytes())
         self.counts.update(windows.rejected.tolist())
@@ -190,14 +237,14 @@ def _person(rows: WindowRows, row: int) -> tuple[str | None, dict[str, float]]:
     return rows.subjects[row] if rows.subjects else None, person
 
 
-def _write(folder: Path, origin: str, sources: list[Source], request: Request, labelled: bool) -> None:
+def _write(folder: Path, origin: str, sources: list[Source], request: Request, options: ReadOptions) -> None:
     console = Console(stderr=True)
     with (
         (folder / cache.INPUTS_FILE).open("wb") as inputs,
         (folder / cache.INDEX_FILE).open("wb") as index,
         Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
     ):
-        writer = _Writer(inputs, index, request, labelled)
+        writer = _Writer(inputs, index, request, options)
         # One file may take minutes, and its length is not known here: the bar then pulses beside the count.
         task = progress.add_task("Preparing", total=len(sources) if len(sources) > 1 else None)
         for source in sources:
@@ -206,20 +253,29 @@ def _write(folder: Path, origin: str, sources: list[Source], request: Request, l
         for file in (inputs, index):
             file.flush()
             os.fsync(file.fileno())
+    remarks = writer.remarks() + sources[-1].notes() if sources else []
     if writer.preparation is None or not writer.counts[""]:
         causes = writer.skipped or [f"every window was rejected ({_tally(writer.counts)})"]
         more = [f"and {len(causes) - LISTED} more"] if len(causes) > LISTED else []
-        raise UserError("\n  ".join([f"Nothing in {origin} is usable:", *causes[:LISTED], *more]) + ".")
+        hint = [_NO_PULSE_HINT] if any(writer.counts[reason] for reason in NO_PULSE) else []
+        listed = "\n  ".join([f"Nothing in {origin} is usable:", *causes[:LISTED], *more]) + "."
+        raise UserError("\n".join([listed, *remarks, *hint]))
     about = {
         "version": cache.VERSION,
         "origin": origin,
         "preparation": asdict(writer.preparation),
         "counts": writer.counts,
         "skipped": writer.skipped,
-        "notes": sorted(writer.notes),
+        "notes": sorted(writer.notes) + remarks,
         "records": writer.records,
     }
     (folder / cache.ABOUT_FILE).write_text(json.dumps(about), encoding="utf-8")
+
+
+def _some(names: list[str]) -> str:
+    if len(names) == 1:
+        return names[0]
+    return f"{len(names):,} records ({', '.join(names[:LISTED])}{', ...' if len(names) > LISTED else ''})"
 
 
 def _tally(counts: dict[str, int]) -> str:

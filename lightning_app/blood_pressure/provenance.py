@@ -2,20 +2,27 @@
 
 import hashlib
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
 import pandas as pd
 
-from lightning_app.blood_pressure.baselines import TARGETS, fit_demographics
+from lightning_app.blood_pressure.baselines import TARGETS, calibration_means, fit_demographics
+from lightning_app.blood_pressure.held_out import HeldOut
+from lightning_app.blood_pressure.pulse_shape import Waves, fit_trees
+from lightning_app.blood_pressure.subgroups import summarise
 from lightning_app.errors import UserError
 
-VERSION = 1
+VERSION = 2  # Version 1 ends with `cohorts`.
 DIGESTS_PER_SUBJECT = 16  # enough to know a subject again, and a checkpoint stays small however much data there is
 
 
 class WindowData(Protocol):
-    """What a report needs from a data module. ``BloodPressureDataModule`` has it."""
+    """What a report needs from a data module. ``BloodPressureDataModule`` has it.
+
+    One that also has ``waves(part, rows)`` gets the trees baseline.
+    """
 
     data_dir: Any
     data_type: str | None
@@ -33,6 +40,10 @@ def describes_windows(data: object) -> bool:
     return all(hasattr(type(data), name) or hasattr(data, name) for name in ("table", "preparation", "has_subjects"))
 
 
+def waves_of(data: Any, part: str) -> Waves | None:
+    return partial(data.waves, part) if hasattr(data, "waves") else None
+
+
 @dataclass
 class Provenance:
     """Plain data about the training data.
@@ -44,6 +55,10 @@ class Provenance:
         simulated: Whether the training data was simulated.
         cohorts: For this data and for any that the model was pretrained on, a hash of its place as ``source``, and as
             ``subjects`` each ID with digests of some of its windows.
+        trees: The trees baseline, fitted to the training windows.
+        calibration: After a split by time, each training subject's mean SBP and DBP.
+        summary: The training data's column of the report's table of the cohort.
+        held_out: What the validation errors say of the estimates.
     """
 
     preparation: dict[str, Any] | None = None
@@ -51,6 +66,10 @@ class Provenance:
     demographics: dict[str, Any] | None = None
     simulated: bool = False
     cohorts: list[dict[str, Any]] = field(default_factory=list)
+    trees: list[str] | None = None
+    calibration: dict[str, list[float]] | None = None
+    summary: dict[str, str] | None = None
+    held_out: HeldOut | None = None
 
     @classmethod
     def restore(cls, stored: dict[str, Any] | None) -> Self:
@@ -58,10 +77,11 @@ class Provenance:
         fields = dict(stored or {})
         if fields.pop("version", VERSION) > VERSION:
             raise UserError("This blood-pressure checkpoint was written by a newer lightning-parallel. Upgrade it.")
-        return cls(**fields)
+        held_out = fields.pop("held_out", None)
+        return cls(**fields, held_out=held_out and HeldOut(**held_out))
 
     def stored(self) -> dict[str, Any]:
-        return {"version": VERSION, **vars(self)}
+        return {"version": VERSION, **vars(self), "held_out": self.held_out and asdict(self.held_out)}
 
     def trained_on(self, data: WindowData) -> "Provenance":
         """This model's provenance once it has also been trained on ``data``."""
@@ -76,6 +96,9 @@ class Provenance:
             demographics=fit_demographics(train),
             simulated=bool(data.simulated),
             cohorts=self.cohorts if cohort in self.cohorts else [*self.cohorts, cohort],
+            trees=training_trees(data),
+            calibration=calibration_means(train) if data.split == "time" and data.has_subjects else None,
+            summary=summarise(train, unidentified(data)),
         )
 
     def overlap(self, data: WindowData) -> tuple[set[str], set[str]]:
@@ -103,6 +126,19 @@ class Provenance:
 
 def training_mean(train: pd.DataFrame) -> list[float]:
     return [float(train[target].astype(float).mean()) for target in TARGETS]
+
+
+def training_trees(data: WindowData) -> list[str] | None:
+    waves, pressures = waves_of(data, "train"), data.table("train")[list(TARGETS)].to_numpy(dtype=float)
+    return fit_trees(waves, pressures, data.preparation.rate) if waves and len(pressures) else None
+
+
+def unidentified(data: WindowData) -> frozenset[str]:
+    """The values of the tables' ``subject`` column that only name a record, because nobody knows whose it is."""
+    if hasattr(data, "unidentified"):
+        return data.unidentified
+    parts = () if data.has_subjects else ("train", "val", "test")
+    return frozenset(name for part in parts for name in data.table(part)["subject"].unique())
 
 
 def _source(data: WindowData) -> str | None:

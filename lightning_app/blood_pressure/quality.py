@@ -3,6 +3,8 @@
 import numpy as np
 from scipy.signal import find_peaks
 
+from lightning_app.errors import UserError
+
 GAP = "gap in the PPG"
 FLAT = "flat PPG"
 CLIPPED = "clipped PPG"
@@ -10,8 +12,14 @@ NO_REFERENCE = "no reference pressure"
 PRESSURE_GAP = "gap in the pressure"
 NO_BEATS = "no beats in the pressure"
 IMPOSSIBLE = "impossible pressure"
+NOISE = "no pulse: noise"
+DRIFT = "no pulse: drift"
+HUM = "no pulse: mains hum"
+ECG = "no pulse: an ECG"
+HEART_RATE = "impossible heart rate"
+NO_PULSE = (NOISE, DRIFT, HUM, ECG, HEART_RATE)
 # The cache stores positions in this tuple, so add to its end.
-REASONS = ("", GAP, FLAT, CLIPPED, NO_REFERENCE, PRESSURE_GAP, NO_BEATS, IMPOSSIBLE)
+REASONS = ("", GAP, FLAT, CLIPPED, NO_REFERENCE, PRESSURE_GAP, NO_BEATS, IMPOSSIBLE, *NO_PULSE)
 
 FLAT_SECONDS = 0.5
 CLIPPED_SHARE = 0.15
@@ -44,6 +52,18 @@ def reading_faults(pressures: np.ndarray) -> np.ndarray:
     possible = (sbp >= SBP_RANGE[0]) & (sbp <= SBP_RANGE[1]) & (dbp >= DBP_RANGE[0]) & (dbp <= DBP_RANGE[1])
     possible &= sbp >= dbp + LEAST_PULSE_PRESSURE
     return np.select([np.isnan(pressures).any(axis=1), ~possible], [NO_REFERENCE, IMPOSSIBLE], "").astype(object)
+
+
+def check_scale(abp: np.ndarray, name: str) -> None:
+    """Refuse a waveform whose values cannot be arterial pressure in mmHg."""
+    known = abp[np.isfinite(abp)]
+    if len(known):
+        low, high = np.percentile(known, [5, 95])
+        if high < 40 or low > 400:
+            raise UserError(
+                f"its channel {name} runs from {low:.4g} to {high:.4g}: it is not in mmHg (1 kPa = 7.5 mmHg), it is no "
+                "arterial pressure, or the sensor failed"
+            )
 
 
 def beat_pressures(abp: np.ndarray, rate: float) -> tuple[float, float, str]:

@@ -7,6 +7,8 @@ import numpy as np
 from lightning_app.errors import UserError
 
 DEMOGRAPHICS = ("age", "sex", "height", "weight", "bmi")
+# What labels a window, if not a cuff reading: a pressure waveform, or a table that does not say.
+FROM_WAVEFORM, FROM_TABLE = 0, -1
 
 
 @dataclass
@@ -24,6 +26,9 @@ class Recording:
         block: The recording is spliced together from pieces of this many samples, which no window may cross.
         window_seconds: The window that suits this format, where the usual one does not.
         channels: The names of all the channels in its file, for messages.
+        no_abp: Why a channel that is named like arterial pressure was not taken for it.
+        notes: What the reader left out or chose, as sentences without their full stop.
+        started: When it began in seconds: since 1970 if it has a date, or else on its time column.
     """
 
     name: str
@@ -36,6 +41,9 @@ class Recording:
     block: int | None = None
     window_seconds: float | None = None
     channels: tuple[str, ...] = ()
+    no_abp: str = ""
+    notes: list[str] = field(default_factory=list)
+    started: float | None = None
 
 
 @dataclass

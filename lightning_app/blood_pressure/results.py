@@ -7,8 +7,19 @@ import numpy as np
 import pandas as pd
 
 from lightning_app.blood_pressure import baselines
-from lightning_app.blood_pressure.baselines import TARGETS, baseline_column
-from lightning_app.blood_pressure.provenance import Provenance, WindowData, training_mean
+from lightning_app.blood_pressure.baselines import TARGETS, TREES, baseline_column
+from lightning_app.blood_pressure.held_out import NO_INTERVALS, HeldOut, with_demographics
+from lightning_app.blood_pressure.provenance import (
+    Provenance,
+    WindowData,
+    training_mean,
+    training_trees,
+    unidentified,
+    waves_of,
+)
+from lightning_app.blood_pressure.pulse_shape import predict_trees
+from lightning_app.blood_pressure.subgroups import summarise
+from lightning_app.blood_pressure.timeline import since_calibration
 from lightning_app.errors import UserError
 
 SIMULATED = "The data is simulated. These figures say nothing about real people."
@@ -25,6 +36,11 @@ class Results:
         facts: How the figures came about, as heading and text.
         warnings: What makes the figures misleading. These stand above the verdict, on the console too.
         notes: Lesser remarks.
+        unidentified: The values of ``subject`` that only name a record.
+        windows: The data module's rows for ``table``, if it describes its windows.
+        earlier: Under a split by time, its rows for the training and validation windows, told apart by ``part``.
+        cohort: The columns of the table of the cohort, by heading.
+        held_out: Where the estimates' intervals come from.
     """
 
     table: pd.DataFrame
@@ -32,6 +48,17 @@ class Results:
     facts: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unidentified: frozenset[str] = frozenset()
+    windows: pd.DataFrame | None = None
+    earlier: pd.DataFrame | None = None
+    cohort: dict[str, dict[str, str]] = field(default_factory=dict)
+    held_out: HeldOut | None = None
+
+    @property
+    def interval_doubts(self) -> list[str]:
+        if "sbp_low" not in self.table:
+            return [NO_INTERVALS]
+        return self.held_out.doubts if self.held_out else []
 
 
 def known_mean(provenance: Provenance, data: WindowData | None) -> list[float] | None:
@@ -53,11 +80,8 @@ def assemble(estimates: np.ndarray, references: np.ndarray, provenance: Provenan
     for name, values in (("estimates", estimates), ("reference pressures", references)):
         if bad := int((~np.isfinite(values)).any(axis=1).sum()):
             raise UserError(f"The {name} of {bad} test windows are not finite. Check the weights and the data for NaN.")
-    windows = None if data is None else data.table("test").head(len(references)).reset_index(drop=True)
-    if windows is not None and not _same(windows[list(TARGETS)].to_numpy(dtype=float), references):
-        windows = None  # A subclass has changed the loader, and its rows are no longer the table's.
-
-    results = Results(pd.DataFrame() if windows is None else windows[["record", "subject", "start_s"]].copy())
+    windows = _windows_of(data, "test", references)
+    results = Results(pd.DataFrame(), windows=windows, held_out=provenance.held_out)
     mean = known_mean(provenance, data)
     if mean is None:
         mean = references.mean(axis=0).tolist()
@@ -66,67 +90,170 @@ def assemble(estimates: np.ndarray, references: np.ndarray, provenance: Provenan
         results.notes.append("The weights bring no training mean. That of this data's training split stands in for it.")
     rivals = {"mean": np.tile(mean, (len(references), 1))}
     if data is None or windows is None:
+        results.table = _side_by_side(estimates, references, rivals)
         results.facts["Split"] = "Made by the data module. Whether it keeps subjects apart is unknown."
-        results.notes.append("The data gives no subject IDs, so there are no intervals and no figures by subject.")
+        results.notes.append(
+            "The data gives no subject IDs, so there are no confidence intervals and no figures by subject."
+        )
     else:
-        rivals |= _informed_baselines(windows, provenance, data, mean)
         _describe(results, provenance, data)
-
-    for index, target in enumerate(TARGETS):
-        results.table[target] = estimates[:, index]
-    for index, target in enumerate(TARGETS):
-        results.table[f"{target}_reference"] = references[:, index]
-    for name, values in rivals.items():
-        for index, target in enumerate(TARGETS):
-            results.table[baseline_column(target, name)] = values[:, index]
+        rivals |= _informed_baselines(results, windows, provenance, data)
+        calibration, details = _calibration(results, windows, provenance, data, mean)
+        about = [windows.filter(["heart_rate", "quality"]), baselines.demographics_of(windows).filter(["age", "sex"])]
+        pressures = _side_by_side(estimates, references, rivals | calibration)
+        results.table = pd.concat([windows[["record", "subject", "start_s"]], pressures, *about, details], axis=1)
+    results.table = _with_held_out(results.table, provenance.held_out)
+    if provenance.held_out is not None:
+        results.facts["Intervals"] = provenance.held_out.source
     return results
 
 
+def measure_held_out(
+    estimates: np.ndarray, references: np.ndarray, provenance: Provenance, data: WindowData | None
+) -> HeldOut | None:
+    """What a pass over the validation data says of the model. The arguments are as for ``assemble``."""
+    if not (np.isfinite(estimates).all() and np.isfinite(references).all()):
+        return None
+    windows, rivals = _windows_of(data, "val", references), {}
+    groups, unit = np.arange(len(references)), "validation windows without subject IDs"
+    if data is not None and windows is not None:
+        if data.split == "time":
+            unit = "later windows of the people that the model was calibrated to"
+        else:
+            groups, unit = windows["subject"].to_numpy(), f"validation {'subjects' if data.has_subjects else 'records'}"
+        if (demographics := baselines.predict_demographics(provenance.demographics, windows)) is not None:
+            rivals = {"mean": np.tile(provenance.mean or [], (len(windows), 1)), "demographics": demographics}
+    return HeldOut.measure(_side_by_side(estimates, references, rivals), groups, unit)
+
+
 def pool(folds: Sequence[Results]) -> Results:
-    """Join the folds of a cross-validation. Each row keeps the baselines of its own fold's training data."""
+    """Join the folds of a cross-validation. Each row keeps the baselines of its own fold's training data.
+
+    Its interval comes from the errors in the other folds, which are more subjects than any validation split holds.
+    """
     tables = [fold.table.assign(fold=index) for index, fold in enumerate(folds)]
     table = pd.concat(tables, join="inner", ignore_index=True)
     if "subject" in table and table.groupby("subject", observed=True)["fold"].nunique().max() > 1:
         raise UserError("A subject was tested in two folds. Give every fold's data module the same seed and folds.")
+    unit = f"{folds[0].unit if 'subject' in table else 'windows'} of the other folds"
+    pieces, measured = [], []
+    for fold, rows in table.groupby("fold"):
+        others = table[table["fold"] != fold]
+        measured.append(HeldOut.measure(others, np.asarray(others.get("subject", others.index)), unit))
+        pieces.append(_with_held_out(rows, measured[-1]))
+
     facts = {name: text for name, text in folds[0].facts.items() if all(f.facts.get(name) == text for f in folds)}
     facts["Method"] = f"Cross-validation in {len(folds)} folds, with a fresh model for each, and the estimates pooled."
-    return Results(
-        table,
+    facts["Intervals"] = f"Each estimate's 90% interval comes from the errors on the {unit}."
+    results = Results(
+        pd.concat(pieces),
         folds[0].unit,
         facts,
         warnings=list(dict.fromkeys(warning for fold in folds for warning in fold.warnings)),
         notes=list(dict.fromkeys(note for fold in folds for note in fold.notes)),
+        unidentified=frozenset().union(*(fold.unidentified for fold in folds)),
+        held_out=min(measured, key=lambda held_out: held_out.count),
+    )
+    if all(fold.windows is not None for fold in folds):
+        results.windows = pd.concat([fold.windows for fold in folds], ignore_index=True)
+        results.cohort = {"All folds": summarise(results.windows, results.unidentified)}
+    return results
+
+
+def _windows_of(data: WindowData | None, part: str, references: np.ndarray) -> pd.DataFrame | None:
+    """The data module's rows for ``references``. None if a subclass has changed the loader, and they are other rows."""
+    if data is None:
+        return None
+    windows = data.table(part).head(len(references)).reset_index(drop=True)
+    expected = windows[list(TARGETS)].to_numpy(dtype=float)
+    # A "true" half precision rounds the batch's labels by up to 0.4%.
+    return windows if expected.shape == references.shape and np.allclose(expected, references, rtol=0.005) else None
+
+
+def _side_by_side(estimates: np.ndarray, references: np.ndarray, rivals: dict[str, np.ndarray]) -> pd.DataFrame:
+    pairs = {"{}": estimates, "{}_reference": references}
+    pairs |= {baseline_column("{}", name): values for name, values in rivals.items()}
+    return pd.DataFrame(
+        {
+            name.format(target): values[:, index]
+            for name, values in pairs.items()
+            for index, target in enumerate(TARGETS)
+        }
     )
 
 
-def _same(expected: np.ndarray, found: np.ndarray) -> bool:
-    # A "true" half precision rounds the batch's labels by up to 0.4%.
-    return expected.shape == found.shape and np.allclose(expected, found, rtol=0.005)
+def _with_held_out(table: pd.DataFrame, held_out: HeldOut | None) -> pd.DataFrame:
+    return table.assign(**with_demographics(table, held_out), **(held_out.bounds(table) if held_out else {}))
 
 
 def _informed_baselines(
-    windows: pd.DataFrame, provenance: Provenance, data: WindowData, mean: list[float]
+    results: Results, windows: pd.DataFrame, provenance: Provenance, data: WindowData
 ) -> dict[str, np.ndarray]:
+    """The checkpoint's own baselines. Where it has none, they are fitted to this data's training split."""
     rivals = {}
-    train = data.table("train")
-    regression = provenance.demographics or baselines.fit_demographics(train)
+    regression = provenance.demographics or baselines.fit_demographics(data.table("train"))
     if (estimates := baselines.predict_demographics(regression, windows)) is not None:
         rivals["demographics"] = estimates
-    if data.split == "time":
-        earlier = pd.concat([train, data.table("val")])
-        rivals["last_known"] = baselines.predict_last_known(earlier, windows, mean)
+    if waves := waves_of(data, "test"):
+        if trees := provenance.trees or training_trees(data):
+            rivals[TREES] = predict_trees(trees, waves, len(windows), data.preparation.rate)
+        else:
+            results.notes.append("There is no trees baseline: the weights bring none, and no data here trains one.")
     return rivals
+
+
+def _calibration(
+    results: Results, windows: pd.DataFrame, provenance: Provenance, data: WindowData, mean: list[float]
+) -> tuple[dict[str, np.ndarray], pd.DataFrame]:
+    """The baselines that know each person's earlier pressures, and the columns that relate a window to those."""
+    rivals, details = dict[str, np.ndarray](), pd.DataFrame(index=windows.index)
+    if data.split != "time":
+        return rivals, details
+    if len(train := data.table("train")):
+        results.earlier = pd.concat([train.assign(part="train"), data.table("val").assign(part="val")])
+        in_order = results.earlier.sort_values("time_s", kind="stable") if "time_s" in train else results.earlier
+        rivals["last_known"] = baselines.predict_last_known(in_order, windows, mean)
+        means = baselines.calibration_means(train)
+        if "time_s" in train:
+            details["since_calibration_s"] = since_calibration(train, windows, data.preparation.window_seconds)
+    else:
+        means = (provenance.calibration or {}) if getattr(data, "same_subject_ids", True) else {}
+    subjects = windows["subject"].astype(str)
+    calibrated = subjects.isin(means)
+    if calibrated.any():
+        rivals["calibration"] = np.array([means.get(subject, mean) for subject in subjects])
+        if not len(train):
+            results.notes.append(
+                "The calibration means are the checkpoint's. If equal IDs mean other people here, set "
+                "--data.same_subject_ids false."
+            )
+    if not calibrated.all():
+        results.notes.append(
+            f"The model was not calibrated to {subjects[~calibrated].nunique()} of the test {results.unit}. The "
+            "training mean stands in for their own, and they are left out of the figures on change."
+        )
+        details["calibrated"] = calibrated
+    return rivals, details
 
 
 def _describe(results: Results, provenance: Provenance, data: WindowData) -> None:
     unit = results.unit = "subjects" if data.has_subjects else "records"
+    results.unidentified = unidentified(data)
     if data.simulated:
         results.warnings.append(SIMULATED)
     else:
         results.facts["Data"] = "/".join(str(part) for part in (data.data_dir, data.data_type) if part)
         if provenance.simulated:
             results.warnings.append(SIMULATED_TRAINING)
-    if data.split == "time":
+    parts = {"Training": data.table("train"), "Validation": data.table("val"), "Test": results.windows}
+    results.cohort = {
+        name: summarise(rows, results.unidentified) for name, rows in parts.items() if rows is not None and len(rows)
+    }
+    if "Training" not in results.cohort:
+        results.facts["Split"] = "None: the whole cohort tests, with the checkpoint's preparation and baselines."
+        if provenance.summary:
+            results.cohort = {"Training, from the checkpoint": provenance.summary} | results.cohort
+    elif data.split == "time":
         results.facts["Split"] = (
             f"By time: the earlier windows of the {unit} train, and the later ones test. The figures hold for people "
             "that the model is calibrated to, and not for new ones."
@@ -136,6 +263,11 @@ def _describe(results: Results, provenance: Provenance, data: WindowData) -> Non
     else:
         results.facts["Split"] = "By record. The data names no subjects, so one person may be on both sides."
     results.notes += data.notes
+    if results.unidentified & set(data.table("test")["subject"]):
+        results.notes.append(
+            "Records without a subject ID may all be one person's, so the verdict counts them as one. "
+            "Give the IDs in subjects.csv."
+        )
 
     seen, namesakes = provenance.overlap(data)
     if seen:

@@ -1,7 +1,7 @@
 """From a raw pulse waveform to the network's inputs: resample, band-pass, cut windows, normalise."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cache
 
@@ -11,10 +11,16 @@ from numpy.typing import ArrayLike
 from scipy.signal import butter, resample_poly, sosfiltfilt
 
 from lightning_app.blood_pressure import quality
-from lightning_app.blood_pressure.recordings import Recording, WindowRows
+from lightning_app.blood_pressure.polarity import Orientation, Polarity, check_polarity, orient, turn_rows
+from lightning_app.blood_pressure.pulse import LEAST_SECONDS, Pulses, find_pulses
+from lightning_app.blood_pressure.recordings import FROM_TABLE, FROM_WAVEFORM, Recording, WindowRows
+from lightning_app.console import say
 from lightning_app.errors import UserError
 
 RATE_RANGE = (10, 50_000)
+CUFF_CYCLE_SECONDS = 15  # the least that a cuff takes to measure
+CONTEXT_SECONDS = 4.0  # A shorter window is judged together with its surroundings, where it has any.
+UNJUDGED = f"Signals shorter than {LEAST_SECONDS:g} s cannot be checked for a pulse, and were accepted unchecked."
 
 
 @dataclass(frozen=True)
@@ -75,57 +81,124 @@ class Windows:
     pressures: np.ndarray
     digest: np.ndarray
     rejected: np.ndarray
+    pulses: Pulses
+    orientation: Orientation = field(default_factory=Orientation)
+    reading: np.ndarray | int = FROM_TABLE  # What labels each window: one of two constants, or a cuff reading's hash.
 
 
 def prepare_signal(
-    ppg: ArrayLike, rate: float, preparation: Preparation | None = None
+    ppg: ArrayLike,
+    rate: float,
+    preparation: Preparation | None = None,
+    polarity: Polarity = "auto",
+    check_pulse: bool = True,
 ) -> tuple[np.ndarray, pd.DataFrame]:
     """Prepare a raw waveform that has no reference pressure.
 
+    ``polarity`` and ``check_pulse`` are the data module's options of the same names.
+
     Returns:
-        The usable windows as float32 (windows, channels, time), and a table of all windows with ``start_s`` and
-        ``rejected``: the reason, or "" where the window is usable.
+        The usable windows as float32 (windows, channels, time), and a table of all windows with ``start_s``,
+        ``rejected`` (the reason, or "" where the window is usable), ``heart_rate`` and ``quality``.
     """
+    check_polarity(polarity)
+    preparation = preparation or Preparation()
     samples = np.atleast_1d(np.asarray(ppg, dtype=float).squeeze())
     if samples.ndim != 1:
         raise UserError(f"The PPG has shape {samples.shape}. Give one channel, as a one-dimensional array.")
     try:
-        windows = prepare_recording(Recording("", samples, rate), preparation or Preparation(), labelled=False)
+        windows = prepare_recording(Recording("", samples, rate), preparation, False, polarity, check_pulse)
     except UserError as error:
         raise UserError(f"The recording cannot be used: {error}.") from None
-    return windows.inputs, pd.DataFrame({"start_s": windows.start_s, "rejected": windows.rejected})
+    if windows.orientation.remark:
+        say(windows.orientation.remark.format("the recording").replace("--data.polarity", "polarity"))
+    if is_unjudged(windows):
+        say(UNJUDGED)
+    table = pd.DataFrame({"start_s": windows.start_s, "rejected": windows.rejected})
+    return windows.inputs, table.assign(heart_rate=windows.pulses.heart_rate, quality=windows.pulses.quality)
 
 
-def prepare_recording(recording: Recording, preparation: Preparation, labelled: bool = True) -> Windows:
+def prepare_recording(
+    recording: Recording,
+    preparation: Preparation,
+    labelled: bool = True,
+    polarity: Polarity = "auto",
+    check_pulse: bool = True,
+) -> Windows:
     """Cut a recording into windows. If ``labelled``, each gets its reference pressures or is rejected."""
     ppg, rate = recording.ppg, recording.rate
     if not RATE_RANGE[0] <= rate <= RATE_RANGE[1]:
         raise UserError(f"its rate is {rate:g} Hz; a pulse waveform needs {RATE_RANGE[0]} to {RATE_RANGE[1]} Hz")
     waves, start_s = _cut(recording, preparation)
     length = round(preparation.samples / preparation.rate * rate)
-    spans = [slice(start, start + length) for start in np.round(start_s * rate).astype(int)]
+    starts = np.round(start_s * rate).astype(int)
+    spans = [slice(start, start + length) for start in starts]
     rejected = np.array([quality.ppg_fault(ppg[span], rate) for span in spans], dtype=object)
-    pressures = np.full((len(spans), 2), np.nan)
+    pulses = _find_pulses(recording, starts, length, rejected)
+    if check_pulse:
+        rejected = np.where(rejected == "", pulses.fault, rejected)
+    orientation = orient(pulses, preparation.window_seconds, polarity)
+    if orientation.turn:
+        waves = -waves
+    pressures, reading = np.full((len(spans), 2), np.nan), np.full(len(spans), FROM_WAVEFORM)
     if labelled:
-        pressures, faults = _references(recording, spans, preparation)
+        pressures, faults, reading = _references(recording, spans, preparation)
         rejected = np.where(rejected == "", faults, rejected)
     inputs = _with_derivatives(_standardise(waves[rejected == ""]) * preparation.sd + preparation.mean, preparation)
-    return Windows(inputs, start_s, pressures, np.array([digest(ppg[span]) for span in spans]), rejected)
+    digests = np.array([digest(ppg[span]) for span in spans])
+    return Windows(inputs, start_s, pressures, digests, rejected, pulses, orientation, reading)
 
 
-def pass_through(rows: WindowRows, preparation: Preparation, labelled: bool = True) -> Windows:
-    """Take ready-made windows as they are, but for those that no network could learn from."""
-    faults = quality.reading_faults(rows.pressures) if labelled else np.full(len(rows.ppg), "", dtype=object)
-    faults[rows.ppg.min(axis=1) == rows.ppg.max(axis=1)] = quality.FLAT
-    faults[~np.isfinite(rows.ppg).all(axis=1)] = quality.GAP
-    inputs = _with_derivatives(rows.ppg[faults == ""], preparation)
-    return Windows(inputs, rows.start_s, rows.pressures, np.array([digest(row) for row in rows.ppg]), faults)
+def judge_rows(rows: WindowRows) -> Pulses:
+    """The pulse in each ready-made window."""
+    count, length = rows.ppg.shape
+    return find_pulses(rows.ppg.ravel(), np.arange(count) * length, length, rows.rate, _row_faults(rows))
+
+
+def pass_through(
+    rows: WindowRows, preparation: Preparation, labelled: bool, pulses: Pulses, turn: np.ndarray, check_pulse: bool
+) -> Windows:
+    """Take ready-made windows as they are, but reject the unusable ones, and turn over those marked in ``turn``."""
+    faults = _row_faults(rows)
+    if check_pulse:
+        faults = np.where(faults == "", pulses.fault, faults)
+    if labelled:
+        faults = np.where(faults == "", quality.reading_faults(rows.pressures), faults)
+    waves, turn = rows.ppg[faults == ""], turn[faults == ""]
+    if turn.any():
+        waves[turn] = turn_rows(waves[turn])
+    digests = np.array([digest(row) for row in rows.ppg])
+    return Windows(_with_derivatives(waves, preparation), rows.start_s, rows.pressures, digests, faults, pulses)
+
+
+def is_unjudged(windows: Windows) -> bool:
+    """Whether some usable windows were too short for the pulse check."""
+    return bool(np.isnan(windows.pulses.quality[windows.rejected == ""]).any())
 
 
 def digest(samples: np.ndarray) -> int:
     """A 64-bit hash of raw samples, by which identical signals are found."""
     hashed = hashlib.sha256(samples.astype("<f4").tobytes()).digest()
     return int.from_bytes(hashed[:8], "little", signed=True)
+
+
+def _row_faults(rows: WindowRows) -> np.ndarray:
+    gap, flat = ~np.isfinite(rows.ppg).all(axis=1), rows.ppg.min(axis=1) == rows.ppg.max(axis=1)
+    return np.select([gap, flat], [quality.GAP, quality.FLAT], "").astype(object)
+
+
+def _find_pulses(recording: Recording, starts: np.ndarray, length: int, faults: np.ndarray) -> Pulses:
+    judged = min(max(length, round(CONTEXT_SECONDS * recording.rate)), len(recording.ppg))
+    starts = (starts - (judged - length) // 2).clip(0, len(recording.ppg) - judged)
+    return find_pulses(_bridge(recording.ppg), starts, judged, recording.rate, faults)
+
+
+def _bridge(ppg: np.ndarray) -> np.ndarray:
+    """Without gaps, only so that filters do not spread NaN: the windows that hold a gap are rejected."""
+    known = np.isfinite(ppg)
+    if not known.any():
+        return np.zeros(len(ppg))
+    return ppg if known.all() else np.interp(np.arange(len(ppg)), np.flatnonzero(known), ppg[known])
 
 
 def _cut(recording: Recording, preparation: Preparation) -> tuple[np.ndarray, np.ndarray]:
@@ -157,12 +230,7 @@ def _butterworth(hz: float, kind: str, rate: float) -> np.ndarray:
 
 def _filter(ppg: np.ndarray, rate: float, preparation: Preparation) -> np.ndarray:
     length = round(len(ppg) / rate * preparation.rate)
-    known = np.isfinite(ppg)
-    if not known.any():
-        return np.zeros(length)
-    if not known.all():
-        # Bridged only so that the filters do not spread NaN: the windows that hold a gap are rejected.
-        ppg = np.interp(np.arange(len(ppg)), np.flatnonzero(known), ppg[known])
+    ppg = _bridge(ppg)
     ratio = Fraction(preparation.rate / rate).limit_denominator(2000)
     # Without its offset, which upsampling would turn into a ripple.
     wave = resample_poly(ppg - ppg.mean(), ratio.numerator, ratio.denominator, padtype="line")
@@ -189,15 +257,18 @@ def _with_derivatives(waves: np.ndarray, preparation: Preparation) -> np.ndarray
     return np.stack(channels, axis=1, dtype=np.float32)
 
 
-def _references(recording: Recording, spans: list[slice], preparation: Preparation) -> tuple[np.ndarray, np.ndarray]:
-    """(SBP, DBP) for each span of samples, and why it has none."""
+def _references(recording: Recording, spans: list[slice], preparation: Preparation) -> tuple[np.ndarray, ...]:
+    """(SBP, DBP) for each span of samples, why it has none, and which reading they are."""
+    reading = np.full(len(spans), FROM_WAVEFORM)
     if recording.abp is not None:
-        _check_waveform(recording.abp)
+        quality.check_scale(recording.abp, "ABP")
         beats = [quality.beat_pressures(recording.abp[span], recording.rate) for span in spans]
         pressures = np.array([beat[:2] for beat in beats])
         faults = np.array([beat[2] for beat in beats], dtype=object)
-        return pressures, np.where(faults == "", quality.reading_faults(pressures), faults)
+        return pressures, np.where(faults == "", quality.reading_faults(pressures), faults), reading
     if recording.cuff is None:
+        if recording.no_abp:
+            raise UserError(f"{recording.no_abp}. Name another with --data.abp_channel, or give a label table")
         found = f"; found: {', '.join(recording.channels)}" if recording.channels else ""
         raise UserError(
             f"it has no reference pressure: no ABP channel{found}. Name one with --data.abp_channel, or give the "
@@ -210,21 +281,21 @@ def _references(recording: Recording, spans: list[slice], preparation: Preparati
         untimed = readings[~timed]
         possible = untimed[quality.reading_faults(untimed) == ""]
         pressures[:] = (possible if len(possible) else untimed).mean(axis=0)
+        reading[:] = digest(pressures[0])
     if timed.any():
         times, readings = times[timed], readings[timed]
+        taken = _times_taken(times, readings)
         for row, span in enumerate(spans):
             distances = np.abs(times - (span.start + span.stop) / 2 / recording.rate)
             if distances.min() <= preparation.cuff_seconds:
                 pressures[row] = readings[distances.argmin()]
-    return pressures, quality.reading_faults(pressures)
+                reading[row] = digest(np.array([taken[distances.argmin()], *pressures[row]]))
+    return pressures, quality.reading_faults(pressures), reading
 
 
-def _check_waveform(abp: np.ndarray) -> None:
-    known = abp[np.isfinite(abp)]
-    if len(known):
-        low, high = np.percentile(known, [5, 95])
-        if high < 40 or low > 400:
-            raise UserError(
-                f"its pressure runs from {low:.3g} to {high:.3g}: it is not in mmHg, or the sensor failed. "
-                "Convert it (1 kPa = 7.5 mmHg)"
-            )
+def _times_taken(times: np.ndarray, readings: np.ndarray) -> np.ndarray:
+    """When each reading was taken. A monitor repeats its last one in every row, faster than a cuff can measure."""
+    order = np.argsort(times, kind="stable")
+    is_new = np.diff(readings[order], axis=0, prepend=np.nan).any(axis=1)
+    is_new |= np.diff(times[order], prepend=-np.inf) >= CUFF_CYCLE_SECONDS
+    return np.maximum.accumulate(np.where(is_new, times[order], -np.inf))[np.argsort(order)]

@@ -1,28 +1,30 @@
 """How far estimates are from their references, beside the baselines and the published accuracy scales.
 
 The table of estimates has a row for each window. For each target, here ``sbp``, its columns are ``sbp`` (the model's
-estimate), ``sbp_reference`` and ``sbp_NAME_baseline``; ``subject`` is there if it is known.
+estimate), ``sbp_reference`` and ``sbp_NAME_baseline``. These are there if they are known: ``subject``, ``age``,
+``sex``, ``since_calibration_s``, the interval from ``sbp_low`` to ``sbp_high``, and ``sbp_with_demographics``.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.optimize import brentq
 from scipy.special import ndtr
 
-from lightning_app.blood_pressure.baselines import BASELINES, TARGETS, baseline_column
+from lightning_app.blood_pressure.baselines import BASELINES, TARGETS, TREES, baseline_column
+from lightning_app.blood_pressure.change import Change, follow_change
+from lightning_app.blood_pressure.resampling import Interval, central_interval, resampled_sums
+from lightning_app.blood_pressure.subgroups import Subgroup, by_age_and_sex, by_range
 
-RESAMPLES = 2000
-FEWEST_SUBJECTS = 5  # resampling fewer gives an interval that is much too narrow
 NEARLY_CONSTANT = 0.2  # the estimates' standard deviation, as a share of the references'
+COMBINED = "with_demographics"
 RANGE_EDGES = {"sbp": (100, 120, 140, 160), "dbp": (60, 70, 80, 90)}
 BHS_LIMITS = (5, 10, 15)
 BHS_GRADES = {"A": (60, 85, 95), "B": (50, 75, 90), "C": (40, 65, 85)}
 IEEE_GRADES = {"A": 5, "B": 6, "C": 7}
-
-Interval = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,11 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
-class PressureRange:
-    """The mean absolute errors of the windows whose reference lies in one range."""
+class Coverage:
+    """How the estimates' own intervals did."""
 
-    label: str
-    windows: int
-    mean_error: float
-    mae: float
-    baseline_mae: dict[str, float]
+    percent: float  # of the references that lie inside
+    width: float  # the mean, in mmHg
 
 
 @dataclass(frozen=True)
@@ -74,18 +73,30 @@ class Evaluation:
     target: str
     model: Accuracy
     baselines: dict[str, Accuracy]
-    leads: dict[str, Interval | None]  # 95% interval of each baseline's MAE minus the model's
+    leads: dict[str, Interval | None]  # 95% interval of each baseline's MAE, and the trees', minus the model's
     estimate_sd: float
     reference_sd: float
-    ranges: list[PressureRange]
+    ranges: list[Subgroup]
+    subgroups: list[Subgroup]  # by age and by sex
+    trees: Accuracy | None
+    combined: Accuracy | None  # the model's estimate together with demographics
+    combined_lead: Interval | None  # over demographics alone
+    coverage: Coverage | None
+    change: Change | None
 
     @property
     def best_baseline(self) -> str:
-        return min(self.baselines, key=lambda name: self.baselines[name].mae)
+        # For one person the training mean is the calibration mean, which is the name that tells more.
+        return min(self.baselines, key=lambda name: self.baselines[name].mae - 1e-4 * (name == "calibration"))
 
     @property
     def nearly_constant(self) -> bool:
-        return self.estimate_sd <= NEARLY_CONSTANT * self.reference_sd
+        return self.estimate_sd <= NEARLY_CONSTANT * self.reference_sd or self.stays_at_calibration
+
+    @property
+    def stays_at_calibration(self) -> bool:
+        """Whether the estimates are a constant for each person, however much they differ between people."""
+        return self.change is not None and self.change.estimated_sd < NEARLY_CONSTANT * self.change.true_sd
 
     def beats(self, baseline: str) -> bool:
         """Whether the lead is more than chance. A constant that merely lies nearer the test data beats nothing."""
@@ -103,56 +114,80 @@ def iso_subject_sd_limit(mean_error: float) -> float:
     return brentq(lambda sd: ndtr((10 - mean_error) / sd) - ndtr((-10 - mean_error) / sd) - 0.85, 0.1, 20)
 
 
-def evaluate(table: pd.DataFrame, target: str) -> Evaluation:
-    """Judge the estimates of ``target``, ``"sbp"`` or ``"dbp"``."""
+def evaluate(table: pd.DataFrame, target: str, unidentified: Collection[str] = ()) -> Evaluation:
+    """Judge the estimates of ``target``, ``"sbp"`` or ``"dbp"``.
+
+    The ``unidentified`` subjects are records without an ID. They may all be one person's, and are resampled as one.
+    """
     reference = table[f"{target}_reference"].to_numpy(dtype=float)
-    columns = {"model": target} | {name: baseline_column(target, name) for name in BASELINES}
+    columns = {"model": target, **{name: baseline_column(target, name) for name in (*BASELINES, TREES)}}
+    columns[COMBINED] = f"{target}_{COMBINED}"
     errors = pd.DataFrame(
         {name: table[column].to_numpy(dtype=float) - reference for name, column in columns.items() if column in table}
     )
-    subjects = table["subject"].to_numpy() if "subject" in table else None
-    resampled = _resampled_mae(errors, subjects)
-    baselines = [name for name in errors if name != "model"]
+    baselines = [name for name in errors if name in BASELINES]
+    people = None
+    if "subject" in table:
+        people = np.where(table["subject"].isin(unidentified), -1, pd.factorize(table["subject"], sort=True)[0])
+    resampled = spread = _resampled_mae(errors, people)
+    if people is not None and (people < 0).all() and "calibration" not in baselines:
+        spread = _resampled_mae(
+            errors, table["subject"].to_numpy()
+        )  # This says how records differ, and decides nothing.
 
     def accuracy(name: str) -> Accuracy:
         error = errors[name]
-        by_subject = None if subjects is None else error.groupby(subjects).mean()
+        by_subject = None if people is None else error.groupby(people).mean()
         return Accuracy(
             mae=float(error.abs().mean()),
-            interval=None if resampled is None else _interval(resampled[name]),
+            interval=None if spread is None else central_interval(spread[name]),
             mean_error=float(error.mean()),
             error_sd=_deviation(error),
             within=tuple(100 * int((error.abs() <= limit).sum()) / len(error) for limit in BHS_LIMITS),
             subject_sd=None if by_subject is None or len(by_subject) < 2 else _deviation(by_subject),
         )
 
+    def lead(name: str, over: str) -> Interval | None:
+        return None if resampled is None else central_interval(resampled[over] - resampled[name])
+
+    shown = errors[["model", *baselines]]
     return Evaluation(
         target=target,
         model=accuracy("model"),
         baselines={name: accuracy(name) for name in baselines},
-        leads={
-            name: None if resampled is None else _interval(resampled[name] - resampled["model"]) for name in baselines
-        },
+        leads={name: lead("model", name) for name in errors if name not in ("model", COMBINED)},
         estimate_sd=_estimate_deviation(table, target),
         reference_sd=_deviation(table[f"{target}_reference"]),
-        ranges=_ranges(errors, reference, RANGE_EDGES[target]),
+        ranges=by_range(shown, reference, RANGE_EDGES[target]),
+        subgroups=by_age_and_sex(shown, table, people),
+        trees=accuracy(TREES) if TREES in errors else None,
+        combined=accuracy(COMBINED) if COMBINED in errors else None,
+        combined_lead=lead(COMBINED, "demographics") if COMBINED in errors else None,
+        coverage=_coverage(table, target),
+        change=follow_change(table, target, shown, people) if people is not None and "calibration" in errors else None,
     )
 
 
-def evaluate_both(table: pd.DataFrame) -> list[Evaluation]:
-    return [evaluate(table, target) for target in TARGETS]
+def evaluate_both(table: pd.DataFrame, unidentified: Collection[str] = ()) -> list[Evaluation]:
+    return [evaluate(table, target, unidentified) for target in TARGETS]
 
 
 def flat_metrics(evaluation: Evaluation) -> dict[str, float]:
     """The figures under the names that metrics.json uses. A figure that cannot be computed is left out."""
-    model = evaluation.model
+    model, change, coverage = evaluation.model, evaluation.change, evaluation.coverage
     low, high = model.interval or (None, None)
-    figures = {
+    figures: dict[str, Any] = {
         "MAE": model.mae,
         "MAELow": low,
         "MAEHigh": high,
         **{f"{BASELINES[name][0]}MAE": baseline.mae for name, baseline in evaluation.baselines.items()},
         "PercentOfMeanBaseline": evaluation.percent_of("mean"),
+        "TreesBaselineMAE": evaluation.trees and evaluation.trees.mae,
+        "WithDemographicsMAE": evaluation.combined and evaluation.combined.mae,
+        "PercentOfCalibrationBaseline": change and evaluation.percent_of("calibration"),
+        "ChangeCorrelation": change and change.correlation,
+        "IntervalCoverage": coverage and coverage.percent,
+        "IntervalWidth": coverage and coverage.width,
         "MeanError": model.mean_error,
         "ErrorSD": model.error_sd,
         "BeatsBestBaseline": int(evaluation.beats(evaluation.best_baseline)),
@@ -161,25 +196,17 @@ def flat_metrics(evaluation: Evaluation) -> dict[str, float]:
     return {f"{name}/test_{evaluation.target}": value for name, value in figures.items() if value is not None}
 
 
-def _resampled_mae(errors: pd.DataFrame, subjects: np.ndarray | None) -> pd.DataFrame | None:
-    """Each predictor's MAE on cohorts drawn with replacement, the same cohorts for all, so that leads are paired.
+def _resampled_mae(errors: pd.DataFrame, people: np.ndarray | None) -> pd.DataFrame | None:
+    """Each predictor's MAE on the same resampled cohorts, so that leads are paired."""
+    sums = None if people is None else resampled_sums(errors.abs().assign(windows=1), people)
+    return None if sums is None else sums[errors.columns].div(sums["windows"], axis=0)
 
-    Subjects are drawn, not windows: one person's windows err together, and would give a falsely narrow interval.
-    """
-    if subjects is None:
+
+def _coverage(table: pd.DataFrame, target: str) -> Coverage | None:
+    if f"{target}_low" not in table:
         return None
-    groups = errors.abs().groupby(subjects)
-    sums, sizes = groups.sum().to_numpy(), groups.size().to_numpy()
-    if len(sizes) < FEWEST_SUBJECTS:
-        return None
-    generator = np.random.default_rng(0)
-    cohorts = (generator.integers(len(sizes), size=len(sizes)) for _ in range(RESAMPLES))
-    return pd.DataFrame([sums[cohort].sum(axis=0) / sizes[cohort].sum() for cohort in cohorts], columns=errors.columns)
-
-
-def _interval(values: pd.Series) -> Interval:
-    low, high = np.percentile(values, [2.5, 97.5])
-    return float(low), float(high)
+    low, high = table[f"{target}_low"], table[f"{target}_high"]
+    return Coverage(100 * float(table[f"{target}_reference"].between(low, high).mean()), float((high - low).mean()))
 
 
 def _deviation(values: pd.Series) -> float:
@@ -190,12 +217,3 @@ def _estimate_deviation(table: pd.DataFrame, target: str) -> float:
     """Within folds, or five models that each give their own constant would seem to vary."""
     estimates = table[target].astype(float)
     return _deviation(estimates - estimates.groupby(table["fold"]).transform("mean") if "fold" in table else estimates)
-
-
-def _ranges(errors: pd.DataFrame, reference: np.ndarray, edges: tuple[int, ...]) -> list[PressureRange]:
-    labels = [f"below {edges[0]}", *(f"{low} to {high}" for low, high in pairwise(edges)), f"{edges[-1]} and above"]
-    ranges = []
-    for index, rows in errors.groupby(np.digitize(reference, edges)):
-        mae = rows.abs().mean().to_dict()
-        ranges.append(PressureRange(labels[index], len(rows), float(rows["model"].mean()), mae.pop("model"), mae))
-    return ranges

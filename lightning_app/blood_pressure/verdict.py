@@ -1,10 +1,13 @@
 """What the figures mean, in plain words."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from lightning_app.blood_pressure.baselines import BASELINES
-from lightning_app.blood_pressure.statistics import FEWEST_SUBJECTS, Evaluation
+from lightning_app.blood_pressure.baselines import BASELINES, TREES
+from lightning_app.blood_pressure.change import Change
+from lightning_app.blood_pressure.resampling import FEWEST_SUBJECTS, Interval
+from lightning_app.blood_pressure.statistics import Evaluation
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Verdict:
     outcome: Literal["better", "unclear", "worse"]
     headline: str
     reasons: str
+    findings: tuple[str, ...] = ()  # beside the question of the headline
 
 
 def judge(evaluation: Evaluation) -> Verdict:
@@ -32,15 +36,50 @@ def judge(evaluation: Evaluation) -> Verdict:
     else:
         outcome, headline = "unclear", f"{subject} does not beat {rival}, by more than chance."
     if (lead := evaluation.leads[best]) is not None:
-        reasons.append(f"Its lead over {BASELINES[best][1]} is {lead[0]:+.1f} to {lead[1]:+.1f} mmHg (95% interval).")
+        reasons.append(f"Its lead over {BASELINES[best][1]} is {_span(lead)}.")
     if outcome != "better" and evaluation.beats("mean"):
         reasons.append(f"It does beat {BASELINES['mean'][1]}.")
+    reasons.append(_variation(evaluation))
+    if outcome != "worse" and evaluation.trees is not None and evaluation.trees.mae < evaluation.model.mae:
+        headline += " Trees on pulse shape have a lower error than the model."
+    return Verdict(outcome, headline, " ".join(reasons), tuple(_findings(evaluation)))
+
+
+def _findings(evaluation: Evaluation) -> Iterator[str]:
+    if evaluation.change is not None:
+        yield _correlation(evaluation.change)
+    if (trees := evaluation.trees) is not None:
+        lead = evaluation.leads[TREES]
+        gain = "" if lead is None else f" The model's lead over them is {_span(lead)}."
+        yield f"Trees on pulse shape err by {trees.mae:.2f} mmHg.{gain}"
+    if (combined := evaluation.combined) is not None:
+        lead = evaluation.combined_lead
+        gain = "" if lead is None else f" Its lead over demographics alone is {_span(lead)}."
+        yield f"The model together with demographics errs by {combined.mae:.2f} mmHg.{gain}"
+    if (coverage := evaluation.coverage) is not None:
+        yield f"The 90% intervals, of ±{coverage.width / 2:.1f} mmHg, hold {coverage.percent:.1f}% of the references."
+
+
+def _span(lead: Interval) -> str:
+    return f"{lead[0]:+.1f} to {lead[1]:+.1f} mmHg (95% interval)"
+
+
+def _variation(evaluation: Evaluation) -> str:
+    if (change := evaluation.change) is not None and evaluation.stays_at_calibration:
+        return (
+            "Its estimates are nearly constant for each person: their change from calibration has a standard "
+            f"deviation of {change.estimated_sd:.1f} mmHg, against {change.true_sd:.1f} for the true change."
+        )
     spread = f"{evaluation.estimate_sd:.1f} mmHg, against {evaluation.reference_sd:.1f} for the references"
-    if evaluation.nearly_constant:
-        reasons.append(f"Its estimates are nearly constant: their standard deviation is {spread}.")
-    else:
-        reasons.append(f"Its estimates vary: their standard deviation is {spread}.")
-    return Verdict(outcome, headline, " ".join(reasons))
+    how = "are nearly constant" if evaluation.nearly_constant else "vary"
+    return f"Its estimates {how}: their standard deviation is {spread}."
+
+
+def _correlation(change: Change) -> str:
+    if change.correlation is None:
+        return "There is no within-person correlation, because the references or the estimates do not vary."
+    interval = "" if change.interval is None else " ({:+.2f} to {:+.2f})".format(*change.interval)
+    return f"The within-person correlation of estimated and true change is {change.correlation:+.2f}{interval}."
 
 
 def _errors(evaluation: Evaluation) -> str:

@@ -1,6 +1,7 @@
 """Collecting a blood-pressure model's estimates from all ranks, and writing them down."""
 
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from lightning_app.blood_pressure.estimates import with_estimates, write_table
+from lightning_app.blood_pressure.estimates import finish_estimates, with_estimates, write_table
 from lightning_app.blood_pressure.provenance import Provenance, WindowData, describes_windows
-from lightning_app.blood_pressure.results import SIMULATED, SIMULATED_TRAINING, Results, assemble
+from lightning_app.blood_pressure.results import SIMULATED, SIMULATED_TRAINING, Results, assemble, measure_held_out
 from lightning_app.console import say
 from lightning_app.errors import UserError
 from lightning_app.strategies import GlobalBatchStrategy
+
+PRESSURES = ("sbp", "dbp", "sbp_reference", "dbp_reference")
 
 
 def window_data(trainer: Trainer) -> WindowData | None:
@@ -29,6 +32,7 @@ class BloodPressureReport(Callback):
     """Writes ``metrics.json``, ``predictions.csv`` and ``report.html`` after a test, and the table after ``predict``.
 
     ``BloodPressureRegressor`` brings one along, unless the trainer has its own. The files go into ``trainer.log_dir``.
+    During a fit it hands the model its validation errors, from which the estimates get their intervals.
 
     Args:
         write: Whether to write the test's files and print its verdict. ``results`` holds the last test's either way.
@@ -44,7 +48,30 @@ class BloodPressureReport(Callback):
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batches = []
 
-    on_predict_start = on_test_start
+    on_predict_start = on_validation_start = on_test_start
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        fitting = trainer.state.fn == "fit" and not trainer.sanity_checking
+        # A subclass's validation_step may return anything.
+        if fitting and not dataloader_idx and isinstance(outputs, Mapping) and set(PRESSURES) <= set(outputs):
+            self.on_test_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Before the checkpoint callbacks save, so that a checkpoint holds the errors of its own weights."""
+        if self._batches and isinstance(provenance := getattr(pl_module, "provenance", None), Provenance):
+            loaders = trainer.val_dataloaders
+            rows = self._all_rows(trainer, loaders[0] if isinstance(loaders, list | tuple) else loaders)
+            held_out = measure_held_out(rows[:, :2], rows[:, 2:], provenance, window_data(trainer))
+            held_out = held_out and replace(held_out, step=trainer.global_step)
+            pl_module.provenance = replace(provenance, held_out=held_out)  # type: ignore[assignment]
 
     def on_test_batch_end(
         self,
@@ -57,7 +84,7 @@ class BloodPressureReport(Callback):
     ) -> None:
         if isinstance(trainer.strategy, GlobalBatchStrategy):
             outputs = trainer.strategy.gather_rows(outputs)
-        self._keep(outputs, "sbp", "dbp", "sbp_reference", "dbp_reference")
+        self._keep(outputs, *PRESSURES)
 
     def on_predict_batch_end(
         self,
@@ -87,14 +114,22 @@ class BloodPressureReport(Callback):
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         rows = self._all_rows(trainer, trainer.predict_dataloaders).reshape(-1, 2)
         path = _folder(trainer) / "predictions.csv"
-        if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
-            return
-        data = window_data(trainer)
+        data: Any = window_data(trainer)
         if data is None:
             table = pd.DataFrame(rows, columns=["sbp", "dbp"])
         else:
-            table = with_estimates(data.table("predict")[["record", "start_s", "rejected"]], rows)
+            windows = data.table("predict")
+            table = with_estimates(windows[["record", "start_s", "rejected"]], rows)
+            table = table.join(windows.filter(["heart_rate", "quality"]))
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        # On every rank, so that all of them refuse a cuff reading that cannot be used.
+        table, remarks = finish_estimates(table, _provenance(pl_module).held_out, getattr(data, "cuff", None))
+        if not trainer.is_global_zero:
+            return
         write_table(table, path)
+        for remark in remarks:
+            say(remark)
         if data is not None and data.simulated:
             say(f"Warning: {SIMULATED}")
         elif _provenance(pl_module).simulated:

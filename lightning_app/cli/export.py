@@ -11,10 +11,13 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import Tensor
 
 from lightning_app import exporting
+from lightning_app.checkpoints import read_checkpoint
 from lightning_app.cli import COMMANDS
 from lightning_app.cli.job import JobCLI
 from lightning_app.console import say
 from lightning_app.errors import UserError
+from lightning_app.tasks import blood_pressure_export
+from lightning_app.tasks.blood_pressure import BloodPressureRegressor
 
 _FORMATS = (".pth", ".pt", ".safetensors", ".onnx")
 
@@ -36,18 +39,28 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--output {output} is the checkpoint itself. Choose another name.")
 
     if output.suffix == ".onnx":
-        model, datamodule = cli.build_modules()
-        cli.load_weights(model)
-        name = exporting.network_name(checkpoint) if options.submodule is None else options.submodule
-        try:
-            network = model.get_submodule(name)
-        except AttributeError as error:
-            raise UserError(f"--submodule {name}: {error}") from error
-        inputs = (torch.zeros(1, *options.input_shape),) if options.input_shape else _example(model, datamodule)
-        exporting.write_onnx(network, inputs, output)
+        _write_onnx(cli, checkpoint, options)
     else:
-        exporting.write_weights(exporting.network_weights(checkpoint, options.submodule), output)
+        weights = exporting.network_weights(checkpoint, options.submodule)
+        exporting.write_weights(weights, output, blood_pressure_export.stored_metadata(read_checkpoint(checkpoint)))
     say(str(output))
+
+
+def _write_onnx(cli: JobCLI, checkpoint: Path, options: argparse.Namespace) -> None:
+    model, datamodule = cli.build_modules()
+    cli.load_weights(model)
+    name = exporting.network_name(checkpoint) if options.submodule is None else options.submodule
+    try:
+        network = model.get_submodule(name)
+    except AttributeError as error:
+        raise UserError(f"--submodule {name}: {error}") from error
+    given = (torch.zeros(1, *options.input_shape),) if options.input_shape else None
+    if not (isinstance(model, BloodPressureRegressor) and name == "model"):
+        exporting.write_onnx(network, given or _example(model, datamodule), options.output)
+        return
+    pressures = blood_pressure_export.PressureNetwork(model, datamodule, read_checkpoint(checkpoint))
+    inputs = given or (pressures.example(lambda: _example(model, datamodule)[0]),)
+    exporting.write_onnx(pressures, inputs, options.output, pressures.OUTPUTS, pressures.metadata)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -67,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         type=int,
         nargs="+",
         metavar="N",
-        help="For ONNX, the shape of one sample. Default: the module's example_input_array's, or else the data's.",
+        help="For ONNX, the shape of one sample. Default: the module's example_input_array's, or else a test sample's.",
     )
     return parser
 
@@ -77,17 +90,23 @@ def _example(model: LightningModule, datamodule: LightningDataModule | None) -> 
     if isinstance(example, Tensor | tuple):
         return (example,) if isinstance(example, Tensor) else example
     source: Any = datamodule or model
-    for stage, split in (("fit", "train"), ("test", "test"), ("predict", "predict")):
+    failure: Exception | None = None
+    # Training comes last, because its samples may be crops of those that the network is used on.
+    for stage, split in (("test", "test"), ("validate", "val"), ("predict", "predict"), ("fit", "train")):
         try:
             source.prepare_data()
             source.setup(stage)
-            batch = next(iter(getattr(source, f"{split}_dataloader")()))
+            loader = getattr(source, f"{split}_dataloader")()
+            batch = next(iter(loader[0] if isinstance(loader, list | tuple) else loader))
         except (MisconfigurationException, StopIteration):
             continue
-        except (UserError, OSError) as error:
-            raise UserError(f"{error}\nONNX needs only the shape of a sample, which --input_shape can give.") from error
+        except (UserError, OSError, AttributeError) as error:  # The last if setup() does not serve this stage.
+            failure = error
+            continue
         while isinstance(batch, Mapping | list | tuple):
             batch = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
         if isinstance(batch, Tensor):
             return (batch,)
+    if failure is not None:
+        raise UserError(f"{failure}\nONNX needs only the shape of a sample, which --input_shape can give.") from failure
     raise UserError("ONNX needs the shape of a sample, and the job's data gave none. Set --input_shape.")

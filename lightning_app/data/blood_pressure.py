@@ -7,12 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 from torch.utils.data import DataLoader
 
 from lightning_app.blood_pressure import cohort, ingest
 from lightning_app.blood_pressure.cache import PreparedWindows, default_cache_dir
 from lightning_app.blood_pressure.cohort import Part, SplitPlan
+from lightning_app.blood_pressure.cuff import Cuff, assign_readings
+from lightning_app.blood_pressure.other_cohort import load_other_cohort, load_test_dir
+from lightning_app.blood_pressure.polarity import TRAINED_UNTURNED, Polarity, says_turned
 from lightning_app.blood_pressure.readers import Format, ReadOptions
 from lightning_app.blood_pressure.signals import Preparation
 from lightning_app.console import say
@@ -21,7 +25,8 @@ from lightning_app.data.tensors import keep_batch
 from lightning_app.data.window_dataset import WindowDataset
 from lightning_app.errors import UserError
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # Version 1 has no by_position, and was split so.
+VAL_SPLIT = 0.2
 
 
 class BloodPressureDataModule(OptionalValidation):
@@ -31,13 +36,15 @@ class BloodPressureDataModule(OptionalValidation):
         data_dir: A folder of recordings, or one file.
         data_type: A subfolder of data_dir to read instead. It also names the run.
         val_split: The share of the subjects that validates. With folds, a share of those outside the test fold.
-        test_split: The share of the subjects that tests, unless test_dir or folds is given.
+            None means 0.2, and with folds 0.
+        test_split: The share of the subjects that tests, unless test_dir or folds is given. With 1, all of data_dir
+            tests a checkpoint.
         test_dir: Separate test data. Subjects and signals that it shares with data_dir are not trained on.
         batch_size: Windows in a global batch.
         format: The files' format, where it is not recognised or a folder holds several.
         rate: Samples a second, for files that do not say.
         ppg_channel: The PPG's name, if it is not a usual one; without a header, its column or row, counted from 1.
-        abp_channel: The same for the arterial pressure waveform.
+        abp_channel: The same for the arterial pressure waveform. "none" leaves it to the cuff readings.
         labels: The table of cuff readings, if it is not among the recordings.
         window_seconds: A window's length. By default 7, or that of PPG-BP's recordings or a window table's rows.
         step_seconds: From one window's start to the next. By default windows do not overlap.
@@ -57,13 +64,26 @@ class BloodPressureDataModule(OptionalValidation):
         predict_channel: As ppg_channel, for a recording to predict from.
         cache_dir: Where prepared windows are kept. By default ~/.cache/lightning_app/blood_pressure.
         num_workers: Loader processes. They help only when the cache is on a slow disk.
+        polarity: Which way up the files' pulse is. "auto" turns a recording over where it is clearly upside down.
+        check_pulse: Reject windows that hold no plausible pulse.
+        time_column: The recordings' time column, if its name is not a usual one. "none" ignores their times.
+        sbp_column: The name of the column or array of systolic pressures, if it is not a usual one.
+        dbp_column: The same for the diastolic pressures.
+        subject_column: The same for the subjects' IDs.
+        record_column: The same for the records' names.
+        label_time_column: The same for the times of cuff readings in a label table. "none" ignores them.
+        test_rate: As rate, for test_dir.
+        test_channel: As ppg_channel, for test_dir.
+        test_abp_channel: As abp_channel, for test_dir.
+        calibration: Cuff readings that shift the estimates of predict: "120/80", with its time in seconds "120/80@30",
+            several with commas between them, or a table of them.
     """
 
     def __init__(
         self,
         data_dir: str | Path | None = None,
         data_type: str | None = None,
-        val_split: float = 0.2,
+        val_split: float | None = VAL_SPLIT,
         test_split: float = 0.2,
         test_dir: str | Path | None = None,
         batch_size: int = 1024,
@@ -90,6 +110,18 @@ class BloodPressureDataModule(OptionalValidation):
         predict_channel: str | int | None = None,
         cache_dir: str | Path | None = None,
         num_workers: int = 0,
+        polarity: Polarity = "auto",
+        check_pulse: bool = True,
+        time_column: str | int | None = None,
+        sbp_column: str | None = None,
+        dbp_column: str | None = None,
+        subject_column: str | None = None,
+        record_column: str | None = None,
+        label_time_column: str | None = None,
+        test_rate: float | None = None,
+        test_channel: str | int | None = None,
+        test_abp_channel: str | int | None = None,
+        calibration: str | Path | None = None,
     ) -> None:
         super().__init__()
         if batch_size < 1:
@@ -100,14 +132,31 @@ class BloodPressureDataModule(OptionalValidation):
         self.cache_dir = _path(cache_dir) or default_cache_dir()
         self.data_type = self.run_name = data_type
         self.batch_size, self.num_workers, self.crop_seconds = batch_size, num_workers, crop_seconds
-        self.split, self.folds, self.fold = split, folds, fold
+        self.split, self.folds, self.fold, self.same_subject_ids = split, folds, fold, same_subject_ids
         self.simulated = bool(simulated) and data_dir is None
         self._simulated_subjects = simulated or 0
+        val_split = (0 if folds else VAL_SPLIT) if val_split is None else val_split
         self._plan = SplitPlan(
             split, val_split, 0 if test_dir else test_split, folds, fold, shuffle_labels, same_subject_ids
         )
+        self._test_split, self._calibration = test_split, _text(calibration)
+        own = {"rate": test_rate, "ppg_channel": _text(test_channel), "abp_channel": _text(test_abp_channel)}
+        self._test_options: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
+        if self._test_options and not test_dir and test_split != 1:
+            raise UserError("test_rate, test_channel and test_abp_channel describe test_dir, which is not given.")
         self._options = ReadOptions(
             format, rate, _text(ppg_channel), _text(abp_channel), _text(labels), subfolder=bool(data_type)
+        )
+        self._options = replace(
+            self._options,
+            polarity=polarity,
+            check_pulse=check_pulse,
+            time_column=_text(time_column),
+            sbp_column=sbp_column,
+            dbp_column=dbp_column,
+            subject_column=subject_column,
+            record_column=record_column,
+            label_time_column=label_time_column,
         )
         self._predict_rate, self._predict_channel = predict_rate, _text(predict_channel)
         asked = Preparation(
@@ -131,10 +180,18 @@ class BloodPressureDataModule(OptionalValidation):
             # The stage is unknown, and a recording to predict from need not be fit to train on.
             with suppress(UserError):
                 self._windows  # noqa: B018
-        elif self.trainer.state.fn == "fit":
+        elif self.trainer.state.fn == "fit" and not self._tests_all:
             self._windows  # noqa: B018
 
     def setup(self, stage: str | None = None) -> None:
+        if stage == "fit" and self._tests_all:
+            raise UserError(
+                "test_split is 1, which leaves nothing to train on. Lower it, or use it with test and a checkpoint."
+            )
+        if self._calibration and stage not in ("predict", None):
+            raise UserError(
+                "--data.calibration is for predict. To train or test with calibration, use --data.split time."
+            )
         if stage == "fit" or (self.trainer is None and stage != "predict"):
             self._division  # noqa: B018
         if stage == "fit" and not self._plan.val_split:
@@ -154,16 +211,40 @@ class BloodPressureDataModule(OptionalValidation):
         return self._evaluation_loader("test", "Set --data.test_split above 0, or give --data.test_dir.")
 
     def predict_dataloader(self) -> DataLoader:
+        self.cuff  # noqa: B018 (A faulty table of readings is refused before the network runs.)
         return self._loader(WindowDataset(Part(self._unlabelled, self._unlabelled.table()), labelled=False))
 
     def table(self, part: str) -> pd.DataFrame:
         """A row for each window of "train", "val", "test" or "predict", in the unshuffled loader's order.
 
         The columns are record, subject, start_s, sbp, dbp, digest (a hash of the raw signal), and the demographics
-        that are known. "predict" also has the rejected windows, with the reason in ``rejected``.
+        that are known. "predict" also has the rejected windows, with the reason in ``rejected``. A split by time adds
+        ``time_s`` and ``clock``, which order a person's windows, and ``reading``, which tells cuff readings apart.
         """
         table = self._unlabelled.table(with_rejected=True) if part == "predict" else self._part(part).table
         return table.astype(dict.fromkeys(table.select_dtypes("category"), object)).reset_index(drop=True)
+
+    def waves(self, part: str, rows: np.ndarray) -> np.ndarray:
+        """The prepared waveforms, as (rows, time), of some rows of ``table(part)``."""
+        chosen = self._part(part)
+        return chosen.windows.take(chosen.table.index.to_numpy()[rows])[:, 0]
+
+    @cached_property
+    def cuff(self) -> Cuff | None:
+        """The readings of ``calibration``, assigned to the records to predict from."""
+        if self._calibration is None:
+            return None
+        folder = self.data_dir and (self.data_dir if self.data_dir.is_dir() else self.data_dir.parent)
+        records = self._unlabelled.records
+        subjects = {row.record: None if pd.isna(row.subject) else row.subject for row in records.itertuples()}
+        return assign_readings(self._calibration, subjects, folder, self._options, self._unlabelled.preparation)
+
+    @property
+    def unidentified(self) -> frozenset[str]:
+        """The records that have no subject ID, and stand for their own subject in the tables."""
+        return frozenset(
+            name for each in self._windows for name in each.records["record"][each.records["subject"].isna()]
+        )
 
     @property
     def preparation(self) -> Preparation:
@@ -195,18 +276,40 @@ class BloodPressureDataModule(OptionalValidation):
             "request": asdict(self._request),
             "preparation": asdict(self.preparation),
             "data_dir": self._place,
-            "options": asdict(self._options),
+            "options": asdict(self._labelled_options),
+            "by_position": self._by_position,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take over the checkpoint's preparation and, unless ``seed`` is given, its split."""
         if state_dict["version"] > STATE_VERSION:
             raise UserError("The checkpoint's data settings come from a newer version of this package. Upgrade it.")
-        before = (self.seed, self.preparation) if "_division" in vars(self) else None
+        before = self._deciding if "_division" in vars(self) else None
         self._trained = state_dict
-        self._forget("seed", "_unlabelled")
-        if before != (self.seed, self.preparation):
+        self._forget("seed", "_unlabelled", "cuff")
+        if before != self._deciding:
             self._forget("_windows", "_division")
+
+    @property
+    def _deciding(self) -> tuple[Any, ...]:
+        """What a checkpoint may change about the windows and their split."""
+        return self.seed, self.preparation, self._labelled_options, self._by_position, self._is_other_cohort
+
+    @property
+    def _by_position(self) -> bool:
+        return (
+            bool(self._trained) and self._trained["data_dir"] == self._place and self._trained.get("by_position", True)
+        )
+
+    @property
+    def _is_other_cohort(self) -> bool:
+        """Whether a checkpoint is tested on all of a folder that it was not trained on."""
+        return self._test_split == 1 and bool(self._trained) and self._trained["data_dir"] != self._place
+
+    @property
+    def _tests_all(self) -> bool:
+        """For another cohort, a test_dir is the one that the checkpoint remembers from its training run."""
+        return self._plan.test_split == 1 or self._is_other_cohort
 
     def _forget(self, *properties: str) -> None:
         for name in properties:
@@ -215,6 +318,19 @@ class BloodPressureDataModule(OptionalValidation):
     @property
     def _place(self) -> str | None:
         return None if self.data_dir is None else str(self.data_dir.resolve())
+
+    @property
+    def _labelled_options(self) -> ReadOptions:
+        """On a checkpoint's own training data, windows are chosen and turned as they were then, to keep its split."""
+        if not self._trained or self._trained["data_dir"] != self._place:
+            return self._options
+        then = {"polarity": "upright", "check_pulse": False} | self._trained["options"]  # The first ones had neither.
+        polarity = then["polarity"] if self._options.polarity == "auto" else self._options.polarity
+        return replace(self._options, polarity=polarity, check_pulse=self._options.check_pulse and then["check_pulse"])
+
+    def _polarity_notes(self, windows: PreparedWindows) -> list[str]:
+        unturned = self._trained and self._trained["options"].get("polarity", "upright") == "upright"
+        return [TRAINED_UNTURNED] if unturned and any(map(says_turned, windows.notes)) else []
 
     def _loader(self, dataset: WindowDataset, shuffle: bool = False) -> DataLoader:
         collate: Any = keep_batch
@@ -238,30 +354,40 @@ class BloodPressureDataModule(OptionalValidation):
     @cached_property
     def _windows(self) -> list[PreparedWindows]:
         """The labelled windows of data_dir, and then of test_dir if there is one."""
-        request, trained = self._request, self._trained
+        request, trained, options = self._request, self._trained, self._labelled_options
         # On the training files the same request settles as it did then, and its cache entry is already there.
         if trained and (trained["data_dir"], trained.get("request")) != (self._place, asdict(request)):
             request = ingest.Request(self.preparation)
         if self.simulated:
-            main = ingest.load_simulated(self._simulated_subjects, request, self.cache_dir)
+            main = ingest.load_simulated(self._simulated_subjects, request, self.cache_dir, options)
         elif self.data_dir is None:
             raise UserError("Give --data.data_dir, a folder of recordings; or --data.simulated 60 to try without one.")
+        elif self._is_other_cohort:
+            stored, folder = ReadOptions(**trained["options"]), self._folder(self.data_dir)
+            own = {} if self.test_dir else self._test_options
+            return [load_other_cohort(folder, options, stored, own, request, self.cache_dir)]
         else:
-            main = ingest.load_files(self.data_dir / (self.data_type or ""), self._options, request, self.cache_dir)
+            main = ingest.load_files(self.data_dir / (self.data_type or ""), options, request, self.cache_dir)
         if self.test_dir is None:
             return [main]
-        request = ingest.Request(main.preparation)
-        return [main, ingest.load_files(self._folder(self.test_dir), self._options, request, self.cache_dir)]
+        request, options = ingest.Request(main.preparation), replace(self._options, polarity=options.polarity)
+        return [main, load_test_dir(self._folder(self.test_dir), options, self._test_options, request, self.cache_dir)]
 
     @cached_property
     def _division(self) -> tuple[dict[str, Part], list[str]]:
         main, *test = self._windows
-        parts, notes = cohort.divide(main, self._plan, self.seed, *test)
+        plan = replace(self._plan, by_position=self._by_position)
+        parts, notes = cohort.divide(main, replace(plan, test_split=1) if self._tests_all else plan, self.seed, *test)
         notes = ingest.describe(main) + [f"test_dir: {line}" for each in test for line in ingest.describe(each)] + notes
         if self.simulated:
             notes.insert(0, "The data is simulated: results say nothing about real people.")
-        if self._options.rate:
+        if self._labelled_options.check_pulse != self._options.check_pulse:
+            notes.append("The checkpoint was trained on these data without the pulse check, so it stays off for them.")
+        notes += self._polarity_notes(self._windows[-1])
+        if self._options.rate and not self._is_other_cohort:
             notes.append(f"Files that give no rate were read at {self._options.rate:g} Hz.")
+        if self.test_dir and self._is_other_cohort:
+            notes.append(f"test_split is 1, so all of {self.data_dir} was tested, and not test_dir.")
         unit = "subjects" if self.has_subjects else "records"
         sizes = [f"{name} {len(part.table):,} ({part.table['subject'].nunique():,})" for name, part in parts.items()]
         for line in (*notes, f"Windows ({unit}): {', '.join(sizes)}"):
@@ -276,13 +402,13 @@ class BloodPressureDataModule(OptionalValidation):
         else:
             settled = self._trained or "_windows" in vars(self)
             request = ingest.Request(self.preparation) if settled else self._request
-            options = self._options
+            options = replace(self._options, polarity=self._labelled_options.polarity)
             if self._trained and self._trained["data_dir"] != self._place:
                 options = options.without(ReadOptions(**self._trained["options"]))
             rate, channel = self._predict_rate or options.rate, self._predict_channel or options.ppg_channel
             options = replace(options, rate=rate, ppg_channel=channel, abp_channel=None, labels=None, labelled=False)
             windows = ingest.load_files(self._folder(self.data_dir), options, request, self.cache_dir)
-        say("\n".join(ingest.describe(windows)))
+        say("\n".join(ingest.describe(windows) + self._polarity_notes(windows)))
         return windows
 
 

@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from lightning_app.models.mean_beat import MeanBeatMLP
+
 
 class BloodPressureLSTM(nn.Module):
     """Strided convolutions, stacked LSTMs, and a head each for SBP and DBP.
@@ -25,6 +27,8 @@ class BloodPressureLSTM(nn.Module):
         centre: A typical SBP and DBP in mmHg. The heads learn the distance from these, in units of ``spread``,
             so training starts near the answer and not at zero.
         spread: Typical standard deviations of SBP and DBP in mmHg.
+        beat_hidden: Above 0, the width of a second network that reads the window's mean beat. The two networks err
+            differently, and their estimates are averaged.
     """
 
     centre: Tensor
@@ -42,10 +46,13 @@ class BloodPressureLSTM(nn.Module):
         dropout: float = 0.0,
         centre: tuple[float, float] = (120.0, 70.0),
         spread: tuple[float, float] = (20.0, 10.0),
+        beat_hidden: int = 0,
     ) -> None:
         super().__init__()
         if min(channels, width, hidden, layers, *strides) < 1:
             raise ValueError("channels, width, hidden, layers and each of the strides must be at least 1")
+        if beat_hidden < 0:
+            raise ValueError("beat_hidden must be at least 0")
         if pooling not in ("mean", "last"):
             raise ValueError(f"pooling must be 'mean' or 'last', not {pooling!r}")
         self.init_args = {
@@ -59,6 +66,7 @@ class BloodPressureLSTM(nn.Module):
             "dropout": dropout,
             "centre": list(centre),
             "spread": list(spread),
+            "beat_hidden": beat_hidden,
         }
         self.channels, self.hidden, self.bidirectional, self.pooling = channels, hidden, bidirectional, pooling
 
@@ -76,11 +84,14 @@ class BloodPressureLSTM(nn.Module):
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
         self.sbp_head = nn.Linear(features, 1)
         self.dbp_head = nn.Linear(features, 1)
+        self.beat = MeanBeatMLP(channels, beat_hidden, dropout) if beat_hidden else None
         # Buffers, so that they travel with the weights that were trained for them.
         self.register_buffer("centre", torch.tensor(centre, dtype=torch.float32))
         self.register_buffer("spread", torch.tensor(spread, dtype=torch.float32))
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, apart: bool = False) -> tuple[Tensor, Tensor]:
+        """With ``apart``, each network's estimates in place of their mean, as (batch, networks)."""
+        windows = x
         for convolution in self.convolutions:
             x = torch.relu(convolution(x))
         x = x.permute(2, 0, 1)  # (time, batch, features), the LSTM's own layout
@@ -92,6 +103,11 @@ class BloodPressureLSTM(nn.Module):
             x = torch.cat([x[-1, :, : self.hidden], x[0, :, self.hidden :]], dim=1)  # each direction's final step
         else:
             x = x[-1]
+        scores = [torch.cat([self.sbp_head(x), self.dbp_head(x)], dim=1)]
+        if (beat := getattr(self, "beat", None)) is not None:  # A network that version 0.1.0 pickled lacks it.
+            scores.append(beat(windows))
         # In float32 under mixed precision too: bfloat16 has steps of a whole mmHg above 128.
-        pressures = torch.cat([self.sbp_head(x), self.dbp_head(x)], dim=1) * self.spread + self.centre
-        return pressures[:, 0], pressures[:, 1]
+        pressures = torch.stack(scores, dim=1) * self.spread + self.centre  # (batch, networks, 2)
+        if not apart:
+            pressures = pressures.mean(dim=1)
+        return pressures[..., 0], pressures[..., 1]

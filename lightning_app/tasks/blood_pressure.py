@@ -1,5 +1,6 @@
 """Estimating systolic and diastolic pressure with any network."""
 
+import re
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
@@ -13,7 +14,9 @@ from torch.nn import functional as F
 
 from lightning_app import checkpoints
 from lightning_app.blood_pressure.baselines import TARGETS
-from lightning_app.blood_pressure.estimates import with_estimates
+from lightning_app.blood_pressure.cuff import Cuff, Readings, parse_readings
+from lightning_app.blood_pressure.estimates import finish_estimates, with_estimates
+from lightning_app.blood_pressure.polarity import Polarity
 from lightning_app.blood_pressure.provenance import Provenance
 from lightning_app.blood_pressure.results import known_mean
 from lightning_app.blood_pressure.signals import Preparation, prepare_signal
@@ -25,6 +28,9 @@ from lightning_app.tasks.base import Task
 
 ENTRY = "blood_pressure"  # of the checkpoint
 SHAPING = ("rate", "window_seconds", "low_hz", "high_hz", "derivatives")  # what of a Preparation changes the inputs
+AXES = {"channels_first": "batch × channel × time", "channels_last": "batch × time × channel"}
+# How torch's layers, and assertions in people's own, complain of an input's shape.
+_ABOUT_SHAPE = re.compile(r"\b(sizes?|shapes?|channels|dim(ension)?s?|features|elements)\b|^$", re.IGNORECASE)
 
 Batch = tuple[Tensor, Tensor, Tensor]
 
@@ -48,41 +54,70 @@ class BloodPressureRegressor(Task):
                 and ``channels_last`` is batch × time × channel.
         """
         super().__init__(model, *args, **kwargs)
-        if input_layout not in ("channels_first", "channels_last"):
+        if input_layout not in AXES:
             raise UserError(f"input_layout must be channels_first or channels_last, not {input_layout!r}.")
         self.input_layout = input_layout
         self.provenance = Provenance.restore(self.pretrained_info.get(ENTRY))
+        if kwargs.get("allow_partial"):  # The errors may be those of another network.
+            self.provenance = replace(self.provenance, held_out=None)
         self._channels = model.channels if isinstance(model, BloodPressureLSTM) else None
+        self._averages = isinstance(model, BloodPressureLSTM) and getattr(model, "beat", None) is not None
         self._baseline: list[float] | None = None
         self._learns_mean = False
+        self._said: set[str] = set()
 
-    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """SBP and DBP in mmHg, each of shape (B,), for ``inputs`` of shape (B, C, T)."""
+    def forward(self, inputs: Tensor, apart: bool = False) -> tuple[Tensor, Tensor]:
+        """SBP and DBP in mmHg, each of shape (B,), for ``inputs`` of shape (B, C, T).
+
+        With ``apart``, a ``BloodPressureLSTM`` gives the estimates that it would average, as (B, networks).
+        """
         if self.input_layout == "channels_last":
             inputs = inputs.transpose(1, 2).contiguous()
         if self._channels and (inputs.ndim != 3 or inputs.shape[1] != self._channels):
+            remedy = "Set --model.model.channels to 1 + --data.derivatives."
+            if inputs.ndim == 3 and (self.input_layout == "channels_last" or inputs.shape[2] == self._channels):
+                remedy = f"Set --model.input_layout {_other(self.input_layout)}."
             raise UserError(
                 f"BloodPressureLSTM takes batch × {self._channels} channels × time, but got {tuple(inputs.shape)}. "
-                "Set --model.model.channels to 1 + --data.derivatives."
+                f"{remedy}"
             )
-        return _pressures(self.model(inputs), len(inputs))
+        if apart:
+            return self.model(inputs, apart=True)
+        try:
+            outputs = self.model(inputs)
+        except (RuntimeError, ValueError, AssertionError, IndexError) as error:
+            if isinstance(error, UserError | torch.OutOfMemoryError) or not _ABOUT_SHAPE.search(str(error)):
+                raise
+            raise UserError(
+                f"The network failed on inputs of shape {tuple(inputs.shape)}, which is {AXES[self.input_layout]}: "
+                f"{error or type(error).__name__}\n{_layout_advice(self.input_layout)} Otherwise match its sizes to "
+                "--data.derivatives and --data.window_seconds."
+            ) from error
+        return as_pressures(outputs, inputs.shape[0], self.input_layout)
 
-    def predict_signal(self, ppg: ArrayLike, rate: float) -> pd.DataFrame:
+    def predict_signal(
+        self, ppg: ArrayLike, rate: float, polarity: Polarity = "auto", calibration: Readings | None = None
+    ) -> pd.DataFrame:
         """Estimate blood pressure from a raw recording, prepared as the training data was.
 
         Args:
             ppg: The pulse waveform, in any unit.
             rate: Its samples per second.
+            polarity: Which way up its pulse is. "auto" turns it over where it is clearly upside down.
+            calibration: Cuff readings that shift the estimates: one or a list of (SBP, DBP) or (SBP, DBP, seconds).
 
         Returns:
-            A row for each window: ``start_s``, ``sbp``, ``dbp``, and ``rejected``, the reason where it has no estimate.
+            A row for each window: ``start_s``, ``sbp``, ``dbp``, ``rejected`` (the reason where it has no estimate),
+            ``heart_rate`` and ``quality``; and the 90% intervals, ``sbp_low`` to ``dbp_high``, if the model has them.
         """
         if self.provenance.preparation is None:
             raise UserError(
                 "This model does not know how its inputs were prepared: it was not trained with "
                 "BloodPressureDataModule. Prepare the windows as in training, and call the model on them."
             )
-        inputs, windows = prepare_signal(np.asarray(ppg), rate, Preparation(**self.provenance.preparation))
+        preparation, name = Preparation(**self.provenance.preparation), "the recording"
+        cuff = None if calibration is None else Cuff({name: parse_readings(calibration)}, {name: name}, preparation)
+        inputs, windows = prepare_signal(np.asarray(ppg), rate, preparation, polarity)
         modes = {module: module.training for module in self.modules()}
         self.eval()
         try:
@@ -92,12 +127,20 @@ class BloodPressureRegressor(Task):
         finally:
             for module, training in modes.items():
                 module.training = training
-        return with_estimates(windows[["start_s", "rejected"]], torch.cat(rows).numpy() if rows else np.empty((0, 2)))
+        table = with_estimates(windows[["start_s", "rejected"]], torch.cat(rows).numpy() if rows else np.empty((0, 2)))
+        table = table.join(windows[["heart_rate", "quality"]]).assign(record=name)
+        table, remarks = finish_estimates(table, self.provenance.held_out, cuff)
+        for remark in remarks:
+            if remark not in self._said:  # It may be called for each of a thousand recordings.
+                self._said.add(remark)
+                say(remark)
+        return table.drop(columns="record")
 
     # Steps
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        estimates, references = self._estimate(batch)
+        # Networks that are averaged each learn alone. Trained as a sum, they would overfit together.
+        estimates, references = self._estimate(batch, apart=self._averages)
         loss = F.mse_loss(estimates[0], references[0]) + F.mse_loss(estimates[1], references[1])
         self._log_epoch("Loss/train", loss)
         if self._learns_mean:
@@ -105,8 +148,8 @@ class BloodPressureRegressor(Task):
                 self._log_epoch(f"MeanPressure/train_{target}", reference.mean())
         return loss
 
-    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluate(batch, "val")
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Tensor]:
+        return self._evaluate(batch, "val")
 
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Tensor]:
         return self._evaluate(batch, "test")
@@ -114,12 +157,14 @@ class BloodPressureRegressor(Task):
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Tensor]:
         return dict(zip(TARGETS, self(batch[0] if isinstance(batch, tuple | list) else batch), strict=True))
 
-    def _estimate(self, batch: Batch) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    def _estimate(self, batch: Batch, apart: bool = False) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         if not isinstance(batch, tuple | list) or len(batch) != 3:
             raise UserError("BloodPressureRegressor takes batches of (inputs, sbp, dbp). Change the data set's items.")
         inputs, *references = batch
-        estimates = self(inputs)
-        return estimates, tuple(reference.reshape(len(inputs)).to(estimates[0].dtype) for reference in references)
+        estimates = self(inputs, apart=True) if apart else self(inputs)
+        shape = (len(inputs), 1) if apart else (len(inputs),)
+        like = estimates[0]
+        return estimates, tuple(reference.reshape(shape).to(like.dtype).expand_as(like) for reference in references)
 
     def _evaluate(self, batch: Batch, split: str) -> dict[str, Tensor]:
         rows, losses = dict[str, Tensor](), []
@@ -140,12 +185,17 @@ class BloodPressureRegressor(Task):
 
     def on_fit_start(self) -> None:
         data = window_data(self.trainer)
-        self._learns_mean = data is None
+        self._learns_mean, resumes = data is None, self.trainer.ckpt_path is not None
         if data is not None:
             self._notice_other_preparation()
-            self.provenance = self.provenance.trained_on(data)
-        elif self.trainer.ckpt_path is None:
+            held_out = self.provenance.held_out if resumes else None
+            self.provenance = replace(self.provenance.trained_on(data), held_out=held_out)
+        elif not resumes:
             self.provenance = Provenance(cohorts=self.provenance.cohorts)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if (held_out := self.provenance.held_out) is not None and not held_out.outdated:
+            self.provenance = replace(self.provenance, held_out=held_out.at_step(self.global_step + 1))
 
     def on_train_epoch_end(self) -> None:
         if self._learns_mean:
@@ -190,7 +240,15 @@ class BloodPressureRegressor(Task):
         )
 
 
-def _pressures(outputs: Any, rows: int) -> tuple[Tensor, Tensor]:
+def _other(input_layout: str) -> str:
+    return next(layout for layout in AXES if layout != input_layout)
+
+
+def _layout_advice(input_layout: str) -> str:
+    return f"If it takes {AXES[_other(input_layout)]}, set --model.input_layout {_other(input_layout)}."
+
+
+def as_pressures(outputs: Any, rows: int, input_layout: str) -> tuple[Tensor, Tensor]:
     """Two vectors, at least in float32: the squares of errors in mmHg overflow float16."""
     pair = outputs.unbind(1) if isinstance(outputs, Tensor) and outputs.shape == (rows, 2) else outputs
     parts = list(pair) if isinstance(pair, tuple | list) else [pair]
@@ -199,7 +257,7 @@ def _pressures(outputs: Any, rows: int) -> tuple[Tensor, Tensor]:
         found = ", ".join(str(tuple(p.shape)) if isinstance(p, Tensor) else type(p).__name__ for p in parts)
         raise UserError(
             f"For {rows} windows the network must return SBP and DBP, each of shape ({rows},) or ({rows}, 1), but it "
-            f"returned {found}. If it takes batch × time × channel, set --model.input_layout channels_last."
+            f"returned {found}. {_layout_advice(input_layout)}"
         )
     sbp, dbp = (part.reshape(rows).to(torch.promote_types(part.dtype, torch.float32)) for part in parts)
     return sbp, dbp

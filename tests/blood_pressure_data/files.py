@@ -12,10 +12,11 @@ def signals(subject=0, seconds=15, rate=125):
     return pd.DataFrame({"time": np.arange(len(recording.ppg)) / rate, "ppg": recording.ppg, "abp": recording.abp})
 
 
-def window_arrays(rows=24, samples=875, seed=0):
+def window_arrays(rows=24, samples=875, seed=0, rate=125):
     random = np.random.default_rng(seed)
+    ppg = simulate_recording(seed, rows * samples / rate, rate).ppg.reshape(rows, samples)
     return {
-        "ppg": random.normal(size=(rows, samples)).astype(np.float32),
+        "ppg": ((ppg - ppg.mean()) / ppg.std()).astype(np.float32),
         "label": random.uniform([100, 60], [160, 85], (rows, 2)).astype(np.float32),
         "subject_idx": np.arange(rows, dtype=float)[:, None] // 4,
     }
@@ -32,3 +33,15 @@ def matlab_cells(file, values):
     group = file.require_group("#refs#")
     references = [group.create_dataset(str(len(group)), data=value).ref for value in values]
     return np.array(references, dtype=h5py.ref_dtype)
+
+
+def pulse_train(intervals, rate=125, seconds=28):
+    """Beats at these intervals in seconds, which rise quickly and fall slowly, with a dicrotic wave."""
+    since = np.maximum(np.arange(round(seconds * rate))[:, None] / rate + 3 - np.cumsum(intervals), 0)
+    since /= np.sqrt(min(np.mean(intervals), 1) / 0.8)  # Systole shortens as the heart speeds up.
+    return 2 * ((since / 0.075) ** 2 * np.exp(-since / 0.075) + 0.1 * np.exp(-(((since - 0.4) / 0.09) ** 2))).sum(1)
+
+
+def steady_pulse(heart_rate, rate=125, seconds=28):
+    ppg = pulse_train(np.full(round((seconds + 4) * heart_rate / 60), 60 / heart_rate), rate, seconds)
+    return ppg / np.ptp(ppg) + 0.002 * np.random.default_rng(0).normal(size=len(ppg))

@@ -95,3 +95,13 @@ def test_the_cache_is_never_in_the_data_and_must_be_writable(data, tmp_path):
         with pytest.raises(UserError, match=cause):
             ingest.load_files(data, ReadOptions(), ingest.Request(Preparation()), folder)
     assert [path.name for path in data.iterdir()] == ["r.csv"]
+
+
+def test_an_entry_of_an_earlier_version_is_neither_served_nor_touched(data, load, tmp_path, monkeypatch):
+    signals().to_csv(data / "r.csv", index=False)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(cache, "VERSION", 1)
+        old = load(data).folder
+    contents = {path: path.read_bytes() for path in old.iterdir()}
+    assert load(data).folder != old
+    assert {path: path.read_bytes() for path in old.iterdir()} == contents

@@ -63,7 +63,18 @@ def test_batches_follow_the_table(cohort, capsys):
     raw = pd.read_csv(cohort / f"{table['record'][0]}.csv")["ppg"]
     np.testing.assert_equal(inputs.numpy(), prepare_signal(raw, 125, module.preparation)[0])
     np.testing.assert_equal(torch.stack([sbp, dbp], 1).numpy(), table[["sbp", "dbp"]].to_numpy())
-    assert list(table) == ["record", "subject", "start_s", "sbp", "dbp", "digest", "age", "sex"]
+    assert list(table) == [
+        "record",
+        "subject",
+        "start_s",
+        "sbp",
+        "dbp",
+        "digest",
+        "age",
+        "sex",
+        "heart_rate",
+        "quality",
+    ]
     assert module.has_subjects and not module.simulated
     assert "15 of 15 windows of 7 s are usable" in capsys.readouterr().out
 
@@ -127,7 +138,7 @@ def test_options_for_the_training_files_are_not_applied_to_a_new_recording(data,
 
 
 def test_a_model_from_window_tables_gets_raw_recordings_at_their_length_rate_and_scale(data, tmp_path):
-    arrays = window_arrays(samples=300)
+    arrays = window_arrays(samples=300, rate=60)
     write_hdf5(data / "t.h5", arrays | {"ppg": arrays["ppg"] * 0.3 + 0.5, "fs": 60})
     checkpoint = train(tmp_path, data_dir=data)
     signals(rate=250)[["time", "ppg"]].to_csv(tmp_path / "new.csv", index=False)
@@ -185,7 +196,7 @@ def test_shuffled_labels_keep_their_pairs_and_their_part():
         ({"folds": 3, "test_dir": "x"}, "Both folds and test_dir"),
         ({"derivatives": 3}, "0, 1 or 2"),
         ({"crop_seconds": 8}, "at most a window"),
-        ({"format": "edf"}, "must be one of"),
+        ({"format": "dicom"}, "must be one of"),
         ({"band": (0.5, 70)}, "band is"),
         ({"simulated": 2}, "Too few subjects"),
     ],

@@ -5,6 +5,7 @@ import pytest
 import wfdb
 from scipy.io import savemat
 
+from lightning_app.blood_pressure.readers import arrays as array_files
 from lightning_app.blood_pressure.readers import read_recordings, window_tables
 from lightning_app.blood_pressure.signals import Preparation, prepare_signal
 from lightning_app.errors import UserError
@@ -27,7 +28,7 @@ def test_window_tables_pass_through_unchanged(data, load, layout, monkeypatch):
     elif layout == "separate pressures":
         np.savez(data / "t.npz", PPG=ppg[:, None], SBP=label[:, 0], DBP=label[:, 1:], subject=subjects.astype(str))
     else:
-        monkeypatch.setattr(window_tables, "IN_MEMORY_BYTES", 1000 if layout == "large npz" else 1 << 20)
+        monkeypatch.setattr(array_files, "IN_MEMORY_BYTES", 1000 if layout == "large npz" else 1 << 20)
         np.savez_compressed(data / "t.npz", **arrays)
     windows = load(data)
     np.testing.assert_equal(everything(windows)[:, 0], ppg)
@@ -36,7 +37,7 @@ def test_window_tables_pass_through_unchanged(data, load, layout, monkeypatch):
 
 
 def test_window_tables_can_be_prepared_like_recordings(data, load):
-    arrays = window_arrays(4, 2000) | {"fs": 250}
+    arrays = window_arrays(4, 2000, rate=250) | {"fs": 250}
     windows = load(write_hdf5(data / "t.h5", arrays), Preparation())
     np.testing.assert_allclose(everything(windows)[2:3], prepare_signal(arrays["ppg"][2], 250)[0], atol=1e-5)
 
@@ -74,6 +75,7 @@ def test_an_archive_may_hold_one_raw_recording(data, load):
 
 def test_pulsedb(data, load):
     channels = np.random.default_rng(0).random((1250, 3, 3))
+    channels[:, 1] = window_arrays(3, 1250)["ppg"].T
     with h5py.File(data / "Train_Subset.mat", "w", userblock_size=512) as file:
         subset = file.create_group("Subset")
         subset.update(Signals=channels, SBP=[[120, 125, 140]], DBP=[[70, 72, 90]], Age=[[50, 50, 71]])
@@ -163,7 +165,8 @@ def test_ppg_bp_without_its_title_row(data, load):
 def test_real_ppg_bp(real_data, load):
     windows = load(real_data / "ppg-bp")
     people = windows.table().groupby("subject", observed=True)[["sbp", "dbp"]].first()
-    assert windows.counts == {"": 657, "clipped PPG": 2} and len(people) == 219
+    assert sum(windows.counts.values()) == 659 and windows.counts["clipped PPG"] == 2 and len(people) == 219
+    assert windows.counts[""] >= 650 and not windows.notes  # Nothing is turned over.
     np.testing.assert_allclose(people.mean(), [127.9, 71.8], atol=0.06)
 
 

@@ -16,3 +16,14 @@ class OwnNetwork(nn.Module):
     def forward(self, x):
         last = self.activation(self.lstm(x)[0][:, -1])
         return self.heads["sbp"](last) + self.offset[0], self.heads["dbp"](last) + self.offset[1]
+
+
+class OneTensor(nn.Module):
+    """Batch × time × channel in, (batch, 2) out."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(1, 2)
+
+    def forward(self, x):
+        return 100 + 20 * self.linear(x)[:, -1]

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lightning_app.blood_pressure import simulate_recording, write_cohort
 from lightning_app.cli import main
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -39,6 +40,15 @@ def test_the_reference_config_keeps_three_checkpoints_and_three_curves(capsys):
     assert "SBP: the model does not beat" in printed and "nearly constant" in printed
     assert "(simulated data)" in (folder / "report.html").read_text(encoding="utf-8")
     assert json.loads((folder / "metrics.json").read_text())["Simulated/test"] == 1
+
+
+@pytest.mark.slow
+def test_the_config_for_one_person_learns_from_a_few_hundred_windows():
+    person = write_cohort("person", [simulate_recording(seconds=7 * 300)])
+    assert main(["fit", *job("blood_pressure_person", data__data_dir=person)]) == 0
+    assert main(["test", "--ckpt_path", "last", "--trainer.accelerator", "cpu", "--trainer.devices", "1"]) == 0
+    metrics = json.loads(Path("runs/blood_pressure_person/version_0/metrics.json").read_text())
+    assert metrics["PercentOfCalibrationBaseline/test_sbp"] < 70 and metrics["ChangeCorrelation/test_sbp"] > 0.7
 
 
 def test_crossval_on_two_processes_equals_one():
@@ -76,6 +86,8 @@ def test_the_ppg_bp_config_tests_every_subject(real_data):
     assert main(["crossval", *job("ppg_bp", data__data_dir=real_data / "ppg-bp", trainer__max_epochs=1)]) == 0
     metrics = json.loads(Path("runs/ppg_bp/version_0/metrics.json").read_text())
     assert metrics["Subjects/test"] == 219
+    assert 85 <= metrics["IntervalCoverage/test_sbp"] <= 95 and 85 <= metrics["IntervalCoverage/test_dbp"] <= 95
+    assert metrics["TreesBaselineMAE/test_sbp"] < 0.85 * metrics["MeanBaselineMAE/test_sbp"]
     assert (
         metrics["DemographicsBaselineMAE/test_sbp"]
         < metrics["MeanBaselineMAE/test_sbp"]

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -19,18 +18,14 @@ from lightning_app.crossvalidation import cross_validate
 from lightning_app.data import BloodPressureDataModule
 from lightning_app.errors import UserError
 from lightning_app.models import BloodPressureLSTM
+from lightning_app.models.mean_beat import mean_beat
 from lightning_app.strategies import DDPStrategy
 from lightning_app.tasks import BloodPressureRegressor
+from tests.blood_pressure_model.helpers import trainer
 from tests.blood_pressure_model.networks import OwnNetwork
 
 WARNING = "were in the data that this model was trained on"
 SHAPE = {"window_seconds": 4, "derivatives": 1, "band": (0.5, 10)}
-
-
-def trainer(folder, **options):
-    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
-    defaults = {"accelerator": "cpu", "devices": 1, "logger": False, "max_epochs": 1, "num_sanity_val_steps": 0}
-    return Trainer(default_root_dir=folder, **quiet | defaults | options)
 
 
 def regressor(**options):
@@ -182,13 +177,15 @@ def test_a_raw_recording_gives_the_same_estimates_from_a_file_and_an_array(tmp_p
     pd.DataFrame({"time_s": np.arange(len(ppg)) / 200, "ppg": ppg}).to_csv(tmp_path / "new.csv", index=False)
     trainer(tmp_path / "run").predict(regressor(), data(data_dir=tmp_path / "new.csv"), ckpt_path=checkpoint)
     table = pd.read_csv(tmp_path / "run" / "predictions.csv")
-    assert list(table) == ["record", "start_s", "sbp", "dbp", "rejected"]
+    bounds = ["sbp_low", "sbp_high", "dbp_low", "dbp_high"]
+    assert list(table) == ["record", "start_s", "sbp", "dbp", "rejected", "heart_rate", "quality", *bounds]
     assert table["start_s"].tolist() == [0, 4, 8, 12, 16]
     assert table["sbp"].isna().tolist() == table["rejected"].notna().tolist() == [False, False, True, False, False]
 
     task = BloodPressureRegressor.load_from_checkpoint(checkpoint)
     found = task.predict_signal(ppg.tolist(), rate=200)
-    np.testing.assert_allclose(found[["start_s", "sbp", "dbp"]], table[["start_s", "sbp", "dbp"]], atol=1e-3)
+    numbers = ["start_s", "sbp", "dbp", *bounds]
+    np.testing.assert_allclose(found[numbers], table[numbers], atol=1e-3)
     assert task.predict_signal(np.ones(1000), rate=100)["sbp"].isna().tolist() == [True, True]
 
 
@@ -211,3 +208,39 @@ def test_cross_validation_tests_each_window_once(tmp_path, data):
         inputs = torch.cat([batch[0] for batch in module.test_dataloader()])
         np.testing.assert_allclose(rows["sbp"], best(inputs)[0].detach(), atol=1e-3)
         np.testing.assert_allclose(rows["dbp_mean_baseline"], module.table("train")["dbp"].mean(), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("network", "layout", "other"),
+    [
+        (OwnNetwork(), "channels_first", "channels_last"),
+        (nn.Linear(1, 2), "channels_first", "channels_last"),
+        (nn.TransformerEncoderLayer(1, 1, batch_first=True), "channels_first", "channels_last"),
+        (nn.Conv1d(1, 2, 3), "channels_last", "channels_first"),
+        (nn.BatchNorm1d(1), "channels_last", "channels_first"),
+        (BloodPressureLSTM(), "channels_last", "channels_first"),
+    ],
+)
+def test_a_network_with_the_other_layout_is_told_of_the_option(network, layout, other):
+    with pytest.raises(UserError, match=f"--model.input_layout {other}"):
+        BloodPressureRegressor(network, input_layout=layout)(torch.zeros(2, 1, 50))
+
+
+def test_the_mean_beat_is_the_same_wherever_the_window_begins():
+    phase = (torch.arange(600) + torch.tensor([[0], [37]])) % 100 / 100
+    pulse = torch.exp(-(((phase - 0.2) / 0.08) ** 2)) + 0.4 * torch.exp(-(((phase - 0.5) / 0.1) ** 2))
+    first, second = mean_beat(pulse[:, None])[:, 0]
+    torch.testing.assert_close(first, second, atol=0.01, rtol=0)
+    rise = int((pulse[0, 102:200] - pulse[0, 100:198]).argmax()) + 101
+    torch.testing.assert_close(first.flip(0), pulse[0, rise - 20 : rise + 53 : 2], atol=0.06, rtol=0)
+
+
+def test_two_networks_learn_apart_and_estimate_together(tmp_path):
+    torch.manual_seed(0)
+    inputs, sbp, dbp = torch.randn(6, 1, 100), 100 + 9 * torch.rand(6), 70 + 9 * torch.rand(6)
+    both, alone = BloodPressureLSTM(hidden=3, beat_hidden=4), BloodPressureLSTM(hidden=3)
+    alone.load_state_dict(both.state_dict(), strict=False)
+    for network, rate in ((both, 2e-4), (alone, 1e-4)):  # The loss is the mean of the two networks'.
+        task = BloodPressureRegressor(network, partial(torch.optim.SGD, lr=rate))
+        trainer(tmp_path).fit(task, DataLoader(TensorDataset(inputs, sbp, dbp), batch_size=2))
+    torch.testing.assert_close(both(inputs)[0], (alone(inputs)[0] + 120 + 20 * both.beat(inputs)[:, 0]) / 2)

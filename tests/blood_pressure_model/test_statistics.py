@@ -15,13 +15,7 @@ from lightning_app.blood_pressure.results import Results, pool
 from lightning_app.blood_pressure.statistics import evaluate, iso_subject_sd_limit
 from lightning_app.blood_pressure.verdict import judge
 from lightning_app.errors import UserError
-
-
-def table(estimate, reference, mean=120.0, **columns):
-    sbp = {"sbp": estimate, "sbp_reference": reference, "sbp_mean_baseline": mean}
-    return pd.DataFrame(
-        columns | sbp | {name.replace("sbp", "dbp"): np.divide(value, 2) for name, value in sbp.items()}
-    )
+from tests.blood_pressure_model.helpers import table
 
 
 @pytest.fixture

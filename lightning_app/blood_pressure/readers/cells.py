@@ -21,15 +21,28 @@ from lightning_app.errors import UserError
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx")
 HEAD_BYTES = 1 << 14
+GAP_ROWS = 4  # Fewer empty rows only space a table out.
 _NUMBER = re.compile(r"[-+−]?(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?")
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "--", "?", "inf", "-inf"}
 
 
-def read_sheets(path: Path, head: bool = False) -> Iterator[np.ndarray]:
-    """Each sheet as a grid of stripped text, without empty rows and columns. With ``head``, only its beginning."""
+def read_sheets(path: Path, head: bool = False, gaps: bool = False) -> Iterator[np.ndarray]:
+    """Each sheet as a grid of stripped text, without empty rows and columns. With ``head``, only its beginning.
+
+    With ``gaps``, a run of empty rows between two rows of numbers stays, since that is how missing samples are saved.
+    """
     sheets = _workbook_rows(path, head) if path.suffix.lower() == ".xlsx" else [_text_rows(path, head)]
     for sheet in sheets:
-        rows = [cells for row in sheet if any(cells := [cell.strip().strip("'").strip() for cell in row])]
+        rows: list[list[str]] = []
+        empty = 0
+        for row in sheet:
+            if not any(cells := [cell.strip().strip("'").strip() for cell in row]):
+                empty += 1
+                continue
+            if gaps and empty >= GAP_ROWS and rows and all(map(is_number, filter(None, rows[-1] + cells))):
+                rows += [[]] * empty
+            rows.append(cells)
+            empty = 0
         if rows:
             grid = np.full((len(rows), max(map(len, rows))), "", dtype=object)
             for number, row in enumerate(rows):
@@ -47,6 +60,8 @@ def is_missing(cell: str) -> bool:
 
 def to_numbers(cells: np.ndarray) -> np.ndarray:
     """A column as floats, with NaN for what is not a number."""
+    if cells.dtype != object:
+        return cells.astype(float)
     with suppress(ValueError):
         values = cells.astype(float)
         # Only among such values might 1.002 be the neighbour of 998.
@@ -60,6 +75,16 @@ def to_numbers(cells: np.ndarray) -> np.ndarray:
     else:
         text = text.str.replace(",", "")
     return pd.to_numeric(text, errors="coerce").to_numpy(float, copy=True)
+
+
+def unread_cells(cells: np.ndarray, values: np.ndarray) -> list[str]:
+    """The cells that gave no value, although they say more than that it is missing."""
+    return [cell for cell in cells[np.isnan(values)] if not is_missing(cell)] if cells.dtype == object else []
+
+
+def unread_note(name: str, words: list[str], consequence: str) -> str:
+    cells = "1 cell" if len(words) == 1 else f"{len(words):,} cells"
+    return f"In the column {name}, {cells} cannot be read, such as {words[0][:30]!r}. {consequence}"
 
 
 def _has_decimal_commas(numbers: pd.Series) -> bool:
@@ -98,8 +123,13 @@ def _text_rows(path: Path, head: bool) -> Iterable[list[str]]:
     delimiter = _delimiter([line for line in islice(lines, 200) if line.strip()])
     lines.seek(0)
     if delimiter == " ":
-        return (line.lstrip("#").split() for line in lines)
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        return (line.lstrip("#%").split() for line in lines)
+    # A comment in JSON has quotes and commas of its own, and stays one cell.
+    whole = (
+        '"' + line.rstrip(delimiter + "\n").replace('"', '""') + '"' if line.startswith("# {") else line
+        for line in lines
+    )
+    return csv.reader(whole, delimiter=delimiter, skipinitialspace=True)
 
 
 def _normal(text: str) -> str:

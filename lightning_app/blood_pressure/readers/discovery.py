@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 
 import h5py
+from scipy.io import whosmat
 
-from lightning_app.blood_pressure.readers import tables, uci, wfdb_records, window_tables
-from lightning_app.blood_pressure.readers.base import Format, Item, ReadOptions, Source
+from lightning_app.blood_pressure.readers import edf, pulsedb, tables, uci, wfdb_records, window_tables
+from lightning_app.blood_pressure.readers.base import Format, Item, ReadOptions, Source, find_name
 from lightning_app.blood_pressure.readers.cells import TABLE_SUFFIXES, TEXT_SUFFIXES
 from lightning_app.blood_pressure.readers.labels import Labels, is_label_table
 from lightning_app.blood_pressure.recordings import Recording, WindowRows
+from lightning_app.console import say
 from lightning_app.errors import UserError
 
 WINDOW_SUFFIXES = (".h5", ".hdf5", ".hdf", ".npz")
@@ -23,6 +25,7 @@ SUFFIXES: dict[Format, tuple[str, ...]] = {
     "windows": (*WINDOW_SUFFIXES, ".mat"),
     "uci": (".mat", *TEXT_SUFFIXES),
     "pulsedb": (".mat", ".h5", ".hdf5"),
+    "edf": (".edf", ".bdf"),
 }
 KNOWN_SUFFIXES = sorted({suffix for suffixes in SUFFIXES.values() for suffix in suffixes})
 # What lies beside recordings without being one. Our own predictions would pass for a label table.
@@ -62,10 +65,10 @@ def find_sources(path: Path, files: list[Path], options: ReadOptions) -> list[So
         file.resolve(): file
         for file in files
         if file.suffix.lower() in TABLE_SUFFIXES and file not in ppg_bp and file != path
-        if file.name == named or is_label_table(file, options.ppg_channel or options.trained_channel)
+        if file.name == named or is_label_table(file, options)
     }
     chosen = [file for file in label_tables.values() if not named or file.name == named or file.stem != "labels"]
-    labels = Labels(chosen if options.labelled else [])
+    labels = Labels(chosen if options.labelled else [], options)
     # Beside its labels, PPG-BP has a workbook of quality scores.
     files = [file for file in files if not (ppg_bp and file.suffix == ".xlsx")]
     suffixes = SUFFIXES[options.format] if options.format else KNOWN_SUFFIXES
@@ -74,18 +77,24 @@ def find_sources(path: Path, files: list[Path], options: ReadOptions) -> list[So
     if not files:
         what = f"recordings in the format {options.format}" if options.format else "recordings"
         raise UserError(f"{path} holds no {what}. These kinds of file are read: {', '.join(suffixes)}.")
-    return [Source(str(file.relative_to(root)), partial(_read, file, root, labels, options)) for file in files]
+    return [Source(str(f.relative_to(root)), partial(_read, f, root, labels, options), labels.notes) for f in files]
 
 
 def read_recordings(path: str | os.PathLike[str], options: ReadOptions | None = None) -> Iterator[Item]:
     """The raw contents of a folder or file, without the cache. A faulty file is an error here."""
     target, options = Path(path), options or ReadOptions()
-    for source in find_sources(target, find_files(target, options), options):
+    sources = find_sources(target, find_files(target, options), options)
+    for source in sources:
         try:
             for item in source.items():
-                yield from item.items() if isinstance(item, Source) else [item]
+                for each in item.items() if isinstance(item, Source) else [item]:
+                    for note in each.notes if isinstance(each, Recording) else ():
+                        say(f"{source.name}: {note}.")
+                    yield each
         except UserError as error:
             raise UserError(f"{source.name}: {error}.") from error
+    for note in sources[-1].notes():
+        say(note)
 
 
 def recognise(file: Path, options: ReadOptions) -> Format:
@@ -96,14 +105,27 @@ def recognise(file: Path, options: ReadOptions) -> Format:
         return "wfdb"
     if suffix in TABLE_SUFFIXES:
         return "ppg-bp" if _is_ppg_bp(file, options) else "table"
+    if suffix in SUFFIXES["edf"]:
+        return "edf"
     if suffix == ".npz":
         return "windows"
     if suffix == ".mat" and not h5py.is_hdf5(file):
-        return "uci"
-    with h5py.File(file, "r", locking=False) as contents:
-        if "Subset" in contents:
+        kinds = {name: kind for name, _, kind in whosmat(file)}
+        if pulsedb.SEGMENTS in kinds:
             return "pulsedb"
-        return "uci" if suffix == ".mat" and uci.cell_array(contents) is not None else "windows"
+        return "uci" if "cell" in kinds.values() and not _names_signal(list(kinds), options) else "windows"
+    with h5py.File(file, "r", locking=False) as contents:
+        if pulsedb.SUBSET in contents or pulsedb.SEGMENTS in contents:
+            return "pulsedb"
+        cells = suffix == ".mat" and uci.cell_array(contents) is not None
+        return "uci" if cells and not _names_signal(list(contents), options) else "windows"
+
+
+def _names_signal(variables: list[str], options: ReadOptions) -> bool:
+    """Whether a MATLAB file's cell array, such as one of IDs, only accompanies a signal."""
+    return len([name for name in variables if not name.startswith("#")]) > 1 and (
+        options.names_ppg(variables) or find_name(variables, window_tables.SIGNAL_NAMES) is not None
+    )
 
 
 def _read(file: Path, root: Path, labels: Labels, options: ReadOptions) -> Iterator[Item]:
@@ -113,7 +135,8 @@ def _read(file: Path, root: Path, labels: Labels, options: ReadOptions) -> Itera
         "table": tables.read_table,
         "windows": window_tables.read_windows,
         "uci": uci.read_mat if file.suffix.lower() == ".mat" else tables.read_table,
-        "pulsedb": window_tables.read_pulsedb,
+        "pulsedb": pulsedb.read_pulsedb,
+        "edf": edf.read_edf,
     }
     name = file.relative_to(root).with_suffix("").as_posix()
     yield from _labelled(readers[recognise(file, options)](file, name, options), name, labels)
@@ -122,7 +145,7 @@ def _read(file: Path, root: Path, labels: Labels, options: ReadOptions) -> Itera
 def _labelled(items: Iterator[Item], name: str, labels: Labels) -> Iterator[Item]:
     for item in items:
         if isinstance(item, Recording):
-            labels.apply(item)
+            labels.apply(item, name)
         elif isinstance(item, WindowRows):
             if subject := labels.subject_of(name):
                 item.subjects = [subject] * len(item.records)

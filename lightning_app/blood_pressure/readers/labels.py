@@ -9,17 +9,22 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from lightning_app.blood_pressure.readers.base import PPG_NAMES, check_unit, find_channel, find_name, plain
-from lightning_app.blood_pressure.readers.cells import TABLE_SUFFIXES, is_missing, read_sheets, to_numbers
-from lightning_app.blood_pressure.readers.timing import TIME_NAMES, elapsed_seconds
+from lightning_app.blood_pressure.readers.base import NONE, ReadOptions, check_unit, find_asked, find_name, plain
+from lightning_app.blood_pressure.readers.cells import (
+    TABLE_SUFFIXES,
+    is_missing,
+    read_sheets,
+    to_numbers,
+    unread_cells,
+    unread_note,
+)
+from lightning_app.blood_pressure.readers.timing import TIME_NAMES, date_seconds, elapsed_seconds
 from lightning_app.blood_pressure.recordings import DEMOGRAPHICS, Recording, check_readings
 from lightning_app.errors import UserError
 
-RECORD_NAMES = ("record", "recordid", "recordname", "recording", "recordingid", "file", "filename")
-SUBJECT_NAMES = ("subject", "subjectid", "subjectidx", "patient", "patientid", "participant", "participantid")
-SBP_NAMES = ("sbp", "systolic", "systolicbloodpressure", "systolicbp", "systolicpressure", "sys", "bpsys")
-DBP_NAMES = ("dbp", "diastolic", "diastolicbloodpressure", "diastolicbp", "diastolicpressure", "dia", "bpdia")
+SIGNAL_SUFFIXES = (*TABLE_SUFFIXES, ".hea", ".mat", ".dat", ".edf", ".bdf", ".npz", ".h5", ".hdf5")
 BOTH_NAMES = ("bp", "bloodpressure", "sbpdbp")  # Written 120/80.
+DATE_NAMES = ("recorded", "recordedat", "started", "starttime", "startdate", "datetime", "date")
 SEXES = {"m": 1.0, "male": 1.0, "man": 1.0, "1": 1.0, "f": 0.0, "female": 0.0, "woman": 0.0, "0": 0.0, "2": 0.0}
 
 
@@ -28,6 +33,8 @@ class _Entry:
     subject: str | None = None
     person: dict[str, float] = field(default_factory=dict)
     cuff: list[tuple[float, float, float]] = field(default_factory=list)
+    used: bool = False
+    started: float | None = None
 
 
 def identifier(text: str) -> str:
@@ -36,41 +43,47 @@ def identifier(text: str) -> str:
     return str(int(whole[1])) if (whole := re.fullmatch(r"(\d+)([.,]0+)?", text)) else text
 
 
-def read_pressures(names: Sequence[str], body: np.ndarray) -> np.ndarray | None:
-    """The (rows, 2) readings in a table's SBP and DBP columns, if it has them."""
-    sbp, dbp = find_name(names, SBP_NAMES), find_name(names, DBP_NAMES)
-    if sbp is not None and dbp is not None:
+def read_pressures(
+    names: Sequence[str], columns: Sequence[np.ndarray], options: ReadOptions, notes: list[str]
+) -> np.ndarray | None:
+    """The (rows, 2) readings in a table's SBP and DBP columns, if it has them. Unreadable ones go to ``notes``."""
+    sbp, dbp = options.find_label(names, "sbp"), options.find_label(names, "dbp")
+    both = sbp if sbp is not None and sbp == dbp else find_name(names, BOTH_NAMES)
+    if sbp is not None and dbp is not None and sbp != dbp:
         check_unit(f"{names[sbp]} {names[dbp]}")
-        cells = body[:, [sbp, dbp]]
-    elif (both := find_name(names, BOTH_NAMES)) is not None and any("/" in cell for cell in body[:50, both]):
-        cells = np.array([cell.partition("/")[::2] for cell in body[:, both]], dtype=object)
+        cells = [(names[sbp], columns[sbp]), (names[dbp], columns[dbp])]
+    elif both is not None and any("/" in str(cell) and not is_missing(cell) for cell in columns[both][:5000]):
+        halves = [("", "") if is_missing(cell) else cell.partition("/")[::2] for cell in columns[both]]
+        cells = [(names[both], half) for half in np.array(halves, dtype=object).T]
     else:
         return None
-    pressures = np.stack([to_numbers(column) for column in cells.T], axis=1)
+    pressures = np.stack([to_numbers(column) for _, column in cells], axis=1)
+    for (name, column), values in zip(cells, pressures.T, strict=True):
+        if words := unread_cells(column, values):
+            notes.append(unread_note(name, words, "Those readings were left out"))
     check_readings(pressures)
     return pressures
 
 
-def _header_row(grid: np.ndarray) -> int | None:
+def _header_row(grid: np.ndarray, options: ReadOptions) -> int | None:
     """The row that names a record or subject column, and something to know about it."""
-    for number, row in enumerate(grid[:50].tolist()):
-        keys = [find_name(row, names) is not None for names in (RECORD_NAMES, (*SUBJECT_NAMES, "id"))]
-        if all(keys) or (
-            any(keys) and find_name(row, (*SBP_NAMES, *DBP_NAMES, *BOTH_NAMES, *DEMOGRAPHICS)) is not None
-        ):
+    facts = (*options.label_names("sbp"), *options.label_names("dbp"), *BOTH_NAMES, *DEMOGRAPHICS)
+    ids = (options.label_names("record"), (*options.label_names("subject"), "id"))
+    for number, row in enumerate(grid[:50, :500].tolist()):
+        keys = [find_name(row, names) is not None for names in ids]
+        if all(keys) or (any(keys) and find_name(row, facts) is not None):
             return number
     return None
 
 
-def is_label_table(path: Path, ppg_channel: str | None) -> bool:
+def is_label_table(path: Path, options: ReadOptions) -> bool:
     """Whether a table is about recordings, and does not hold one."""
     if path.stem.casefold() in ("subjects", "labels"):
         return True
     try:
         for grid in read_sheets(path, head=True):
-            if (header := _header_row(grid)) is not None:
-                names = grid[header].tolist()
-                return all(find_channel(names, asked, PPG_NAMES) is None for asked in (None, ppg_channel))
+            if (header := _header_row(grid, options)) is not None:
+                return not options.names_ppg(grid[header].tolist())
     except Exception:
         return False  # It is then read as a recording, and named with its fault.
     return False
@@ -79,10 +92,14 @@ def is_label_table(path: Path, ppg_channel: str | None) -> bool:
 class Labels:
     """The rows of any number of such tables, by record and by subject."""
 
-    def __init__(self, paths: Sequence[Path] = ()) -> None:
+    def __init__(self, paths: Sequence[Path], options: ReadOptions) -> None:
+        self.options = options
         self.records: dict[str, _Entry] = defaultdict(_Entry)
         self.subjects: dict[str, _Entry] = defaultdict(_Entry)
         self._spellings: dict[str, str] = {}
+        self._entries: dict[Path, dict[str, _Entry]] = defaultdict(dict)
+        self._notes: list[str] = []
+        self._asked_for: list[str] = []
         for path in paths:
             try:
                 self._read(path)
@@ -93,48 +110,90 @@ class Labels:
                     f"{path} cannot be read ({type(error).__name__}: {error}). It may be damaged."
                 ) from error
 
+    def notes(self) -> list[str]:
+        """What could not be read, and which tables have matched none of the records so far."""
+        notes = list(self._notes)
+        for path, entries in self._entries.items() if self._asked_for else ():
+            if not any(entry.used for entry in entries.values()):
+                own, found = ", ".join(list(entries)[:3]) or "nobody", ", ".join(self._asked_for)
+                notes.append(
+                    f"Warning: {path.name} matches no record, and was not used. Its rows are for {own}, but the "
+                    f"records have names like {found}."
+                )
+            elif unused := [name for name, entry in entries.items() if entry.cuff and not entry.used]:
+                more = f" and {len(unused) - 3:,} more" if len(unused) > 3 else ""
+                notes.append(
+                    f"{path.name}: The readings for {', '.join(unused[:3])}{more} match no record that was read."
+                )
+        return notes
+
     def _read(self, path: Path) -> None:
         grids = list(read_sheets(path))
-        tables = [(grid, header) for grid in grids if (header := _header_row(grid)) is not None]
+        tables = [(grid, header) for grid in grids if (header := _header_row(grid, self.options)) is not None]
         if not tables:
             found = ", ".join(max(grids[0][:5].tolist(), key=lambda row: sum(map(bool, row)))) if grids else "nothing"
-            raise UserError(f"it needs the columns record and subject, or one of them with sbp and dbp; found: {found}")
+            raise UserError(
+                f"it needs the columns record and subject, or one of them with sbp and dbp; found: {found}. Name them "
+                "with --data.record_column, --data.subject_column, --data.sbp_column and --data.dbp_column"
+            )
+        notes: list[str] = []
         for grid, header in tables:
             body = grid[header + 1 :]
-            self._add_rows(grid[header].tolist(), body[(body != grid[header]).any(axis=1)])
+            self._add_rows(grid[header].tolist(), body[(body != grid[header]).any(axis=1)], self._entries[path], notes)
+        self._notes += [f"{path.name}: {note}." for note in notes]
 
-    def _add_rows(self, names: list[str], body: np.ndarray) -> None:
-        def column(wanted: Sequence[str]) -> list[str]:
-            found = find_name(names, wanted)
+    def _add_rows(self, names: list[str], body: np.ndarray, entries: dict[str, _Entry], notes: list[str]) -> None:
+        def column(found: int | None) -> list[str]:
             return [""] * len(body) if found is None else ["" if is_missing(cell) else cell for cell in body[:, found]]
 
-        records, subjects = column(RECORD_NAMES), column(SUBJECT_NAMES)
+        records, subjects = (column(self.options.find_label(names, label)) for label in ("record", "subject"))
         if not any(subjects) and not any(records):
-            subjects = column(["id"])
-        pressures = read_pressures(names, body)
-        if pressures is None and (half := find_name(names, (*SBP_NAMES, *DBP_NAMES))) is not None:
-            raise UserError(f"it has {names[half]}, but needs both sbp and dbp; found: {', '.join(names)}")
-        time = find_name(names, (*TIME_NAMES, "starts", "start"))
-        # The time of day of a record's only reading is a remark, and need not be placed in the recording.
-        single = len(set(zip(records, subjects, strict=True))) == len(body)
-        if time is None or pressures is None or (single and any(":" in cell for cell in body[:, time])):
-            times = np.full(len(body), np.nan)
-        else:
-            times = elapsed_seconds(names[time], body[:, time])
-        people = {key: to_numbers(np.array(column([key, *_with_units(key)]), dtype=object)) for key in DEMOGRAPHICS}
-        people["sex"] = np.array([SEXES.get(plain(identifier(cell)), np.nan) for cell in column(["sex", "gender"])])
+            subjects = column(find_name(names, ["id"]))
+        pressures = read_pressures(names, list(body.T), self.options, notes)
+        half = find_name(names, (*self.options.label_names("sbp"), *self.options.label_names("dbp")))
+        if pressures is None and half is not None:
+            raise UserError(
+                f"it has {names[half]}, but needs both sbp and dbp; found: {', '.join(names)}. Name them with "
+                "--data.sbp_column and --data.dbp_column"
+            )
+        times = np.full(len(body), np.nan)
+        if pressures is not None:
+            single = len(set(zip(records, subjects, strict=True))) == len(body)
+            times = self._times(names, body, single, notes)
+        people, dates = _people(names, body, notes), column(find_name(names, DATE_NAMES))
         for row, (record, subject) in enumerate(zip(records, subjects, strict=True)):
+            read = pressures is not None and np.isfinite(pressures[row]).all()
             if not record and not subject:
+                if read and (note := "Readings in rows that name no record and no subject were left out") not in notes:
+                    notes.append(note)
                 continue
             entry = self.records[_record_key(record)] if record else self.subjects[identifier(subject)]
+            entries[record or subject] = entry
+            entry.started = entry.started or date_seconds(dates[row])
             if subject:
                 subject = self.spelling(subject)
                 if entry.subject not in (None, subject):
                     raise UserError(f"record {record} belongs to both {entry.subject} and {subject}. Keep one")
                 entry.subject = subject
             entry.person |= {key: float(values[row]) for key, values in people.items() if np.isfinite(values[row])}
-            if pressures is not None and np.isfinite(pressures[row]).all():
+            if pressures is not None and read:
                 entry.cuff.append((times[row], pressures[row, 0], pressures[row, 1]))
+
+    def _times(self, names: list[str], body: np.ndarray, single: bool, notes: list[str]) -> np.ndarray:
+        """Each reading's seconds from the start of its recording, or NaN. With ``single``, no record has two."""
+        asked, untimed = self.options.label_time_column, np.full(len(body), np.nan)
+        if asked:
+            if asked.casefold() == NONE:
+                return untimed
+            column = find_asked(names, asked, "--data.label_time_column")
+            return elapsed_seconds(names[column], body[:, column])
+        time = find_name(names, (*TIME_NAMES, "starts", "start"))
+        if time is None and not single:
+            notes.append("Each record's readings were averaged. If they have times, set --data.label_time_column")
+        # The time of day of a record's only reading is a remark, and need not be placed in the recording.
+        if time is None or (single and any(":" in cell for cell in body[:, time])):
+            return untimed
+        return elapsed_seconds(names[time], body[:, time])
 
     def spelling(self, subject: str) -> str:
         """One spelling for each subject, so that "S1" and "s1" cannot end up in different splits."""
@@ -144,34 +203,70 @@ class Labels:
     def subject_of(self, record: str) -> str | None:
         return self._entry(record).subject
 
-    def _entry(self, record: str) -> _Entry:
-        path = PurePosixPath(record)
-        keys = [identifier("/".join(path.parts[first:])) for first in range(len(path.parts))]
-        return next((self.records[key] for key in keys if key in self.records), _Entry())
+    def has_own_readings(self, record: str) -> bool:
+        return bool(self._entry(record).cuff)
 
-    def apply(self, recording: Recording) -> Recording:
-        """Fill in a recording's subject, demographics and cuff readings."""
-        own = self._entry(recording.name)
-        subject = own.subject or recording.subject
+    def _entry(self, record: str, file: str | None = None) -> _Entry:
+        """The rows for a record, or else for the ``file`` of which it is a part."""
+        if len(self._asked_for) < 3 and record not in self._asked_for:
+            self._asked_for.append(record)
+        paths = [PurePosixPath(name).parts for name in (record, file or record)]
+        keys = [identifier("/".join(parts[first:])) for parts in paths for first in range(len(parts))]
+        entry = next((self.records[key] for key in keys if key in self.records), _Entry())
+        entry.used = True
+        return entry
+
+    def apply(self, recording: Recording, file: str) -> None:
+        """Fill in the subject, demographics and cuff readings of a recording from the file of that name."""
+        own = self._entry(recording.name, file)
+        inherited = own is not self._entry(recording.name)
+        if inherited and any(np.isfinite(time) for time, _, _ in own.cuff):
+            raise UserError(
+                f"it holds several recordings, so name the one of each timed reading, as in {recording.name}"
+            )
+        subject = (recording.subject if inherited else None) or own.subject or recording.subject
         if subject is None:
             # A table by subject serves files named 12, 12_1 or 12/rest.
-            path = PurePosixPath(recording.name)
-            guesses = [path.name, re.sub(r"[-_ ][^-_ ]*$", "", path.name), path.parent.name]
+            paths = map(PurePosixPath, (recording.name, file))
+            guesses = [g for p in paths for g in (p.name, re.sub(r"[-_ ][^-_ ]*$", "", p.name), p.parent.name)]
             subject = next((guess for guess in guesses if identifier(guess) in self.subjects), None)
         shared = self.subjects.get(identifier(subject or ""), _Entry())
+        shared.used = True
         recording.subject = subject and self.spelling(subject)
+        if own.started is not None and not inherited:
+            recording.started = own.started
         recording.person = shared.person | own.person | recording.person
         if recording.cuff is None and (own.cuff or shared.cuff):
             recording.cuff = np.array(own.cuff or shared.cuff)
-        return recording
+            self._choose_reference(recording, for_record=bool(own.cuff))
+
+    def _choose_reference(self, recording: Recording, for_record: bool) -> None:
+        """Between cuff readings and a pressure waveform. A subject's reading may be from another day."""
+        if recording.abp is None:
+            if recording.no_abp:
+                recording.notes.append("The cuff readings are the reference, as no channel holds arterial pressure")
+        elif not self.options.abp_channel:
+            if for_record or self.options.labels:
+                recording.abp = None
+                note = "The cuff readings are the reference. --data.abp_channel uses the pressure waveform instead"
+            else:
+                note = "The pressure waveform is the reference. --data.abp_channel none uses the cuff readings instead"
+            recording.notes.append(note)
 
 
-def _with_units(key: str) -> list[str]:
-    return [key + unit for unit in ("years", "cm", "kg")]
+def _people(names: list[str], body: np.ndarray, notes: list[str]) -> dict[str, np.ndarray]:
+    people = {}
+    for key in DEMOGRAPHICS:
+        wanted = ["sex", "gender"] if key == "sex" else [key + unit for unit in ("", "years", "cm", "kg")]
+        if (column := find_name(names, wanted)) is not None:
+            cells = body[:, column]
+            sexes = (SEXES.get(plain(identifier(cell)), np.nan) for cell in cells)
+            people[key] = np.fromiter(sexes, float) if key == "sex" else to_numbers(cells)
+            if words := unread_cells(cells, people[key]):
+                notes.append(unread_note(names[column], words, "They count as unknown"))
+    return people
 
 
 def _record_key(cell: str) -> str:
     suffix = PurePosixPath(cell).suffix
-    return identifier(
-        cell.removesuffix(suffix) if suffix.lower() in (*TABLE_SUFFIXES, ".hea", ".mat", ".dat") else cell
-    )
+    return identifier(cell.removesuffix(suffix) if suffix.lower() in SIGNAL_SUFFIXES else cell)

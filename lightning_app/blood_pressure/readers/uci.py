@@ -55,9 +55,6 @@ def read_mat(path: Path, name: str, options: ReadOptions) -> Iterator[Source]:
     variables = {key: value for key, value in loadmat(path).items() if not key.startswith("__")}
     cells = next((value for value in variables.values() if value.dtype == object), None)
     if cells is None:
-        raise UserError(
-            f"it has no cell array of records, as UCI's files do; found: {', '.join(variables)}. "
-            "If it belongs to a WFDB record, its .hea file is missing"
-        )
+        raise UserError(f"it has no cell array of records, as UCI's files do; found: {', '.join(variables)}")
     for number, cell in enumerate(cells.ravel(), start=1):
         yield Source(f"{name}/{number}", partial(read, number, cell))

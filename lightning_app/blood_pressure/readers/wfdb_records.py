@@ -1,12 +1,16 @@
 """WFDB records, PhysioNet's format, including those with several segments or several rates."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from lightning_app.blood_pressure.readers.base import ReadOptions, check_unit
+from lightning_app.blood_pressure.readers.base import ReadOptions
+from lightning_app.blood_pressure.readers.channels import from_channels
+from lightning_app.blood_pressure.readers.timing import date_seconds
 from lightning_app.blood_pressure.recordings import Recording
+from lightning_app.errors import UserError
 
 
 def parts_of(header: Path) -> set[Path]:
@@ -20,20 +24,19 @@ def parts_of(header: Path) -> set[Path]:
 def read_wfdb(path: Path, name: str, options: ReadOptions) -> Iterator[Recording]:
     import wfdb  # Here, because it takes long to import.
 
+    if not path.with_suffix(".hea").is_file():
+        raise UserError("a WFDB header's name must end in .hea, in small letters. Rename it")
+    if not path.stat().st_size:
+        raise UserError("it is empty")
     # An absolute path, which wfdb cannot take for the address of a server.
     stem = str(path.absolute().with_suffix(""))
     header = wfdb.rdheader(stem, rd_segments=True)
     names = [each or "" for each in header.sig_name or []]
-    ppg, abp = options.find_ppg(names), options.find_abp(names)
-    channels = [ppg] if abp is None else [ppg, abp]
-    # Frames are not smoothed, so a channel that has several samples in each keeps its own rate.
-    record = wfdb.rdrecord(stem, channels=channels, smooth_frames=False)
-    signals, rates = record.e_p_signal, [float(record.fs) * (count or 1) for count in record.samps_per_frame]
-    recording = Recording(name, signals[0], options.settle_rate(rates[0]), channels=tuple(names))
-    if abp is not None:
-        check_unit(record.units[1] or "" if record.units else "")
-        recording.abp = signals[1]
-        if rates[1] != rates[0]:
-            times = [np.arange(len(signal)) / rate for signal, rate in zip(signals, rates, strict=True)]
-            recording.abp = np.interp(times[0], times[1], signals[1])
-    yield recording
+
+    def read(channel: int) -> tuple[np.ndarray, float, str]:
+        # Frames are not smoothed, so a channel that has several samples in each keeps its own rate.
+        record = wfdb.rdrecord(stem, channels=[channel], smooth_frames=False)
+        rate = float(record.fs) * (record.samps_per_frame[0] or 1)
+        return record.e_p_signal[0], rate, record.units[0] or "" if record.units else ""
+
+    yield replace(from_channels(name, names, read, options), started=date_seconds(header.base_datetime))

@@ -1,0 +1,68 @@
+"""Where each window lies in its person's time, when that person has several records."""
+
+import numpy as np
+import pandas as pd
+
+DATED = 1e8  # A start of more seconds than this counts from 1970, and not from some switching-on.
+OVERLAP_SECONDS = 1.0  # that rounded starts may cause
+
+
+def place_in_time(
+    table: pd.DataFrame, started: pd.Series, window_seconds: float, origin: str = ""
+) -> tuple[pd.DataFrame, list[str]]:
+    """``table`` with the columns ``time_s`` and ``clock``, and notes on the order of each person's records.
+
+    ``time_s`` puts a person's windows in order. It is their true distance only where their ``clock`` is the same.
+
+    Args:
+        table: A row for each window, with the records in the order of their names.
+        started: When each record began in seconds, by its name, and NaN where that is unknown.
+        window_seconds: A window's length.
+        origin: Tells this data's clocks from those of other data.
+    """
+    grouped = table.groupby("record", observed=True, sort=False)
+    records = grouped.agg(subject=("subject", "first"), first=("start_s", "min"), last=("start_s", "max"))
+    records.index = records.index.astype(object)
+    records["started"] = started.reindex(records.index).to_numpy(dtype=float)
+    offsets, clocks, by_time, by_name = {}, {}, 0, []
+    for _, own in records.groupby("subject", observed=True, sort=False):
+        ordered = own.sort_values("started", kind="stable")
+        begins, ends = (ordered["started"] + ordered[edge] for edge in ("first", "last"))
+        dated = (own["started"] > DATED).all()
+        # Time columns that each begin near 0 overlap, and say nothing about the order.
+        gaps = begins.to_numpy()[1:] - ends.to_numpy()[:-1] - window_seconds
+        timed = own["started"].notna().all() and (dated or (gaps > -OVERLAP_SECONDS).all())
+        end = -np.inf if timed else 0.0
+        for name, record in (ordered if timed else own).iterrows():
+            offsets[name] = max(record["started"], end - record["first"]) if timed else end
+            end = offsets[name] + record["last"] + window_seconds
+            # Two records with the same date and no time of day were laid end to end.
+            placed = timed and offsets[name] - record["started"] < OVERLAP_SECONDS
+            clocks[name] = ("dates" if dated else origin) if placed else f"{origin}/{name}"
+        if len(own) > 1 and timed and own["started"].is_unique:
+            by_time += 1
+        elif len(own) > 1:
+            by_name.append(list((ordered if timed else own).index))
+
+    notes = []
+    if by_time:
+        notes.append(f"The records of {by_time:,} of the subjects were put in the order of their starting times.")
+    if by_name:
+        example = ", ".join(by_name[0][:4]) + (", …" if len(by_name[0]) > 4 else "")
+        notes.append(
+            f"The records of {len(by_name):,} of the subjects do not say which came first, and were taken in the order "
+            f"of their names ({example}). If that is not their order in time, give each record's start, such as "
+            "2024-03-31 14:05, in a column named recorded in subjects.csv."
+        )
+    names = table["record"].astype("category")
+    time_s = names.map(offsets).to_numpy(dtype=float) + table["start_s"]
+    return table.assign(time_s=time_s, clock=names.map(clocks).astype("category")), notes
+
+
+def since_calibration(train: pd.DataFrame, test: pd.DataFrame, window_seconds: float) -> np.ndarray:
+    """The seconds from the end of its person's last training window to each test window. NaN where unknown."""
+    last = train.sort_values("time_s").groupby("subject", observed=True)[["time_s", "clock"]].last()
+    last = last.reindex(test["subject"])
+    seconds = test["time_s"].to_numpy() - last["time_s"].to_numpy() - window_seconds
+    known = (test["clock"].to_numpy() == last["clock"].to_numpy()) & (seconds > -OVERLAP_SECONDS)
+    return np.where(known, seconds.clip(min=0), np.nan)

@@ -1,0 +1,91 @@
+"""Shifting the estimates of predict by cuff readings."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from lightning_app.blood_pressure.simulation import simulate_cohort, write_cohort
+from lightning_app.data import BloodPressureDataModule
+from lightning_app.errors import UserError
+from lightning_app.tasks import BloodPressureRegressor
+from tests.blood_pressure_model.helpers import fitted, small_model, trainer
+
+PRESSURES = ["sbp", "dbp"]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    home = tmp_path_factory.mktemp("cuff")
+    return fitted(home, BloodPressureDataModule(simulated=5, cuff_seconds=10, cache_dir=home / "cache"))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Two recordings of anna, and one of ben."""
+    recordings = simulate_cohort(3, seconds=70, seed=1)
+    for recording, name, subject in zip(recordings, ("rest", "walk", "other"), ("anna", "anna", "ben"), strict=True):
+        recording.name, recording.subject = name, subject
+    return write_cohort(tmp_path_factory.mktemp("recordings"), recordings)
+
+
+@pytest.fixture
+def predict(checkpoint, tmp_path):
+    def predict(path, calibration=None):
+        if calibration and "\n" in calibration:
+            (tmp_path / "cuff.csv").write_text(calibration)
+            calibration = tmp_path / "cuff.csv"
+        data = BloodPressureDataModule(path, calibration=calibration)
+        trainer(tmp_path).predict(small_model(), data, ckpt_path=checkpoint)
+        return pd.read_csv(tmp_path / "predictions.csv")
+
+    return predict
+
+
+@pytest.mark.parametrize("readings", ["150/90@10.5, 140/70@59.5", "Cuff\nTime (s);SBP;DBP\n10,5;150;90\n59,5;140;70\n"])
+def test_the_shift_is_the_mean_distance_of_the_readings(predict, checkpoint, folder, readings):
+    plain, shifted = predict(folder / "rest.csv"), predict(folder / "rest.csv", readings)
+    shift = ([150, 90] - plain[PRESSURES][:3].mean() + [140, 70] - plain[PRESSURES][7:].mean()) / 2
+    for target in PRESSURES:
+        for column in (target, f"{target}_low", f"{target}_high"):
+            np.testing.assert_allclose(shifted[column], plain[column] + shift[target], atol=1e-3)
+        np.testing.assert_allclose(shifted[f"{target}_shift"], shift[target], atol=1e-3)
+
+    model, ppg = BloodPressureRegressor.load_from_checkpoint(checkpoint), pd.read_csv(folder / "rest.csv")["ppg"]
+    found = model.predict_signal(ppg, 125, calibration=[(150, 90, 10.5), (140, 70, 59.5)])
+    np.testing.assert_allclose(found[PRESSURES], shifted[PRESSURES], atol=1e-3)
+    np.testing.assert_allclose(model.predict_signal(ppg, 125, calibration=(131, 77))[PRESSURES].mean(), [131, 77])
+
+
+def test_a_reading_shifts_all_of_its_person_and_nobody_else(predict, folder, capsys):
+    plain, shifted = predict(folder), predict(folder, "record,sbp,dbp\nrest,150,90\n")
+    shift = 150 - plain.query("record == 'rest'")["sbp"].mean()
+    moved = (shifted["sbp"] - plain["sbp"]).groupby(plain["record"]).mean().to_dict()
+    assert moved == pytest.approx({"rest": shift, "walk": shift, "other": 0}, abs=1e-3)
+    assert shifted["sbp_shift"].isna().equals(shifted["record"] == "other")
+    assert "no cuff reading for ben" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "readings", "cause"),
+    [
+        ("rest.csv", "120", "neither cuff readings nor a file"),
+        ("rest.csv", "80/120", "no possible pressure"),
+        ("rest.csv", "120/80@500", "no usable window within 10 s of 500 s"),
+        ("rest.csv", "absent.csv", "does not exist"),
+        ("rest.csv", "a,b\n1,2\n", "needs the columns sbp and dbp"),
+        ("rest.csv", "time_s,sbp,dbp\nsoon,120,80\n", "soon"),
+        ("", "120/80", "which of the 3 recordings"),
+        ("", "record,sbp,dbp\nsleep,120,80\n", "belongs to any"),
+        ("", "subject,time_s,sbp,dbp\nanna,5,120,80\n", "several recordings"),
+    ],
+)
+def test_readings_that_cannot_be_used_are_refused(predict, folder, tmp_path, name, readings, cause):
+    with pytest.raises(UserError, match=cause):
+        predict(folder / name, readings)
+    assert not (tmp_path / "predictions.csv").exists()
+
+
+@pytest.mark.parametrize("stage", ["fit", "test"])
+def test_readings_are_neither_stored_by_a_fit_nor_ignored_by_a_test(stage):
+    with pytest.raises(UserError, match="is for predict"):
+        BloodPressureDataModule(simulated=5, calibration="120/80").setup(stage)
