@@ -33,11 +33,13 @@ class Cuff:
         readings: Rows of (seconds or NaN, SBP, DBP), for each record that has some.
         people: Whose each record is. One without a known subject stands for itself.
         preparation: How the recordings were cut, and how far a reading reaches.
+        notes: What the user must know of the table of readings.
     """
 
     readings: dict[str, np.ndarray]
     people: dict[str, str]
     preparation: Preparation
+    notes: Sequence[str] = ()
 
     def shift(self, table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
         """``table`` with shifted estimates and the columns ``sbp_shift`` and ``dbp_shift``, and what to tell the user.
@@ -59,12 +61,15 @@ class Cuff:
             lines.append(
                 f"Shifted the estimates of {person} by {sbp:+.1f} / {dbp:+.1f} mmHg, to agree with {readings}."
             )
-        if any(not np.isfinite(rows[:, 0]).all() for rows in self.readings.values()):
+        if any(np.isfinite(rows[:, 0]).any() for rows in self.readings.values()):
+            reach = self.preparation.cuff_seconds
+            lines.append(f"A reading with a time was compared with the mean estimate within {reach:g} s of it.")
+        if any(np.isnan(rows[:, 0]).any() for rows in self.readings.values()):
             lines.append("A reading without a time was compared with the mean estimate of its whole recording.")
         if missing := sorted(set(self.people.values()) - set(shifts)):
             names = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
             lines.append(f"Warning: there is no cuff reading for {names}, whose estimates were not shifted.")
-        return shifted, lines
+        return shifted, [*lines, *self.notes]
 
     def _distance(self, reading: np.ndarray, record: str, windows: pd.DataFrame) -> np.ndarray:
         """A reading minus the mean estimate of the windows that it would label in training."""
@@ -139,7 +144,7 @@ def assign_readings(
             raise UserError(
                 f"{source} gives times for {people[name]}, who has several recordings. Add a column named record."
             )
-    return Cuff(readings, people, preparation)
+    return Cuff(readings, people, preparation, [note for note in labels.notes() if "match no record" in note])
 
 
 def _nameless_readings(path: Path, options: ReadOptions) -> np.ndarray | None:

@@ -47,12 +47,14 @@ class Request:
     choose_window: bool = False
 
     def after_training(self, trained: Preparation) -> Preparation:
-        """What the model was trained with, except that where windows are cut is still the user's to choose."""
+        """What the model was trained with, except that how windows are cut and labelled is the user's to choose."""
         asked = self.preparation
+        is_default = asked.cuff_seconds == Preparation.cuff_seconds
         return replace(
             trained,
             window_seconds=trained.window_seconds if self.choose_window else asked.window_seconds,
             step_seconds=asked.step_seconds or trained.step_seconds,
+            cuff_seconds=trained.cuff_seconds if is_default else asked.cuff_seconds,
         )
 
     def settle(self, first: Recording | WindowRows) -> Preparation:

@@ -59,6 +59,7 @@ class Provenance:
         calibration: After a split by time, each training subject's mean SBP and DBP.
         summary: The training data's column of the report's table of the cohort.
         held_out: What the validation errors say of the estimates.
+        validation: Digests of some windows of each validation subject.
     """
 
     preparation: dict[str, Any] | None = None
@@ -70,6 +71,7 @@ class Provenance:
     calibration: dict[str, list[float]] | None = None
     summary: dict[str, str] | None = None
     held_out: HeldOut | None = None
+    validation: list[int] = field(default_factory=list)
 
     @classmethod
     def restore(cls, stored: dict[str, Any] | None) -> Self:
@@ -86,8 +88,7 @@ class Provenance:
     def trained_on(self, data: WindowData) -> "Provenance":
         """This model's provenance once it has also been trained on ``data``."""
         train = data.table("train")
-        # The smallest digests, so that the choice does not depend on the windows' order.
-        sample = train.sort_values("digest").groupby("subject").head(DIGESTS_PER_SUBJECT)
+        sample = _sample(train)
         subjects = {str(name): digests.tolist() for name, digests in sample.groupby("subject")["digest"]}
         cohort = {"source": _source(data), "subjects": subjects}
         return Provenance(
@@ -99,7 +100,13 @@ class Provenance:
             trees=training_trees(data),
             calibration=calibration_means(train) if data.split == "time" and data.has_subjects else None,
             summary=summarise(train, unidentified(data)),
+            validation=_sample(data.table("val"))["digest"].tolist(),
         )
+
+    def validated_on(self, data: WindowData) -> set[str]:
+        """The test subjects with windows that validated the model."""
+        test = data.table("test")
+        return set(test["subject"][test["digest"].isin(self.validation)].astype(str))
 
     def overlap(self, data: WindowData) -> tuple[set[str], set[str]]:
         """The test subjects that the model was trained on, and those that merely share an ID with one.
@@ -122,6 +129,11 @@ class Provenance:
                 same_ids = same_place or (known["digest"].map(owners) == known["subject"]).any()
                 (seen if same_ids else namesakes).update(tested & set(cohort["subjects"]))
         return seen, namesakes - seen
+
+
+def _sample(windows: pd.DataFrame) -> pd.DataFrame:
+    """Each subject's smallest digests, so that the choice does not depend on the windows' order."""
+    return windows.sort_values("digest").groupby("subject").head(DIGESTS_PER_SUBJECT)
 
 
 def training_mean(train: pd.DataFrame) -> list[float]:

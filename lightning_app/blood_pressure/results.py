@@ -18,8 +18,9 @@ from lightning_app.blood_pressure.provenance import (
     waves_of,
 )
 from lightning_app.blood_pressure.pulse_shape import predict_trees
+from lightning_app.blood_pressure.splits import reading_groups
 from lightning_app.blood_pressure.subgroups import summarise
-from lightning_app.blood_pressure.timeline import since_calibration
+from lightning_app.blood_pressure.timeline import since_calibration, tested_before_training
 from lightning_app.errors import UserError
 
 SIMULATED = "The data is simulated. These figures say nothing about real people."
@@ -118,7 +119,9 @@ def measure_held_out(
     groups, unit = np.arange(len(references)), "validation windows without subject IDs"
     if data is not None and windows is not None:
         if data.split == "time":
-            unit = "later windows of the people that the model was calibrated to"
+            groups = reading_groups(windows)
+            counted = "windows" if len(np.unique(groups)) == len(windows) else "cuff readings"
+            unit = f"later {counted} of the people that the model was calibrated to"
         else:
             groups, unit = windows["subject"].to_numpy(), f"validation {'subjects' if data.has_subjects else 'records'}"
         if (demographics := baselines.predict_demographics(provenance.demographics, windows)) is not None:
@@ -209,15 +212,23 @@ def _calibration(
     rivals, details = dict[str, np.ndarray](), pd.DataFrame(index=windows.index)
     if data.split != "time":
         return rivals, details
-    if len(train := data.table("train")):
+    train, same_ids = data.table("train"), getattr(data, "same_subject_ids", True)
+    if len(train) and not same_ids and getattr(data, "test_dir", None):
+        means: dict[str, list[float]] = {}
+    elif len(train):
         results.earlier = pd.concat([train.assign(part="train"), data.table("val").assign(part="val")])
         in_order = results.earlier.sort_values("time_s", kind="stable") if "time_s" in train else results.earlier
         rivals["last_known"] = baselines.predict_last_known(in_order, windows, mean)
         means = baselines.calibration_means(train)
         if "time_s" in train:
             details["since_calibration_s"] = since_calibration(train, windows, data.preparation.window_seconds)
+            if early := tested_before_training(train, windows):
+                results.warnings.append(
+                    f"{early:,} test windows were recorded before their person's last training window. The figures do "
+                    "not show whether the model follows a pressure after calibration."
+                )
     else:
-        means = (provenance.calibration or {}) if getattr(data, "same_subject_ids", True) else {}
+        means = (provenance.calibration or {}) if same_ids else {}
     subjects = windows["subject"].astype(str)
     calibrated = subjects.isin(means)
     if calibrated.any():
@@ -262,6 +273,14 @@ def _describe(results: Results, provenance: Provenance, data: WindowData) -> Non
         results.facts["Split"] = "By subject."
     else:
         results.facts["Split"] = "By record. The data names no subjects, so one person may be on both sides."
+    if "Training" in results.cohort and provenance.summary not in (None, results.cohort["Training"]):
+        results.cohort = {"Training, from the checkpoint": provenance.summary or {}} | {
+            name if name == "Test" else f"{name} split of this data": column for name, column in results.cohort.items()
+        }
+        results.notes.append(
+            "The model was trained on other windows than this data's training split. --data.test_split 1 tests all of "
+            "a new cohort."
+        )
     results.notes += data.notes
     if results.unidentified & set(data.table("test")["subject"]):
         results.notes.append(
@@ -274,6 +293,11 @@ def _describe(results: Results, provenance: Provenance, data: WindowData) -> Non
         results.warnings.append(
             f"{len(seen)} of the {data.table('test')['subject'].nunique()} test {unit} were in the data that this "
             f"model was trained on ({_some(seen)}). Its error on new people will be larger than these figures."
+        )
+    if reused := provenance.validated_on(data) - seen:
+        results.warnings.append(
+            f"Test windows of {_some(reused)} were in this model's validation data. The intervals and the weights "
+            "beside demographics were fitted to those, so their figures here are flattered."
         )
     if namesakes:
         results.notes.append(

@@ -105,6 +105,14 @@ def split_by_time(
     return parts
 
 
+def reading_groups(table: pd.DataFrame) -> np.ndarray:
+    """A number for each row, which is the same for the windows that one cuff reading labels."""
+    groups = np.empty(len(table), dtype=np.int64)
+    for rows in table.groupby("subject", observed=True).indices.values():
+        groups[rows] = rows[_number_readings(table.iloc[rows])]
+    return groups
+
+
 def _number_readings(windows: pd.DataFrame) -> np.ndarray:
     """For one person's windows in order of time, the position of the first that has the same reading."""
     positions = np.arange(len(windows))

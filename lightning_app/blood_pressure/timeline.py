@@ -25,6 +25,7 @@ def place_in_time(
     records.index = records.index.astype(object)
     records["started"] = started.reindex(records.index).to_numpy(dtype=float)
     offsets, clocks, by_time, by_name = {}, {}, 0, []
+    overlapping, against_names = [], []
     for _, own in records.groupby("subject", observed=True, sort=False):
         ordered = own.sort_values("started", kind="stable")
         begins, ends = (ordered["started"] + ordered[edge] for edge in ("first", "last"))
@@ -41,14 +42,29 @@ def place_in_time(
             clocks[name] = ("dates" if dated else origin) if placed else f"{origin}/{name}"
         if len(own) > 1 and timed and own["started"].is_unique:
             by_time += 1
+            if (gaps <= -OVERLAP_SECONDS).any():
+                overlapping.append(list(ordered.index))
+            elif not dated and not ordered.index.equals(own.index):
+                against_names.append(list(ordered.index))
         elif len(own) > 1:
             by_name.append(list((ordered if timed else own).index))
 
     notes = []
     if by_time:
         notes.append(f"The records of {by_time:,} of the subjects were put in the order of their starting times.")
+    if overlapping:
+        notes.append(
+            f"Warning: the records of {len(overlapping):,} of the subjects overlap in time ({_some(overlapping[0])}). "
+            "The same moments may then both train and test, which flatters the results. Keep one record of each time."
+        )
+    if against_names:
+        notes.append(
+            f"For {len(against_names):,} of the subjects that order ({_some(against_names[0])}) is not that of the "
+            "names, and comes from time columns without a date. If their clock restarts, give each record's start in a "
+            "column named recorded in subjects.csv."
+        )
     if by_name:
-        example = ", ".join(by_name[0][:4]) + (", …" if len(by_name[0]) > 4 else "")
+        example = _some(by_name[0])
         notes.append(
             f"The records of {len(by_name):,} of the subjects do not say which came first, and were taken in the order "
             f"of their names ({example}). If that is not their order in time, give each record's start, such as "
@@ -59,10 +75,24 @@ def place_in_time(
     return table.assign(time_s=time_s, clock=names.map(clocks).astype("category")), notes
 
 
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (", …" if len(names) > 4 else "")
+
+
+def tested_before_training(train: pd.DataFrame, test: pd.DataFrame) -> int:
+    """How many test windows are known to precede their person's last training window."""
+    last = _last_windows(train, test)
+    return int(((test["clock"].to_numpy() == last["clock"]) & (test["time_s"].to_numpy() < last["time_s"])).sum())
+
+
+def _last_windows(train: pd.DataFrame, test: pd.DataFrame) -> pd.DataFrame:
+    last = train.sort_values("time_s").groupby("subject", observed=True)[["time_s", "clock"]].last()
+    return last.reindex(test["subject"])
+
+
 def since_calibration(train: pd.DataFrame, test: pd.DataFrame, window_seconds: float) -> np.ndarray:
     """The seconds from the end of its person's last training window to each test window. NaN where unknown."""
-    last = train.sort_values("time_s").groupby("subject", observed=True)[["time_s", "clock"]].last()
-    last = last.reindex(test["subject"])
+    last = _last_windows(train, test)
     seconds = test["time_s"].to_numpy() - last["time_s"].to_numpy() - window_seconds
     known = (test["clock"].to_numpy() == last["clock"].to_numpy()) & (seconds > -OVERLAP_SECONDS)
     return np.where(known, seconds.clip(min=0), np.nan)

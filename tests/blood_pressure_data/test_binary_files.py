@@ -140,3 +140,13 @@ def test_pulsedb_segments(data, load, version, count):
     np.testing.assert_equal(windows.take(np.arange(count))[:, 0], ppg)
     rows = windows.table()[["subject", "start_s", "sbp", "dbp", "age", "sex"]].to_numpy().tolist()
     assert rows == [["p000001", 60 * row, 120 + row, 70, 61, 0] for row in range(count)]
+
+
+@pytest.mark.parametrize("version", ["5", "7.3"])
+def test_a_pressure_has_a_rate_and_a_unit_of_its_own(data, load, version):
+    write_mat(data / "r.mat", {"ppg": PPG, "fs": 125, "abp": ABP.repeat(2), "fs_abp": 250, "abp_unit": "mmHg"}, version)
+    np.testing.assert_allclose(next(read_recordings(data)).abp, ABP)
+    for more, cause in (({"abp_unit": "cmH2O"}, "in cmH2O"), ({"unit": "hPa"}, "in hPa"), ({"fs_abp": 250}, "not fit")):
+        write_mat(data / "r.mat", {"ppg": PPG, "fs": 125, "abp": ABP} | more, version)
+        with pytest.raises(UserError, match=cause):
+            load(data)

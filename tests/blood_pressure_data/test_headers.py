@@ -330,3 +330,24 @@ def test_what_is_left_out_or_chosen_reaches_the_user(data, load):
         "such as 'oops'",
     ):
         assert part in notes
+
+
+@pytest.mark.parametrize("size", [2, 5, 10])
+def test_packets_are_not_read_as_channels(size):
+    packets = signals(seconds=8)["ppg"].to_numpy().reshape(-1, size)
+    lines = ["fs=125", "\t".join(f"ppg{each}" for each in range(size)), *rows(*packets.T)]
+    with pytest.raises(UserError, match="consecutive samples"):
+        read(lines)
+    assert f"1/{size} of that signal's rate" in read(lines, ppg_channel="ppg0").notes[-1]
+
+
+@pytest.mark.parametrize("others", [(PPG, PPG), (PPG + 0.01, 0.9 * PPG), (np.roll(PPG, -1), np.roll(PPG, -2))])
+def test_numbered_channels_are_no_packets(others):
+    np.testing.assert_equal(read(["fs=50", "ppg0\tppg1\tppg2", *rows(PPG, *others)]).ppg, PPG)
+
+
+@pytest.mark.parametrize("ticks", [32768, 10**7])
+@pytest.mark.parametrize("rate", [25, 50, 128, 512])
+def test_a_clocks_ticks_never_pass_for_a_unit_in_silence(ticks, rate):
+    recording = read(["timestamp\tppg", *rows(np.arange(len(PPG)) * ticks // rate, PPG)])
+    assert any("names no unit" in note for note in recording.notes)

@@ -93,3 +93,12 @@ def test_options_name_a_window_tables_arrays(data, load):
     assert table["subject"].nunique() == 6
     np.savez(data / "t.npz", ppg_windows=ppg, sbp_values=label[:, 0], dbp_values=label[:, 1], fs=125)
     np.testing.assert_equal([each[["sbp", "dbp"]].to_numpy() for each in (table, load(data).table())], [label] * 2)
+
+
+@pytest.mark.parametrize(
+    ("headings", "values"), [("height,weight", "1.778,68.04"), ("Height (in),weight_lb", "70,150")]
+)
+def test_body_size_is_brought_to_cm_and_kg(data, load, headings, values):
+    signals().to_csv(data / "anna.csv", index=False)
+    (data / "subjects.csv").write_text(f"subject,{headings}\nanna,{values}\n")
+    assert load(data).records.loc[0, ["height", "weight"]].tolist() == pytest.approx([177.8, 68.04], abs=0.01)

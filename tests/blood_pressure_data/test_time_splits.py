@@ -127,3 +127,14 @@ def test_a_persons_files_are_split_in_their_order_of_time(data, kind):
     else:
         assert order == ["february", "march", "april"]
         assert since == pytest.approx(60 * 86400 - 14 + np.array([0, 7]), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("kind", "starts", "words"),
+    [("unix", ("08:00:00", "08:00:05"), "overlap in time"), ("running", ("09:00:00", "08:00:00"), "clock restarts")],
+)
+def test_a_doubtful_order_of_files_is_announced(data, kind, starts, words):
+    for number, start in enumerate(starts):
+        write_visit(data / f"anna_{number}", signals(number, seconds=21), f"2024-03-01 {start}", kind)
+    (data / "subjects.csv").write_text("subject,age\nanna,30\n")
+    assert any(words in note for note in BloodPressureDataModule(data, split="time").notes)

@@ -89,3 +89,14 @@ def test_readings_that_cannot_be_used_are_refused(predict, folder, tmp_path, nam
 def test_readings_are_neither_stored_by_a_fit_nor_ignored_by_a_test(stage):
     with pytest.raises(UserError, match="is for predict"):
         BloodPressureDataModule(simulated=5, calibration="120/80").setup(stage)
+
+
+def test_a_reading_for_a_misspelt_record_is_named(predict, folder, capsys):
+    predict(folder, "record,sbp,dbp\nrest,150,90\nwlak,140,80\nother,120,80\n")
+    assert "wlak match no record" in capsys.readouterr().out
+
+
+def test_cuff_seconds_overrules_the_checkpoints(checkpoint, folder, tmp_path):
+    data = BloodPressureDataModule(folder / "rest.csv", calibration="150/90@5", cuff_seconds=30)
+    trainer(tmp_path).predict(small_model(), data, ckpt_path=checkpoint)
+    assert pd.read_csv(tmp_path / "predictions.csv").query("start_s < 30")["sbp"].mean() == pytest.approx(150, abs=1e-3)

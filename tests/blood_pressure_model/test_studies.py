@@ -214,3 +214,40 @@ def test_test_dir_has_a_rate_and_a_channel_of_its_own(trained, tmp_path):
         iter(BloodPressureDataModule(**options, test_rate=200, test_channel="infrared").test_dataloader())
     )
     np.testing.assert_allclose(inputs, prepare_signal(people[0].ppg, 200)[0], atol=1e-4)
+
+
+# What the test data must not share with the fit
+
+
+def test_a_test_on_the_validation_subjects_is_warned_of(tmp_path):
+    checkpoint = fitted(tmp_path, BloodPressureDataModule(simulated=5))
+    assert not any(
+        "validation" in each for each in evaluated(checkpoint, BloodPressureDataModule(simulated=5)).warnings
+    )
+    results = evaluated(checkpoint, BloodPressureDataModule(simulated=5, test_split=0.4))
+    assert "were in this model's validation data" in results.warnings[-1]
+    assert "Training, from the checkpoint" in results.cohort and "Training" not in results.cohort
+
+
+def write_visit(folder, seed, day):
+    """One subject's dated recording, with four cuff readings."""
+    folder.mkdir()
+    ppg = simulate_recording(seed, seconds=280, rate=25).ppg
+    pd.DataFrame({"time_s": 1.7e9 + 86400 * day + np.arange(len(ppg)) / 25, "ppg": ppg}).to_csv(
+        folder / "1.csv", index=False
+    )
+    readings = {"subject": 1, "time_s": [35, 105, 175, 245], "sbp": np.arange(110, 150, 10) + seed, "dbp": 70}
+    pd.DataFrame(readings).to_csv(folder / "labels.csv", index=False)
+    return folder
+
+
+def test_calibration_counts_readings_and_minds_whose_and_when_the_test_data_are(tmp_path):
+    options = {"data_dir": write_visit(tmp_path / "a", 0, day=1), "test_dir": write_visit(tmp_path / "b", 1, day=0)}
+    data = BloodPressureDataModule(split="time", **options)
+    checkpoint = fitted(tmp_path, data)
+    results = evaluated(checkpoint, data)
+    assert "only 1 later cuff reading of" in results.interval_doubts[0]
+    assert "recorded before their person's last training window" in results.warnings[0]
+    assert "Training" in results.cohort and "sbp_calibration_baseline" in results.table
+    strangers = evaluated(checkpoint, BloodPressureDataModule(split="time", same_subject_ids=False, **options))
+    assert not {"sbp_calibration_baseline", "sbp_last_known_baseline"} & set(strangers.table)

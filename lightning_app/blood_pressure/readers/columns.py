@@ -1,5 +1,6 @@
 """From a table's columns to a recording: which of them are the time, the PPG and the pressure."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -46,6 +47,7 @@ def to_recording(name: str, table: Table, options: ReadOptions, ppg: int | None 
         only = len(others) == 1 and not options.ppg_channel
         generic = only and (table.is_unnamed or find_name([names[others[0]]], GENERIC_NAMES) is not None)
         ppg = others[0] if generic else options.find_ppg(names, notes=notes)
+    _check_no_packets(table, ppg, options, notes)
     samples = read_signal(names[ppg], table.columns[ppg], notes)
     times, rate, spacing, started = _timing(table, time, samples, options, notes)
     recording = Recording(name, spacing(samples), rate, channels=tuple(names), notes=notes, started=started)
@@ -86,6 +88,29 @@ def _check_one_signal_each(table: Table, options: ReadOptions) -> None:
             )
 
 
+def _check_no_packets(table: Table, ppg: int, options: ReadOptions, notes: list[str]) -> None:
+    """Refuse numbered columns that hold consecutive samples, and not channels.
+
+    Read row by row, packets give a wave with smaller steps than any one column's. Channels do not.
+    """
+    stems = [re.sub(r"\d+", "", name) for name in table.names]
+    alike = [column for column, stem in enumerate(stems) if stem == stems[ppg]]
+    if len(alike) < 2 or not stems[ppg]:
+        return
+    values = np.column_stack([to_numbers(table.columns[column][:5000]) for column in alike])
+    values = values[np.isfinite(values).all(axis=1)]
+    if len(values) < 20:
+        return
+    # The mean step to each place in a row from the place before it, with the newest sample last or first.
+    steps = (np.diff(each.ravel())[len(alike) - 1 :].reshape(-1, len(alike)) for each in (values, values[:, ::-1]))
+    if min(np.abs(each).mean(axis=0).max() for each in steps) >= 0.8 * np.abs(np.diff(values, axis=0)).mean():
+        return
+    cause = f"columns {table.names[alike[0]]} to {table.names[alike[-1]]} hold consecutive samples of one signal"
+    if not options.ppg_channel:
+        raise UserError(f"its {cause}, {len(alike)} to a row. Save one sample in each row")
+    notes.append(f"The {cause}. {table.names[ppg]} alone has 1/{len(alike)} of that signal's rate")
+
+
 def _pressure(
     table: Table, spacing: Spacing, clocks: list[int], notes: list[str], column: int
 ) -> tuple[np.ndarray, str]:
@@ -109,7 +134,8 @@ def _timing(
     """Each row's seconds from the start, the rate, what spaces a column evenly at that rate, and the start."""
     times = None
     if time is not None:
-        times = sample_times(table.names[time], _stamped(table.columns[time], samples), table.rate or options.rate)
+        stamps = _stamped(table.columns[time], samples)
+        times = sample_times(table.names[time], stamps, table.rate or options.rate, notes)
     if time is None or times is None:
         rate = options.settle_rate(table.rate)
         return np.arange(len(table)) / rate, rate, Spacing(np.arange(len(table))), table.started

@@ -25,6 +25,11 @@ from lightning_app.errors import UserError
 SIGNAL_SUFFIXES = (*TABLE_SUFFIXES, ".hea", ".mat", ".dat", ".edf", ".bdf", ".npz", ".h5", ".hdf5")
 BOTH_NAMES = ("bp", "bloodpressure", "sbpdbp")  # Written 120/80.
 DATE_NAMES = ("recorded", "recordedat", "started", "starttime", "startdate", "datetime", "date")
+# In cm and kg.
+BODY_UNITS = {
+    "height": {"cm": 1.0, "m": 100.0, "mm": 0.1, "in": 2.54, "inch": 2.54, "inches": 2.54},
+    "weight": {"kg": 1.0, "lb": 0.45359237, "lbs": 0.45359237, "pounds": 0.45359237},
+}
 SEXES = {"m": 1.0, "male": 1.0, "man": 1.0, "1": 1.0, "f": 0.0, "female": 0.0, "woman": 0.0, "0": 0.0, "2": 0.0}
 
 
@@ -257,14 +262,24 @@ class Labels:
 def _people(names: list[str], body: np.ndarray, notes: list[str]) -> dict[str, np.ndarray]:
     people = {}
     for key in DEMOGRAPHICS:
-        wanted = ["sex", "gender"] if key == "sex" else [key + unit for unit in ("", "years", "cm", "kg")]
+        wanted = ["sex", "gender"] if key == "sex" else [key + unit for unit in ("", *BODY_UNITS.get(key, ["years"]))]
         if (column := find_name(names, wanted)) is not None:
             cells = body[:, column]
             sexes = (SEXES.get(plain(identifier(cell)), np.nan) for cell in cells)
             people[key] = np.fromiter(sexes, float) if key == "sex" else to_numbers(cells)
+            if key in BODY_UNITS:
+                people[key] = _in_metric(key, names[column], people[key])
             if words := unread_cells(cells, people[key]):
                 notes.append(unread_note(names[column], words, "They count as unknown"))
     return people
+
+
+def _in_metric(key: str, heading: str, values: np.ndarray) -> np.ndarray:
+    """Heights in cm or weights in kg, so that one cohort's demographic baseline fits another."""
+    words = re.findall("[a-z]+", heading.casefold().replace(key, " "))
+    if units := [BODY_UNITS[key][word] for word in words if word in BODY_UNITS[key]]:
+        return values * units[-1]
+    return np.where(values < 3, 100 * values, values) if key == "height" else values
 
 
 def _record_key(cell: str) -> str:

@@ -85,8 +85,11 @@ def elapsed_seconds(name: str, cells: np.ndarray) -> np.ndarray:
     return times
 
 
-def sample_times(name: str, cells: np.ndarray, rate: float | None) -> np.ndarray | None:
-    """A recording's times in seconds, NaN where a row has none. None if the column may only count the samples."""
+def sample_times(name: str, cells: np.ndarray, rate: float | None, notes: list[str] | None = None) -> np.ndarray | None:
+    """A recording's times in seconds, NaN where a row has none. None if the column may only count the samples.
+
+    A unit that had to be guessed goes to ``notes``, unless the known ``rate`` confirms it.
+    """
     if _holds_clock(cells):
         return _clock_seconds(cells)
     values, units = _with_units(cells)
@@ -108,7 +111,15 @@ def sample_times(name: str, cells: np.ndarray, rate: float | None) -> np.ndarray
         return values / rate if rate else None
     # Pulse waveforms are sampled at 10 to 5000 Hz, a range narrow enough to tell s, ms, μs and ns apart.
     for unit in (1.0, 1e-3, 1e-6, 1e-9):
-        if 9.9 <= 1 / (step * unit) <= 5000:
+        if 9.9 <= (found := 1 / (step * unit)) <= 5000:
+            # The ticks of a 32,768 Hz clock, or .NET's of 100 ns, fall into that range too.
+            sure = abs(found / rate - 1) <= 0.02 if rate else unit == 1 and found < 1100
+            if not sure and notes is not None:
+                notes.append(
+                    f"The time column {name} names no unit, and was read as {_UNITS[unit][-1]}, which gives about "
+                    f"{float(f'{found:.2g}'):g} Hz. If it counts a clock's ticks, set --data.time_column none and give "
+                    "the rate"
+                )
             return values * unit
     raise UserError(
         f"its times advance by {step:g}, in no clear unit. Put the unit in the heading, as in time_s, or set "

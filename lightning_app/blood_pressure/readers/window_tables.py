@@ -1,5 +1,6 @@
 """Tables of ready-made windows, read a few rows at a time, and single recordings in the same kinds of file."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from lightning_app.blood_pressure.readers.arrays import open_arrays, texts
-from lightning_app.blood_pressure.readers.base import PPG_NAMES, RATE_NAMES, ReadOptions, find_name, plain
+from lightning_app.blood_pressure.readers.base import (
+    ABP_NAMES,
+    PPG_NAMES,
+    RATE_NAMES,
+    ReadOptions,
+    check_unit,
+    find_name,
+    plain,
+)
 from lightning_app.blood_pressure.readers.columns import to_recording
 from lightning_app.blood_pressure.readers.labels import SEXES
 from lightning_app.blood_pressure.readers.layout import Table, numbered
@@ -16,6 +25,7 @@ from lightning_app.blood_pressure.recordings import DEMOGRAPHICS, Recording, Win
 from lightning_app.errors import UserError
 
 SIGNAL_NAMES = (*PPG_NAMES, "signals", "signal", "windows", "x", "data")
+UNIT_NAMES = ("unit", "units")
 PAIR_NAMES = ("label", "labels", "bp", "y")
 # The published tables hold 7 s or 10 s at this rate, and do not say so.
 USUAL_RATE = 125.0
@@ -103,6 +113,8 @@ def find_pressures(arrays: Mapping[str, Any], options: ReadOptions) -> np.ndarra
     if not options.labelled:  # They then only tell which way round the windows lie.
         options = replace(options, sbp_column=None, dbp_column=None)
     values = list(arrays.values())
+    if options.labelled:
+        check_unit(_unit(arrays, ("sbp", "dbp", "label", "labels")))
     sbp, dbp = (options.find_label(list(arrays), label) for label in ("sbp", "dbp"))
     if sbp is not None and dbp is not None:
         if values[sbp].size != values[dbp].size:
@@ -130,14 +142,39 @@ def _is_numeric(array: Any) -> bool:
 
 def _rate(arrays: Mapping[str, Any], options: ReadOptions) -> float | None:
     """An array such as fs, or the PPG's own where each signal has one, as in ppg.fs or fs_ppg."""
-    own = [both for name in RATE_NAMES for ppg in PPG_NAMES for both in (ppg + name, name + ppg)]
-    stated = _find(arrays, [*own, *RATE_NAMES])
+    stated = _find(arrays, [*_names_for(PPG_NAMES, RATE_NAMES), *RATE_NAMES])
     if stated is None:
         return None
     rates = np.unique(np.ravel(stated[()])).astype(float)
     if len(rates) > 1 and not options.rate:
         raise UserError(f"it states several rates, {rates[0]:g} to {rates[-1]:g} Hz. Give {options.rate_option}")
     return float(rates[0]) if len(rates) == 1 else None
+
+
+def _names_for(signals: Sequence[str], facts: Sequence[str]) -> list[str]:
+    """What a fact about one signal may be called: fs_abp, abp_fs or abp.fs."""
+    return [both for fact in facts for signal in signals for both in (signal + fact, fact + signal)]
+
+
+def _unit(arrays: Mapping[str, Any], signals: Sequence[str]) -> str:
+    """The unit that is stated for these signals, or for the file if only a pressure can have it."""
+    own = _find(arrays, _names_for(signals, UNIT_NAMES))
+    stated = _find(arrays, UNIT_NAMES) if own is None else own
+    units = [] if stated is None else texts(np.ravel(stated[()])[:MOST_CHANNELS], stated)
+    return " ".join(unit for unit in units if own is not None or re.search("(?i)pa|h2o|bar|psi", unit))
+
+
+def _at_ppg_rate(arrays: Mapping[str, Any], key: str, signals: Sequence[str], length: int, rate: float | None) -> Any:
+    """The pressure ``key``, resampled if it states a rate of its own. ``length`` and ``rate`` are the PPG's."""
+    samples, stated = arrays[key], _find(arrays, _names_for(signals, RATE_NAMES))
+    if stated is None or (own := float(np.ravel(stated[()])[0])) == rate or (not rate and samples.size == length):
+        return samples
+    if not rate or not own > 0 or abs(samples.size / own - length / rate) > max(1, 0.001 * length / rate):
+        at = f"at {rate:g} Hz" if rate else "and no stated rate"
+        raise UserError(
+            f"its channel {key} has {samples.size} samples at {own:g} Hz, which does not fit the PPG's {length} {at}"
+        )
+    return np.interp(np.arange(length) / rate, np.arange(samples.size) / own, np.ravel(samples[()]), right=np.nan)
 
 
 def _holds_channels(key: str, shape: tuple[int, ...], axes: list[int], pressures: np.ndarray | None) -> bool:
@@ -159,20 +196,43 @@ def _single_recording(
     else:
         table, ppg = Table([key], [signal], rate), 0
     others = {other: array for other, array in arrays.items() if other != key and array.size > 2 and _is_numeric(array)}
+    headings, misfit = {other: other for other in others}, ""
+    for other in _pressure_keys(list(others), options):
+        signals = [other, other.partition(".")[0], *ABP_NAMES]
+        if unit := _unit(arrays, signals):
+            headings[other] = f"{other} ({unit})"
+        try:
+            others[other] = _at_ppg_rate(arrays, other, signals, len(table), rate or options.rate)
+        except UserError as error:
+            if options.abp_channel:
+                raise
+            misfit = str(error)
+            del others[other]
+        else:
+            if (size := others[other].size) != len(table):
+                misfit = f"its PPG has {len(table)} samples, but its channel {other} has {size}"
+    if signal.ndim == 2 and options.labelled and (options.abp_channel or "").isdecimal():
+        check_unit(_unit(arrays, ABP_NAMES))
     fitting = [other for other, array in others.items() if array.size == len(table)]
-    table.names += fitting
+    table.names += [headings[other] for other in fitting]
     table.columns += [np.ravel(others[other][()]) for other in fitting]
     recording = to_recording(name, table, options, ppg)
     if pairs is not None and len(pairs) == 1 and options.labelled:
         check_readings(pairs)
         recording.cuff = np.array([[np.nan, *pairs[0]]])
         recording.abp = recording.abp if options.abp_channel else None
-    elif recording.abp is None and not recording.no_abp and (misfits := options.find_abp(list(others))):
-        misfit = list(others)[misfits[0]]
-        recording.no_abp = f"its PPG has {len(table)} samples, but its channel {misfit} has {others[misfit].size}"
+    elif recording.abp is None:
+        recording.no_abp = recording.no_abp or misfit
     if (subject := _find(arrays, options.label_names("subject"))) is not None:
         recording.subject = texts(np.ravel(subject[()])[:1], subject)[0]
     return recording
+
+
+def _pressure_keys(keys: list[str], options: ReadOptions) -> list[str]:
+    """Those that may hold arterial pressure. The user's choice may be a channel of the PPG's matrix instead."""
+    if options.abp_channel and find_name(keys, [options.abp_channel]) is None:
+        return []
+    return [keys[position] for position in options.find_abp(keys)]
 
 
 def _find(arrays: Mapping[str, Any], wanted: Sequence[str]) -> Any:
