@@ -53,6 +53,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
     label = ""
     """The strategy's name on the command line."""
     splits_model = False
+    merges_logs_late = False
+    """Whether a training step's logs are merged after its backward pass, by the subclass."""
     logs: Logs
 
     def __init__(self, sharded_checkpoints: bool = False, timeout: float = 1800.0, compile: bool = False) -> None:
@@ -74,7 +76,6 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self._said: set[str] = set()
         self._steps_begun = 0
         self._first_step: int | None = None
-        self._no_gradient = False
         self._loaders: WeakSet[SharedLoader] = WeakSet()
 
     @property
@@ -360,11 +361,17 @@ class GlobalBatchStrategy(PortableCheckpoints):
         def run() -> Any:
             output = self.run_step(name, batch, *args, **kwargs)
             if name == "training_step" and self.module.automatic_optimization:
-                self.logs.remark = (checks.kind_of_loss(output), self.weight.scale > 0)
+                if output is None and self.world_size > 1:
+                    raise UserError(
+                        "training_step returned None, which Lightning does not allow on several processes. To skip "
+                        "samples, call the network and return 0 * output.sum()."
+                    )
+                self.logs.remark = (checks.is_constant(output), self.weight.scale > 0)
             return output
 
-        output = self.logs.collect(name, self.weight, run)
-        self._check_losses(self.logs.remarks)
+        output = self.logs.collect(name, self.weight, run, defer=name == "training_step" and self.merges_logs_late)
+        if not self.logs.is_deferred:
+            self.check_losses()
         # Outside steps all ranks draw the same numbers, as they do in stock Lightning after seed_everything.
         reseed(*self.step_position()[:-1], Draw.AFTER_STEP)
         return output
@@ -384,17 +391,15 @@ class GlobalBatchStrategy(PortableCheckpoints):
     def stated_weight(self, batch: Any) -> float:
         return float(self.module.batch_weight(batch))  # type: ignore[operator]
 
-    def _check_losses(self, ranks: list[tuple[str, bool]]) -> None:
-        """``ranks`` has the kind of each rank's loss, and whether its share has weight."""
-        kinds = {kind for kind, _ in ranks}
-        self._no_gradient = kinds == {"constant"}
-        if "none" in kinds and self.world_size > 1:
-            raise UserError(
-                "training_step returned None, which Lightning does not allow on several processes. To skip samples, "
-                "call the network and return 0 * output.sum()."
-            )
+    def check_losses(self) -> None:
+        """Look at whether each rank's loss was a constant, and whether its share has weight."""
+        kinds = {constant for constant, _ in self.logs.remarks}
         if len(kinds) > 1:
-            self.on_constant_loss(counts=("constant", True) in ranks)
+            self.on_constant_loss(counts=(True, True) in self.logs.remarks)
+        elif kinds == {True} and self.replicas > 1:
+            self.say_once(
+                "Notice: training_step returned a loss that depends on no weight, so that step trains nothing."
+            )
 
     def on_constant_loss(self, counts: bool) -> None:
         """Only some ranks' steps have returned a constant. ``counts`` if one of their shares has weight."""
@@ -413,9 +418,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         """Run a backward pass of this rank's share, with the loss scaled by that share's weight."""
         scale = self.weight.scale
         if self.replicas > 1 and not any(root.requires_grad for root in roots):
-            if self._no_gradient:
-                backward(roots)  # No rank's loss has a gradient, so torch's error is due.
-            return
+            return  # A constant, for a share with nothing to learn from.
         if scale != 1 and any(root.numel() > 1 for root in roots):
             self.say_once(
                 "Notice: a backward pass starts from a tensor that is no scalar loss, so it is not weighed by the "

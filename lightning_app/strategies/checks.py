@@ -45,10 +45,10 @@ def trains_batch_norm(module: nn.Module) -> bool:
     return any(isinstance(layer, kinds) and layer.training for layer in module.modules())
 
 
-def kind_of_loss(output: Any) -> str:
-    """What a training step has returned."""
+def is_constant(output: Any) -> bool:
+    """Whether a training step's loss depends on no parameter."""
     loss = output.get("loss") if isinstance(output, dict) else output
-    return "none" if output is None else "constant" if isinstance(loss, Tensor) and not loss.grad_fn else "function"
+    return isinstance(loss, Tensor) and loss.grad_fn is None
 
 
 def has_transfer_hooks(trainer: Trainer) -> bool:

@@ -10,6 +10,7 @@ from lightning_app.strategies import internals
 from lightning_app.strategies.averaging import GradientAverager
 from lightning_app.strategies.base import GlobalBatchStrategy
 from lightning_app.strategies.collectives import copy_from_first_rank
+from lightning_app.strategies.patches import HookOwner, defined_hooks
 
 
 class DDPStrategy(GlobalBatchStrategy):
@@ -48,6 +49,15 @@ class DDPStrategy(GlobalBatchStrategy):
         if self.trainer.state.fn == TrainerFn.FITTING:
             self._averager = GradientAverager(self.module, self.exchange.shared, not self.module.automatic_optimization)
 
+    def wrap_hooks(self, owners: list[HookOwner]) -> None:
+        super().wrap_hooks(owners)
+        # The ranks have just met when their gradients are averaged. Meeting before that too costs a tenth of a small
+        # model's step, and is needed only if the user's code runs in between and may read what was logged.
+        between = defined_hooks(
+            owners, ("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward")
+        )
+        self.merges_logs_late = self.world_size > 1 and self.module.automatic_optimization and not any(between)
+
     def call_step(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if name == "training_step":
             self.copy_buffers()
@@ -61,8 +71,12 @@ class DDPStrategy(GlobalBatchStrategy):
         run = super().run_backward
         accumulating = self.module.automatic_optimization and internals.is_accumulating(self.trainer)
         if self._averager is None or accumulating:
-            return run(roots, backward)
-        self._averager.run(lambda: run(roots, backward))
+            run(roots, backward)
+        else:
+            self._averager.run(lambda: run(roots, backward))
+        if self.logs.is_deferred:
+            self.logs.finish()
+            self.check_losses()
 
     def release_devices(self) -> None:
         if self._averager:

@@ -94,6 +94,7 @@ class Logs:
         """Something that the running step has to tell the other ranks. It travels with the entries."""
         self.remarks: list[Any] = []
         """Those of all ranks, from the latest step or hook."""
+        self.is_deferred = False
         self._log = module.log
         self._place: str | None = None
         self._innermost = ""
@@ -126,8 +127,11 @@ class Logs:
                 self._own.append(_Part(entry.name, repeats[entry.name], *found, *share))
                 repeats[entry.name] += 1
 
-    def collect(self, place: str, weight: Weight | None, function: Callable[[], Any]) -> Any:
-        """Run a step or hook on all ranks, and log what they logged. ``weight`` is None outside a batch."""
+    def collect(self, place: str, weight: Weight | None, function: Callable[[], Any], defer: bool = False) -> Any:
+        """Run a step or hook on all ranks, and log what they logged. ``weight`` is None outside a batch.
+
+        With ``defer``, the ranks do not wait for one another until they call ``finish``.
+        """
         outer, self._innermost = self._innermost, place
         if self._place:  # A hook inside a step, under manual optimization.
             try:
@@ -136,18 +140,22 @@ class Logs:
                 self._innermost = outer
         self._largest_batch[place] = max(self._largest_batch.get(place, 0), weight.total_rows if weight else 0)
         self._place, self._weight, self.remark = place, weight, None
-        try:
-            output = function()
+        output = function()
+        self.is_deferred = defer
+        if not defer:
+            self.finish()
+        return output
+
+    def finish(self) -> None:
+        with internals.logging_from(self.module, self._place):
             while not self._swap(done=True):
                 pass
-            return output
-        finally:
-            self._place, self._own, self._received = None, [], {}
-            self._repeats.clear()
+        self._place, self.is_deferred = None, False
+        self._repeats.clear()
 
     def flush(self) -> None:
         """Merge early, for code that reads ``callback_metrics`` just after logging."""
-        if self._own:
+        if self._own and not self.is_deferred:
             self._swap(done=False)
 
     def _portable(self, entry: Entry) -> tuple[Any, bool, str | None, str, dict[str, Any]] | None:

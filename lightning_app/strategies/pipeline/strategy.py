@@ -201,6 +201,9 @@ class PipelineStrategy(GlobalBatchStrategy):
             results.loss_of(output).requires_grad_()
         return output
 
+    def check_losses(self) -> None:
+        """The loss that a step returns is always detached."""
+
     def run_backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
         """The schedule has run the backward passes."""
 
