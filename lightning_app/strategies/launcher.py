@@ -153,3 +153,6 @@ def _leave_group() -> None:
     _groups.clear()  # A reference would keep a group's connections open.
     if dist.is_initialized():
         dist.destroy_process_group()
+        # A DeviceMesh keeps its groups' threads alive. One that still waits for the GIL, to free its last tensor,
+        # aborts the process if the interpreter begins to exit first.
+        time.sleep(0.1)
