@@ -169,7 +169,7 @@ class PredictsOnGraphBatch(Evaluated):
         return self(batch.x)
 
     def run(self, trainer):
-        return trainer.predict(self, DataLoader(samples(24), 8, collate_fn=self.Batch))
+        return trainer.predict(self, DataLoader(samples(24), batch_size=8, collate_fn=self.Batch))
 
 
 class FitsThenTestsTheBest(Case):

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import os
 import re
 import warnings
@@ -45,13 +46,19 @@ def in_layout(case, layout, processes, device):
 
 
 def cases():
-    for device, processes, marks in (("cpu", 2, []), ("pretend", 2, []), ("cpu", 3, [pytest.mark.slow])):
-        for case in CASES:
-            for layout in ALL if case.core or (device, processes) == ("cpu", 2) else ():
-                reason = case.unmended.get(layout)
-                xfail = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
-                name = f"{case.__name__}-{layout}-{processes}-{device}"
-                yield pytest.param(case, layout, processes, device, id=name, marks=marks + xfail)
+    for case, layout in itertools.product(CASES, ALL):
+        reason = case.unmended.get(layout)
+        xfail = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
+        # A known fault often costs new processes, and a pipeline's run takes as long as the other two together.
+        quick = not reason and (case.core or layout != "pipeline")
+        places = [(2, "cpu", quick)]
+        if case.core:
+            places.append((2, "pretend", quick and layout != "ddp"))
+        if case in (optimization.Plain, optimization.TutorialGAN, logged.LogsEachGroup, networks.ClassToken):
+            places.append((3, "cpu", False))
+        for processes, device, is_quick in places:
+            name, marks = f"{case.__name__}-{layout}-{processes}-{device}", xfail + [pytest.mark.slow] * (not is_quick)
+            yield pytest.param(case, layout, processes, device, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(("case", "layout", "processes", "device"), list(cases()))

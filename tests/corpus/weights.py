@@ -71,7 +71,6 @@ class ClampsInStep(Case):
         return super().training_step(batch, batch_idx)
 
 
-@expect(unmended={"pipeline": EMPTY})
 class NormalisesPrototypes(Case):
     """As SwAV."""
 

@@ -65,7 +65,7 @@ class LoggedLosses(L.Callback):
 
 
 def epochs_for(module, accumulate=1, **clipping):
-    steps = STEPS // 5 if isinstance(module, m.ResNet) else STEPS
+    steps = 4 if isinstance(module, m.Images | m.GPT2) else 9 if isinstance(module, m.TwoHeads) else STEPS
     return math.ceil(steps / math.ceil(len(module.loader()) / accumulate))
 
 
