@@ -51,6 +51,7 @@ def test_the_config_for_one_person_learns_from_a_few_hundred_windows():
     assert metrics["PercentOfCalibrationBaseline/test_sbp"] < 70 and metrics["ChangeCorrelation/test_sbp"] > 0.7
 
 
+@pytest.mark.slow
 def test_crossval_on_two_processes_equals_one():
     small = {"data__simulated": 8, "data__batch_size": 27, "trainer__max_epochs": 1, "folds": 2}
     assert main(["crossval", *job("blood_pressure_simulated", trainer__devices=1, **small)]) == 0
@@ -82,6 +83,7 @@ def test_crossval_refuses_what_it_cannot_do(capsys):
     assert "at least 2 folds" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_ppg_bp_config_tests_every_subject(real_data):
     assert main(["crossval", *job("ppg_bp", data__data_dir=real_data / "ppg-bp", trainer__max_epochs=1)]) == 0
     metrics = json.loads(Path("runs/ppg_bp/version_0/metrics.json").read_text())

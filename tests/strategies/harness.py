@@ -14,8 +14,12 @@ each_kind = pytest.mark.parametrize("sharded", [False, True], ids=["file", "fold
 
 
 def on_ranks(*counts):
-    """Run a test inside each rank of a real launch, once for each number of processes. See tests/ranks.py."""
-    return lambda test: pytest.mark.parametrize("processes", counts)(pytest.mark.ranks(test))
+    """Run a test inside each rank of a real launch, once for each number of processes. See tests/ranks.py.
+
+    Where a test has several, those above two are slow.
+    """
+    cases = [pytest.param(n, marks=[pytest.mark.slow] * (n > max(2, counts[0]))) for n in counts]
+    return lambda test: pytest.mark.parametrize("processes", cases)(pytest.mark.ranks(test))
 
 
 def trainer_for(layout, devices, strategy_options=None, **options):

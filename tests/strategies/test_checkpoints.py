@@ -69,6 +69,7 @@ def test_adam_moves_through_every_layout_and_number_of_processes(run_on_ranks, t
             assert_holds(tmp_path / f"{sharded}{epoch}.ckpt", plainly_trained(WithAdam, epoch))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 @each_kind
 def test_a_tied_weight_passes_from_each_layout_to_each_other(processes, sharded):

@@ -111,6 +111,7 @@ def test_stopped_after_every_single_step(processes, layout):
     assert_identical_after(range(1, STEPS), layout, processes)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 @each_layout
 def test_stopped_in_the_warm_up_and_in_mid_epoch_with_folder_checkpoints(processes, layout):
@@ -164,6 +165,7 @@ def test_shuffled_and_augmented_batches_are_those_of_one_process(processes):
     assert not torch.allclose(batches[0], batches[6], atol=0.9)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 @pytest.mark.parametrize("every", [{"every_n_steps": 2}, {"every_n_minutes": 1e-9}])
 def test_periodic_checkpoints_are_exact_too(processes, every):
