@@ -214,7 +214,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
     # Epochs
 
     def on_train_start(self) -> None:
-        self.watch.handle_signals()
+        self.watch.handle_signals(self.patches)
         self.run_state.start_training(self._source)
         self.note_infinite_weights()
         self._first_step = self.trainer.global_step

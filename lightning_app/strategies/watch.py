@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import threading
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_app.errors import UserError
+from lightning_app.strategies.patches import Patches
 from lightning_app.strategies.shared_memory import SharedMemory
 
 _HANGUP = getattr(signal, "SIGHUP", None)
@@ -34,12 +36,17 @@ class Watch:
         self._losses: list[tuple[int, Tensor]] = []
         self._pending: tuple[Tensor, Any] | None = None
 
-    def handle_signals(self) -> None:
-        """Take Ctrl-C and a closed terminal as a request to stop. Lightning restores the handlers after the run."""
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, self.on_signal)
-            if _HANGUP and signal.getsignal(_HANGUP) == signal.SIG_DFL:  # nohup has it ignored.
-                signal.signal(_HANGUP, self.on_signal)
+    def handle_signals(self, patches: Patches) -> None:
+        """Take Ctrl-C and a closed terminal as a request to stop, until ``patches`` are undone."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        numbers = [signal.SIGINT]
+        if _HANGUP and signal.getsignal(_HANGUP) == signal.SIG_DFL:  # nohup has it ignored.
+            numbers.append(_HANGUP)
+        for number in numbers:
+            # Lightning restores them too, but not after the Tuner's runs.
+            if (before := signal.signal(number, self.on_signal)) is not None:
+                patches.on_undo(partial(signal.signal, number, before))
 
     def on_signal(self, number: int, frame: Any = None) -> None:
         if number == signal.SIGINT == self._own_signal:
