@@ -332,7 +332,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         automatic = self.module.automatic_optimization
         with nullcontext() if automatic else OnBackward(self.run_backward):
             output = self._step("training_step", *args, **kwargs)
-        loss = output.get("loss") if isinstance(output, dict) else output
+        loss = checks.returned_loss(output)
         if isinstance(loss, Tensor) and self.weight.scale:
             self.watch.note_loss(max(self.trainer.global_step + automatic, 1), loss)
         if not automatic:

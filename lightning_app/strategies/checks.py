@@ -45,9 +45,14 @@ def trains_batch_norm(module: nn.Module) -> bool:
     return any(isinstance(layer, kinds) and layer.training for layer in module.modules())
 
 
+def returned_loss(output: Any) -> Any:
+    """The loss in what a training step has returned, if there is one."""
+    return output.get("loss") if isinstance(output, dict) else output
+
+
 def is_constant(output: Any) -> bool:
     """Whether a training step's loss depends on no parameter."""
-    loss = output.get("loss") if isinstance(output, dict) else output
+    loss = returned_loss(output)
     return isinstance(loss, Tensor) and loss.grad_fn is None
 
 
