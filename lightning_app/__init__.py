@@ -6,7 +6,7 @@ from lightning_app._exports import lazy_exports
 
 if TYPE_CHECKING:
     from lightning_app.errors import UserError
-    from lightning_app.launching import launch
+    from lightning_app.processes.launching import launch
 
 __all__ = ["UserError", "launch"]
-__getattr__ = lazy_exports(__name__, {"UserError": "errors", "launch": "launching"})
+__getattr__ = lazy_exports(__name__, {"UserError": "errors", "launch": "processes.launching"})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_said: ContextVar[set[str]] = ContextVar("said")
+_block: ContextVar["SayOnce | None"] = ContextVar("block", default=None)
 
 
 def process_rank() -> int:
@@ -18,17 +18,33 @@ def process_rank() -> int:
 
 def say(message: str) -> None:
     """Print ``message`` on the first process only."""
-    said = _said.get(set())
-    if process_rank() == 0 and message not in said:
-        said.add(message)
+    block = _block.get()
+    if (block is None or block.is_new(message)) and process_rank() == 0:
         print(message, flush=True)
+
+
+class SayOnce:
+    """A ``say`` that drops what it has printed before. Messages with the same ``topic`` count as one."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def __call__(self, message: str, topic: str | None = None) -> None:
+        if self.is_new(topic or message):
+            say(message)
+
+    def is_new(self, topic: str) -> bool:
+        """True the first time that it is asked about ``topic``."""
+        known = topic in self._topics
+        self._topics.add(topic)
+        return not known
 
 
 @contextmanager
 def nothing_twice() -> Iterator[None]:
-    """Inside the block, ``say`` drops a message that it has printed before."""
-    token = _said.set(set())
+    """Inside the block, every ``say`` goes through one ``SayOnce``."""
+    token = _block.set(SayOnce())
     try:
         yield
     finally:
-        _said.reset(token)
+        _block.reset(token)

@@ -24,8 +24,8 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
-from lightning_app.launching import pickled
-from lightning_app.processes import Ranks, exit_with_parent
+from lightning_app.processes.launching import pickled
+from lightning_app.processes.ranks import Ranks, exit_with_parent
 from tests.pretend_device import build
 
 _TEST_SECONDS = 400

@@ -13,7 +13,8 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from benchmarks.contenders.figures import now, report
 from benchmarks.contenders.ranks import join, set_malloc_thresholds
 from lightning_app.models import LeNet5
-from lightning_app.strategies.shared_memory import SharedMemory
+from lightning_app.parallel.group import Group
+from lightning_app.processes.shared_memory import SharedMemory
 
 GLOBAL_BATCH = 128
 RATE = 1e-3
@@ -39,7 +40,12 @@ def main(data_dir: str, epochs: str, accelerator: str, processes: str) -> None:
     vector_to_parameters(weights, parameters)
     weights.grad = torch.zeros_like(weights)
     optimizer = torch.optim.Adam([weights], RATE, fused=True)
-    shared = SharedMemory.connect(timeout=60) if device.type == "cpu" else None
+    world = Group.world()
+    shared = (
+        SharedMemory.connect(world.rank, world.size, world.all_gather_object, timeout=60)
+        if device.type == "cpu"
+        else None
+    )
 
     dist.barrier()
     start = now()

@@ -48,8 +48,8 @@ class GuardClock(Callback):
             self.seconds += now() - start
 
         strategy: Any = trainer.strategy
-        for name in ("check_weights", "check_first_batch"):
-            strategy.patches.wrap(strategy, name, timed)
+        strategy.patches.wrap(strategy, "check_weights", timed)
+        strategy.patches.wrap(strategy.feed, "check_first_batch", timed)
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         report(guard_seconds=self.seconds)

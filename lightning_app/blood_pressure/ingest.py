@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from rich.console import Console
-from rich.progress import Progress
+from tqdm import tqdm
 
 from lightning_app.blood_pressure import cache, signals
 from lightning_app.blood_pressure.cache import PreparedWindows
@@ -127,7 +126,7 @@ class _Writer:
         self.skipped: list[str] = []
         self.notes: set[str] = set()
 
-    def add_source(self, source: Source, progress: Progress) -> None:
+    def add_source(self, source: Source, progress: tqdm) -> None:
         before = self.counts.copy()
         positions, records = (self.inputs.tell(), self.index.tell()), len(self.records)
         try:
@@ -136,7 +135,8 @@ class _Writer:
                     self.add_source(item, progress)
                     continue
                 self._add(item)
-                progress.update(progress.task_ids[0], description=f"Preparing: {self.counts.total():,} windows")
+                progress.set_description(f"Preparing: {self.counts.total():,} windows", refresh=False)
+                progress.update(0)
         except UserError as error:
             self.skipped.append(f"{source.name}: {error}")
             # A file that fails half-way is left out as a whole.
@@ -240,18 +240,17 @@ def _person(rows: WindowRows, row: int) -> tuple[str | None, dict[str, float]]:
 
 
 def _write(folder: Path, origin: str, sources: list[Source], request: Request, options: ReadOptions) -> None:
-    console = Console(stderr=True)
+    # One file may take minutes, and its length is not known here. There is then no bar, only the count.
+    total = len(sources) if len(sources) > 1 else None
     with (
         (folder / cache.INPUTS_FILE).open("wb") as inputs,
         (folder / cache.INDEX_FILE).open("wb") as index,
-        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
+        tqdm(desc="Preparing", total=total, unit="source", leave=False, disable=None, miniters=0) as progress,
     ):
         writer = _Writer(inputs, index, request, options)
-        # One file may take minutes, and its length is not known here: the bar then pulses beside the count.
-        task = progress.add_task("Preparing", total=len(sources) if len(sources) > 1 else None)
         for source in sources:
             writer.add_source(source, progress)
-            progress.advance(task)
+            progress.update()
         for file in (inputs, index):
             file.flush()
             os.fsync(file.fileno())

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from lightning_app.blood_pressure.provenance import Provenance, WindowData, desc
 from lightning_app.blood_pressure.results import SIMULATED, SIMULATED_TRAINING, Results, assemble, measure_held_out
 from lightning_app.console import say
 from lightning_app.errors import UserError
+from lightning_app.parallel.group import Group
 from lightning_app.strategies import GlobalBatchStrategy
 
 PRESSURES = ("sbp", "dbp", "sbp_reference", "dbp_reference")
@@ -145,8 +145,7 @@ class BloodPressureReport(Callback):
         if trainer.world_size > 1 and not isinstance(trainer.strategy, GlobalBatchStrategy):
             # Under Lightning's strategies a DistributedSampler deals the rows out in turn, and repeats the first few
             # to make the shares equal.
-            shares: list[Any] = [None] * trainer.world_size
-            dist.all_gather_object(shares, rows)
+            shares = Group.world().all_gather_object(rows)
             rows = [share[turn] for turn in range(max(map(len, shares))) for share in shares if turn < len(share)]
             if isinstance(dataset := getattr(loader, "dataset", None), Sized):
                 rows = rows[: len(dataset)]

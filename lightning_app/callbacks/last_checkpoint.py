@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_app.errors import UserError
 from lightning_app.strategies.base import GlobalBatchStrategy
-from lightning_app.strategies.watch import Watch
+from lightning_app.strategies.stopping import StopSignals
 
 
 class Interrupted(SystemExit):
@@ -43,34 +43,33 @@ class LastCheckpoint(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.path = Path(trainer.log_dir or trainer.default_root_dir) / "checkpoints" / "last.ckpt"
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        if self.every_n_minutes and not _watch(trainer):
+        if self.every_n_minutes and not _signals(trainer):
             raise UserError("every_n_minutes needs the ddp, fsdp or pipeline strategy. Use every_n_steps instead.")
         if isinstance(trainer.strategy, GlobalBatchStrategy):
-            trainer.strategy.between_epochs.append(partial(self._between_epochs, trainer, trainer.strategy.watch))
+            trainer.strategy.between_epochs.append(partial(self._between_epochs, trainer, trainer.strategy.signals))
 
-    def _between_epochs(self, trainer: Trainer, watch: Watch) -> None:
+    def _between_epochs(self, trainer: Trainer, signals: StopSignals) -> None:
         self._save(trainer)
-        if watch.signal:
-            raise Interrupted(self.path, watch.signal)
+        if signals.signal:
+            raise Interrupted(self.path, signals.signal)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not _watch(trainer):  # Lightning's own strategies resume best from here.
+        if not _signals(trainer):  # Lightning's own strategies resume best from here.
             self._save(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx % trainer.accumulate_grad_batches:
             return  # Half-summed gradients are not in a checkpoint.
         due = self.every_n_steps is not None and trainer.global_step % self.every_n_steps == 0
-        watch = _watch(trainer)
-        if watch:
-            watch.receive()
-            due = due or watch.save_due or watch.signal != 0
+        signals = _signals(trainer)
+        if signals:
+            due = due or signals.save_due or signals.signal != 0
         if due:
             self._save(trainer)
-        if watch and watch.signal:
-            raise Interrupted(self.path, watch.signal)
-        if watch and self.every_n_minutes and time.monotonic() - self._saved_at >= 60 * self.every_n_minutes:
-            watch.ask_for_save()
+        if signals and signals.signal:
+            raise Interrupted(self.path, signals.signal)
+        if signals and self.every_n_minutes and time.monotonic() - self._saved_at >= 60 * self.every_n_minutes:
+            signals.ask_for_save()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)
@@ -80,9 +79,9 @@ class LastCheckpoint(Checkpoint):
             return
         trainer.save_checkpoint(self.path, weights_only=False)
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        if watch := _watch(trainer):
-            watch.save_due = False
+        if signals := _signals(trainer):
+            signals.save_due = False
 
 
-def _watch(trainer: Trainer) -> Watch | None:
-    return trainer.strategy.watch if isinstance(trainer.strategy, GlobalBatchStrategy) else None
+def _signals(trainer: Trainer) -> StopSignals | None:
+    return trainer.strategy.signals if isinstance(trainer.strategy, GlobalBatchStrategy) else None

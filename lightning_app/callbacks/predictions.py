@@ -15,6 +15,7 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_app.console import say
 from lightning_app.files import write_atomically
+from lightning_app.parallel.group import Group
 from lightning_app.strategies import GlobalBatchStrategy
 
 _NESTED = (torch.Tensor, np.ndarray, Mapping, list, tuple)
@@ -54,10 +55,7 @@ class PredictionWriter(BasePredictionWriter):
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         folder = Path(str(trainer.log_dir))
-        ranks: list[Any] = [self._batches]
-        if _is_scattered(trainer):
-            ranks = [None] * trainer.world_size
-            torch.distributed.all_gather_object(ranks, self._batches)
+        ranks = Group.world().all_gather_object(self._batches) if _is_scattered(trainer) else [self._batches]
         if not trainer.is_global_zero:
             return
         for loader in sorted({loader for rank in ranks for loader in rank}):

@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_app.parallel.batches.shares import count_rows
 from lightning_app.strategies import GlobalBatchStrategy
-from lightning_app.strategies.rows import count_rows
 
 
 class RateMonitor(Callback):

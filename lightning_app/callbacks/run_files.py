@@ -8,9 +8,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_app.callbacks.run_logger import RunLogger
 from lightning_app.errors import UserError
 from lightning_app.files import write_atomically
-from lightning_app.runs import RunLogger
 
 
 class RunFiles(Callback):

@@ -5,13 +5,13 @@ from collections.abc import Sized
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_app.console import say
 from lightning_app.errors import UserError
+from lightning_app.parallel.group import Group
 
 
 class ShowReplicas(Callback):
@@ -46,9 +46,7 @@ class ShowReplicas(Callback):
         split = getattr(trainer.strategy, "splits_model", False) or any(
             isinstance(weight, DTensor) for weight in pl_module.parameters()
         )
-        ranks = [(samples, None if split else _digest(pl_module))] * trainer.world_size
-        if trainer.world_size > 1:
-            dist.all_gather_object(ranks, ranks[0])
+        ranks = Group.world(trainer.world_size).all_gather_object((samples, None if split else _digest(pl_module)))
 
         for rank, (seen, digest) in enumerate(ranks):
             say(f"  rank {rank}: " + (f"weights {digest[:8]} after " if digest else "") + seen)

@@ -1,11 +1,11 @@
 """Shows what a strategy does to the weights: the part of each one that each rank holds."""
 
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_app.console import say
+from lightning_app.parallel.group import Group
 
 
 class ShowShards(Callback):
@@ -13,9 +13,7 @@ class ShowShards(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         weights = dict(pl_module.named_parameters())
-        ranks = [[_held(weight) for weight in weights.values()]] * trainer.world_size
-        if trainer.world_size > 1:
-            dist.all_gather_object(ranks, ranks[0])
+        ranks = Group.world(trainer.world_size).all_gather_object([_held(weight) for weight in weights.values()])
         columns = [["Parameter", *weights], *([f"Rank {rank}", *held] for rank, held in enumerate(ranks))]
         widths = [max(map(len, column)) for column in columns]
         for row in zip(*columns, strict=True):

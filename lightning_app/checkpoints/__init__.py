@@ -1,8 +1,13 @@
 """The one checkpoint format: an ordinary Lightning file, or the same contents as a folder of shards."""
 
-from lightning_app.checkpoints.folder import InFolder, fill, load_whole, write_folder
-from lightning_app.checkpoints.io import SafeCheckpointIO, plain_checkpoint
-from lightning_app.checkpoints.reading import FORMAT, KEY, read_checkpoint, read_weights
+from typing import TYPE_CHECKING
+
+from lightning_app._exports import lazy_exports
+
+if TYPE_CHECKING:
+    from lightning_app.checkpoints.folder import InFolder, fill, load_whole, write_folder
+    from lightning_app.checkpoints.io import SafeCheckpointIO, plain_checkpoint
+    from lightning_app.checkpoints.reading import FORMAT, KEY, read_checkpoint, read_weights
 
 __all__ = [
     "FORMAT",
@@ -16,3 +21,9 @@ __all__ = [
     "read_weights",
     "write_folder",
 ]
+__getattr__ = lazy_exports(
+    __name__,
+    dict.fromkeys(("InFolder", "fill", "load_whole", "write_folder"), "folder")
+    | dict.fromkeys(("SafeCheckpointIO", "plain_checkpoint"), "io")
+    | dict.fromkeys(("FORMAT", "KEY", "read_checkpoint", "read_weights"), "reading"),
+)

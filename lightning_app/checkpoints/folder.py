@@ -16,9 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -26,6 +24,8 @@ from lightning_app.checkpoints.archives import Damaged
 from lightning_app.checkpoints.shards import Shards, checksum_of_complete
 from lightning_app.errors import UserError
 from lightning_app.files import partial_path, write_atomically
+from lightning_app.parallel.group import Group
+from lightning_app.parallel.trees import map_instances, map_with_paths
 
 INDEX = "checkpoint.pt"
 _SHARDS = "shards"
@@ -65,7 +65,7 @@ def load_whole(entries: Any) -> Any:
         pairs.append((torch.empty(stored.shape, dtype=stored.dtype), stored))
         return pairs[-1][0]
 
-    loaded = apply_to_collection(entries, InFolder, allocate)
+    loaded = map_instances(InFolder, allocate, entries)
     fill(pairs)
     return loaded
 
@@ -83,19 +83,17 @@ def write_folder(checkpoint: dict[str, Any], path: Path, order: Iterable[str] = 
 
     index = _map_tensors(checkpoint, set_aside)
     staging = partial_path(path)
-    together = dist.is_initialized()
-    first = not together or dist.get_rank() == 0
+    world = Group.world()
+    first = world.rank == 0
     if first:
         _remove(staging)
-    parts: list[Any] = [(index["state_dict"], index.get("optimizer_states", []))]
-    if together:
-        mine, parts = parts[0], [None] * dist.get_world_size()
-        dist.all_gather_object(parts, mine)
+    parts = world.all_gather_object((index["state_dict"], index.get("optimizer_states", [])))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-            dcp.save(tensors, checkpoint_id=staging / _SHARDS, planner=planner, no_dist=not together)
+            group = world.process_group
+            dcp.save(tensors, checkpoint_id=staging / _SHARDS, planner=planner, process_group=group, no_dist=not group)
         if first:
             for weights, optimizers in parts:
                 index["state_dict"].update(weights)
@@ -129,13 +127,10 @@ def _map_tensors(checkpoint: dict[str, Any], change: Callable[[str, Tensor], Any
     """A copy of ``checkpoint`` with ``change(key, tensor)`` for each tensor of the model and the optimizers."""
 
     def visit(key: str, entries: dict[Any, Any]) -> dict[Any, Any]:
-        changed = entries.copy()
-        for name, value in entries.items():
-            if isinstance(value, Tensor):
-                changed[name] = change(f"{key}/{name}", value)
-            elif isinstance(value, dict):
-                changed[name] = visit(f"{key}/{name}", value)
-        return changed
+        def leaf(path: tuple[Any, ...], value: Any) -> Any:
+            return change("/".join(map(str, path)), value) if isinstance(value, Tensor) else value
+
+        return map_with_paths(leaf, entries, is_leaf=lambda value: not isinstance(value, dict), path=(key,))
 
     result = {**checkpoint, "state_dict": visit("model", checkpoint["state_dict"])}
     if "optimizer_states" in checkpoint:

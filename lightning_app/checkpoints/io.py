@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_app.checkpoints.folder import replace_other_kind
 from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.errors import UserError
 from lightning_app.files import write_atomically
+from lightning_app.parallel.group import Group
+from lightning_app.parallel.trees import map_leaves
 
 _ATTEMPTS = 10  # A running job may save between the moments at which two ranks open its checkpoint.
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, Counter, set)
@@ -41,16 +42,15 @@ class SafeCheckpointIO(TorchCheckpointIO):
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         if _is_url(path):
             return super().load_checkpoint(path, weights_only=weights_only is not False)
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            return _read_together(path, weights_only is not False)
+        if (world := Group.world()).size > 1:
+            return _read_together(path, weights_only is not False, world)
         return read_checkpoint(path, weights_only=weights_only is not False)
 
 
-def _read_together(path: Any, weights_only: bool) -> dict[str, Any]:
+def _read_together(path: Any, weights_only: bool, world: Group) -> dict[str, Any]:
     """Each machine's first rank checks the tensors' bytes, and what any rank finds wrong stops them all."""
     first_here = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
-    paths: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(paths, os.path.realpath(path))
+    paths = world.all_gather_object(os.path.realpath(path))
     checks = first_here or len(set(paths)) > 1  # No rank can vouch for another file than its own.
     for _ in range(_ATTEMPTS):
         checkpoint, problem = {}, None
@@ -58,8 +58,7 @@ def _read_together(path: Any, weights_only: bool) -> dict[str, Any]:
             checkpoint = read_checkpoint(path, weights_only, check_tensors=checks)
         except UserError as error:
             problem = str(error)
-        reports: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(reports, (problem, str(checkpoint.get("global_step"))))
+        reports = world.all_gather_object((problem, str(checkpoint.get("global_step"))))
         if problem := next((problem for problem, _ in reports if problem), None):
             raise UserError(problem)
         steps = {step for _, step in reports}
@@ -90,20 +89,19 @@ def plain_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _simplify(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, PurePath):
-        return str(value)
-    if isinstance(value, enum.Enum):
-        return _simplify(value.value)
-    if isinstance(value, argparse.Namespace):
-        value = vars(value)
-    if isinstance(value, dict) and not isinstance(value, Counter):
-        return {name: _simplify(item) for name, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_simplify(item) for item in value)
-    return value
+def _simplify(nested: Any) -> Any:
+    def simplify(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, PurePath):
+            return str(value)
+        if isinstance(value, enum.Enum):
+            return _simplify(value.value)
+        if isinstance(value, argparse.Namespace):
+            return _simplify(vars(value))
+        return _simplify(dict(value)) if isinstance(value, dict) and not isinstance(value, Counter) else value
+
+    return map_leaves(simplify, nested, is_leaf=lambda value: type(value) not in (dict, list, tuple))
 
 
 def is_plain(value: Any) -> bool:

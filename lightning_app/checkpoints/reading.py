@@ -14,8 +14,8 @@ from torch import Tensor
 
 from lightning_app.checkpoints.archives import Damaged, check_file, is_legacy, pinned_path
 from lightning_app.checkpoints.folder import INDEX, attach_tensors, load_whole
+from lightning_app.checkpoints.limits import Unacceptable, check_sharing
 from lightning_app.errors import UserError
-from lightning_app.limits import Unacceptable, check_sharing
 
 KEY = "lightning_app"
 """The entry that holds what this package adds to Lightning's checkpoint, the format version first."""

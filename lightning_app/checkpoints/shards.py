@@ -20,6 +20,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from lightning_app.checkpoints.archives import Damaged, Section, check_archive, check_once, pinned_path
+from lightning_app.parallel.torch_internals import PICKLED_IN_FOLDER_METADATA
 
 METADATA = ".metadata"
 _MOST_HELD_OPEN = 128  # well below the usual limit of 1,024 open files
@@ -149,8 +150,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     _RECORDS = "torch.distributed.checkpoint.metadata"
     _OTHERS = (
         ("torch", "Size"),
-        ("torch.serialization", "_get_layout"),
-        ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+        *PICKLED_IN_FOLDER_METADATA,
     )
 
     def find_class(self, module: str, name: str) -> Any:

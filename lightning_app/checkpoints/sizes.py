@@ -6,7 +6,6 @@ meta device, which takes no memory, and the result is only a trial: if the store
 where a checkpoint leaves out a frozen backbone, the module is built again for real.
 """
 
-import copy
 import functools
 import gc
 import os
@@ -22,15 +21,15 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_app.checkpoints.folder import InFolder
 from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.console import nothing_twice
 from lightning_app.errors import UserError, is_out_of_memory
+from lightning_app.parallel.torch_internals import TorchDispatchMode, schema_of
+from lightning_app.parallel.trees import map_instances, map_tensors, tensors_in
 
 Module = TypeVar("Module", bound=LightningModule)
 
@@ -57,11 +56,11 @@ class _Budget(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        allocates = not any(result.alias_info for result in func._schema.returns)
+        allocates = not any(result.alias_info for result in schema_of(func).returns)
         trial = _on_meta(func, args, kwargs) if allocates else None
         if not isinstance(trial, Tensor) or kwargs.get("device") == torch.device("meta"):
             return func(*args, **kwargs)
-        from_meta = any(tensor.is_meta for tensor in _tensors_in(args))
+        from_meta = any(tensor.is_meta for tensor in tensors_in(args))
         is_large = trial.numel() > _SMALL
         self.spent = self.spent or (is_large and not from_meta and trial.numel() > self.left)
         if self.spent and (from_meta or is_large):
@@ -82,19 +81,14 @@ class _Budget(TorchDispatchMode):
 
 def _on_meta(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What the operation gives on the meta device, or None if it cannot run there."""
-    takes_device = any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments)
-    if not (takes_device or _tensors_in(args)):
+    takes_device = any(argument.name == "device" and argument.kwarg_only for argument in schema_of(func).arguments)
+    if not (takes_device or tensors_in(args)):
         return None
     try:
-        args = apply_to_collection(args, Tensor, lambda tensor: tensor.to("meta"))
+        args = map_tensors(lambda tensor: tensor.to("meta"), args)
         return func(*args, **(kwargs | {"device": torch.device("meta")} if takes_device else kwargs))
     except Exception:
         return None
-
-
-def _tensors_in(args: tuple[Any, ...]) -> list[Tensor]:
-    items = (item for value in args for item in (value if isinstance(value, list | tuple) else [value]))
-    return [item for item in items if isinstance(item, Tensor)]
 
 
 def build_to_fit(build: Callable[[], Module], path: str | os.PathLike[str], strict: bool | None = None) -> Module:
@@ -171,10 +165,8 @@ def _holds_stand_in(value: Any, budget: _Budget, depth: int = 4) -> bool:
 
 def _check_fit(module: LightningModule, checkpoint: dict[str, Any], budget: _Budget, strict: bool, path: Path) -> None:
     # One zero stands for each stored tensor, so that nothing is read.
-    checkpoint["state_dict"] = apply_to_collection(
-        copy.copy(checkpoint["state_dict"]),
-        (Tensor, InFolder),
-        lambda t: torch.zeros((), dtype=t.dtype).expand(t.shape),
+    checkpoint["state_dict"] = map_instances(
+        (Tensor, InFolder), lambda t: torch.zeros((), dtype=t.dtype).expand(t.shape), checkpoint["state_dict"]
     )
     try:
         with budget:

@@ -5,10 +5,10 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 
-from lightning_app import standby
 from lightning_app.cli.arguments import processes_wanted
 from lightning_app.cli.reporting import reported
-from lightning_app.processes import quick_imports
+from lightning_app.processes import standby
+from lightning_app.processes.tuning import quick_imports
 
 __all__ = ["main"]
 

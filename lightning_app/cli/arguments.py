@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from lightning_app.checkpoints.limits import Unacceptable, load_yaml, read_limited, refused
 from lightning_app.errors import UserError
-from lightning_app.limits import Unacceptable, load_yaml, read_limited, refused
 
 STRATEGIES = {
     "ddp": "lightning_app.strategies.DDPStrategy",

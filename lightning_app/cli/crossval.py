@@ -6,12 +6,12 @@ from pathlib import Path
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_app.callbacks.last_checkpoint import Interrupted
+from lightning_app.callbacks.run_logger import RunLogger
 from lightning_app.cli.job import JobCLI
 from lightning_app.console import say
-from lightning_app.crossvalidation import Fold, cross_validate
 from lightning_app.errors import UserError
-from lightning_app.runs import RunLogger
 from lightning_app.tasks.blood_pressure import BloodPressureRegressor
+from lightning_app.tasks.crossvalidation import Fold, cross_validate
 
 FOLDS = 5
 

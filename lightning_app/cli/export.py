@@ -10,8 +10,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import Tensor
 
-from lightning_app import exporting
-from lightning_app.checkpoints import read_checkpoint
+from lightning_app.checkpoints import exporting, read_checkpoint
 from lightning_app.cli import COMMANDS
 from lightning_app.cli.job import JobCLI
 from lightning_app.console import say

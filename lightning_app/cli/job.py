@@ -15,24 +15,24 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import StrategyRegistry
 
-from lightning_app import runs
 from lightning_app.callbacks.last_checkpoint import LastCheckpoint
 from lightning_app.callbacks.predictions import PredictionWriter
 from lightning_app.callbacks.progress import Progress
 from lightning_app.callbacks.rates import RateMonitor
 from lightning_app.callbacks.run_files import RunFiles
+from lightning_app.callbacks.run_logger import RunLogger
 from lightning_app.checkpoints import SafeCheckpointIO, load_whole, read_checkpoint
+from lightning_app.checkpoints.configuring import instantiate, limited_yaml
+from lightning_app.checkpoints.limits import Unacceptable, check_yaml
 from lightning_app.checkpoints.sizes import build_to_fit
-from lightning_app.cli import COMMANDS
+from lightning_app.cli import COMMANDS, runs
 from lightning_app.cli.arguments import STRATEGIES, glance
 from lightning_app.cli.devices import choose_devices
 from lightning_app.cli.parsing import Parser
 from lightning_app.cli.quiet import quieten
 from lightning_app.cli.stored import StoreSettings, defaults_from
-from lightning_app.configuring import instantiate, limited_yaml
-from lightning_app.console import say
+from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
-from lightning_app.limits import Unacceptable, check_yaml
 from lightning_app.tasks.base import Task
 
 ROOT = "runs"
@@ -71,7 +71,7 @@ class JobCLI(LightningCLI):
         self.checkpoint: Path | None = None
         self.trainer_can_load = True
         self._step = 0
-        self._said: set[str] = set()
+        self._say_once = SayOnce()
         super().__init__(
             run=False,
             save_config_callback=None,
@@ -231,7 +231,7 @@ class JobCLI(LightningCLI):
             say(f"There is no checkpoint in {place} yet: starting afresh.")
         return found
 
-    def _logger(self, datamodule: LightningDataModule | None, folder: Path | None, events: bool) -> runs.RunLogger:
+    def _logger(self, datamodule: LightningDataModule | None, folder: Path | None, events: bool) -> RunLogger:
         job = self.job_folder(datamodule)
         if folder is None and self.checkpoint and (home := runs.folder_of(self.checkpoint)):
             # Another name or root than the checkpoint's asks for a run of its own.
@@ -239,8 +239,8 @@ class JobCLI(LightningCLI):
             if same_root and home.parent.name == job.name and os.access(home, os.W_OK):
                 folder = home
         if folder is None:
-            return runs.RunLogger(job, None, self._step, self.training, events)
-        return runs.RunLogger(folder.parent, folder.name, self._step, self.training, events)
+            return RunLogger(job, None, self._step, self.training, events)
+        return RunLogger(folder.parent, folder.name, self._step, self.training, events)
 
     def _callbacks(self, options: dict[str, Any], files: RunFiles) -> list[Callback]:
         # RunFiles comes first, since it tells the ranks their folder.
@@ -252,11 +252,6 @@ class JobCLI(LightningCLI):
         if options["enable_checkpointing"] is not False:
             callbacks.append(self.config_init.last_checkpoint)
         return callbacks
-
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            say(message)
 
 
 def _as_config(settings: dict[str, Any], source: Path | None) -> str:

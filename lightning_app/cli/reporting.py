@@ -11,6 +11,7 @@ from pathlib import Path
 
 from lightning_app.console import process_rank
 from lightning_app.errors import UserError, is_out_of_memory
+from lightning_app.processes.ranks import Ranks
 
 _PEER_GONE = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exited|Connection was likely closed"
@@ -37,9 +38,7 @@ def reported(command: Callable[[], int | None]) -> int:
         rank = process_rank()
         time.sleep(delay + (2 + 0.5 * min(rank, 16) if rank else 0))
         print(message, file=sys.stderr, flush=True)
-        # Python takes seconds to exit, in which they would speak up. Without this module none was started.
-        if launcher := sys.modules.get("lightning_app.strategies.launcher"):
-            launcher.end_other_ranks()
+        Ranks.end_others()  # Python takes seconds to exit, in which they would speak up.
         return 1
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from lightning_app.callbacks.last_checkpoint import Interrupted
 from lightning_app.callbacks.progress import format_number
+from lightning_app.callbacks.run_logger import LOCK, RunLogger
 from lightning_app.cli.arguments import without
 from lightning_app.cli.job import Job, JobCLI
 from lightning_app.console import say
 from lightning_app.errors import UserError
-from lightning_app.runs import LOCK, RunLogger
 
 _OPTIONS = {"validate": {"verbose": False}, "test": {"verbose": False}, "predict": {"return_predictions": False}}
 

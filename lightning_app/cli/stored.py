@@ -7,10 +7,10 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_app.checkpoints import KEY
+from lightning_app.checkpoints.settings import class_path, stored_in
+from lightning_app.checkpoints.trust import check_spec
 from lightning_app.errors import UserError
-from lightning_app.settings import class_path, stored_in
 from lightning_app.strategies.resuming import STOPPING_RULE
-from lightning_app.trust import check_spec
 
 _LENGTH = ("max_epochs", "max_steps")
 _RECIPE = (

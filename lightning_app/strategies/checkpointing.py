@@ -1,40 +1,39 @@
 """The part of a strategy that makes one checkpoint serve every layout."""
 
 import errno
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_app.checkpoints import FORMAT, KEY, plain_checkpoint, write_folder
+from lightning_app.checkpoints import FORMAT, KEY, plain_checkpoint, restoring, write_folder
 from lightning_app.errors import UserError
-from lightning_app.strategies import guards, internals, restoring
-from lightning_app.strategies.exchange import Exchange
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.placement.placed_model import PlacedModel
+from lightning_app.strategies import guards, internals
+from lightning_app.strategies.collectives import MeshCollectives
 from lightning_app.strategies.resuming import RunState
-from lightning_app.strategies.rows import map_tensors
-from lightning_app.strategies.watch import Watch
+from lightning_app.strategies.stopping import StopSignals
 
 
-class PortableCheckpoints(DDPStrategy):
-    """Saves and loads by the names and optimizer indices of the unwrapped module on one device.
-
-    A layout only has to say which entries a rank holds, and how to bring them to rank 0.
-    """
+class PortableCheckpoints(MeshCollectives):
+    """Saves and loads by the names and optimizer indices of the unwrapped module on one device."""
 
     sharded_checkpoints: bool
     seed: int
-    watch: Watch
-    exchange: Exchange
+    signals: StopSignals
+    patches: Patches
+    placed: PlacedModel
     run_state: RunState
+    cuts: list[str] | None = None
+    """Under a pipeline, the module that begins each stage after the first, once the model has been cut."""
     _source = ""
     _after_loading: Callable[[], None] | None = None
     _infinite_at_start: frozenset[Any] = frozenset()
+    _unloaded_states: Sequence[dict[str, Any]] = ()
 
     @property
     def module(self) -> LightningModule:
@@ -50,59 +49,51 @@ class PortableCheckpoints(DDPStrategy):
 
         All ranks must call it. The others get an empty dictionary.
         """
-        gathered = {}
-        for name, entry in entries.items():  # One at a time, so that no device holds more than one whole tensor.
-            whole = map_tensors(self._whole, entry)
-            if self.is_global_zero:
-                gathered[name] = map_tensors(lambda tensor: tensor.detach().cpu(), whole)
-        return gathered
-
-    def _whole(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.root_device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+        return self.placed.gather(entries)
 
     def full_state_dict(self) -> dict[str, Any]:
         """The module's whole ``state_dict`` on rank 0, and an empty one elsewhere. All ranks must call it."""
-        return self.gather_named(self.module.state_dict())
-
-    def own_entries(self, entries: Mapping[Any, Any]) -> dict[Any, Any]:
-        """Those of the named ``entries`` for which this rank has values."""
-        return dict(entries)
+        return self.placed.gather(self.placed.state_dict())
 
     def layout_state(self) -> dict[str, Any]:
         """What a resume in the same layout needs besides weights and optimizer."""
-        return {"seed": self.seed}
+        return {"seed": self.seed} | ({"cuts": self.cuts} if self.placed.layout.pipeline else {})
 
     def load_layout_state(self, state: Mapping[str, Any]) -> None:
         if self.trainer.state.fn == TrainerFn.FITTING:
             self.seed = int(state.get("seed", self.seed))
+        cuts, layout = state.get("cuts"), self.placed.layout
+        if cuts and len(cuts) + 1 == layout.stages and set(cuts) <= dict(self.module.named_modules()).keys():
+            self.cuts = list(cuts)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        state = self.module.state_dict()
-        own = self.own_entries(state) if self.sharded_checkpoints else self.gather_named(state)
+        state = self.placed.state_dict()
+        own = self.placed.own_entries(state) if self.sharded_checkpoints else self.gather_named(state)
         if self.is_global_zero or self.sharded_checkpoints:
             state.clear()  # The dictionary itself is kept for the layer versions that torch attaches to it.
             state.update(own)
         return state
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        self.load_optimizer_states()
         state: dict[str, Any] = super().optimizer_state(optimizer)
         if self.sharded_checkpoints or not state:
             return state
         return {**state, "state": dict(sorted(self.gather_named(state["state"]).items()))}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        self.watch.settle()
+        self.signals.exchange(self.world)
         self.check_weights(f"{filepath} was not written")
         checkpoint = plain_checkpoint(checkpoint)
         checkpoint[KEY] = {"format": FORMAT, **checkpoint.get(KEY, {}), "layout": self.layout_state()}
         if "loops" in checkpoint:
             internals.forget_unstarted(checkpoint["loops"])
         if checkpoint.get("optimizer_states"):
-            checkpoint[KEY]["progress"] = self.run_state.state(self.exchange)
+            checkpoint[KEY]["progress"] = self.run_state.state(self.world)
         problem = None
         try:
             if self.sharded_checkpoints:
-                write_folder(checkpoint, Path(self.broadcast(str(filepath))), self.module.state_dict())
+                write_folder(checkpoint, Path(self.broadcast(str(filepath))), self.placed.state_dict())
             elif self.is_global_zero:
                 self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
         except (OSError, RuntimeError, UserError) as error:
@@ -132,7 +123,7 @@ class PortableCheckpoints(DDPStrategy):
                 "To start anew from its weights, give it as --model.pretrained."
             )
         if "loops" in checkpoint:
-            internals.resume_loops(self.trainer, checkpoint.pop("loops"))
+            internals.resume_loops(self.trainer, checkpoint.pop("loops"), self.patches)
             self.run_state.load(checkpoint.get(KEY, {}).get("progress", {}), self._source)
             limit = self.trainer.max_epochs
             if limit is not None and 0 <= limit < self.trainer.current_epoch:
@@ -144,33 +135,31 @@ class PortableCheckpoints(DDPStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, stored in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             restoring.load_settings(optimizer, stored, self._source)
-        self.load_optimizer_states(checkpoint["optimizer_states"])
+        self._unloaded_states = checkpoint["optimizer_states"]
+        if not self.placed.layout.pipeline:  # A pipeline's plan may still change until its first training step.
+            self.load_optimizer_states()
 
-    def load_optimizer_states(self, states: list[dict[str, Any]]) -> None:
+    def load_optimizer_states(self) -> None:
+        """They stay on disk until it is known which of them this rank needs."""
+        states, self._unloaded_states = self._unloaded_states, ()
         for optimizer, stored in zip(self.optimizers, states, strict=False):
-            restoring.load_state(optimizer, stored)
+            with self.placed.as_placed():
+                restoring.load_state(optimizer, stored)
 
     def own_checksums(self) -> dict[tuple[str, Any], guards.Checksum]:
-        """Of the weights that this rank holds, by name and by which shard they are."""
-        parts = {}
-        for name, parameter in self.own_entries(dict(self.module.named_parameters())).items():
-            if isinstance(parameter, DTensor):
-                place = zip(parameter.device_mesh.get_coordinate() or (), parameter.placements, strict=True)
-                parts[name, tuple(i for i, placement in place if placement.is_shard())] = parameter.to_local()
-            elif not nn.parameter.is_lazy(parameter):
-                parts[name, ()] = parameter
-        return guards.checksums(parts)
+        with self.placed.as_placed():
+            return guards.checksums(self.placed.own_weights())
 
     def note_infinite_weights(self) -> None:
         """A model may begin with infinite weights on purpose, such as the forbidden transitions of a CRF."""
         own = [key[0] for key, checksum in self.own_checksums().items() if checksum.infinities]
-        self._infinite_at_start = frozenset().union(*self.exchange.all_gather("setting up", own))
+        self._infinite_at_start = frozenset().union(*self.world.meet("setting up", own))
 
     def check_weights(self, consequence: str = "the run stops") -> None:
         """Raise on all ranks if weights are not finite, or if their copies or the learning rates differ."""
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
-        ranks = self.exchange.all_gather("checking the weights", (self.own_checksums(), rates))
+        ranks = self.world.meet("checking the weights", (self.own_checksums(), rates))
         # A step can ruin the weights although its own loss was finite.
         for (name, _), checksum in (item for weights, _ in ranks for item in weights.items()):
             if checksum.nans or (checksum.infinities and name not in self._infinite_at_start):

@@ -1,59 +1,103 @@
 """Modules and data that a layout cannot serve, or serves with another result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.optim import LBFGS, Optimizer, SparseAdam
 
-from lightning_app.console import say
+from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
+from lightning_app.parallel.layout import Layout
+from lightning_app.parallel.placement.shard_access import NO_ACCUMULATION_HOOKS
+from lightning_app.parallel.torch_internals import has_accumulation_hooks
 from lightning_app.strategies import internals
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _DATA = {"train": "training", "val": "validation", "validate": "validation", "test": "test", "predict": "prediction"}
 
 
-def check_module(module: LightningModule, layout: str, splits_model: bool) -> None:
+def check_module(module: LightningModule, layout: Layout) -> None:
+    """Refuse what cannot work, before any time is spent."""
+    name, splits_model = layout.name, layout.splits_model
     for step in _STEPS:
         if is_param_in_hook_signature(getattr(module, step), "dataloader_iter", explicit=True):
-            raise UserError(f"{layout} divides each batch, so {step} must take a batch, not dataloader_iter.")
-    if layout != "fsdp" and any(isinstance(p, DTensor) for p in module.parameters()):
+            raise UserError(f"{name} divides each batch, so {step} must take a batch, not dataloader_iter.")
+    if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+        raise UserError(f"The module shards its own weights, and {name} has to place them. Remove that code.")
+    if layout.sharding and any(map(has_accumulation_hooks, module.parameters())):
+        raise UserError(NO_ACCUMULATION_HOOKS)
+    if layout.pipeline and not module.automatic_optimization:
         raise UserError(
-            f"This module was left sharded by an fsdp run that did not finish, and cannot move to {layout}. "
-            "Build a fresh one, and give it that run's checkpoint or full_state_dict()."
+            "A pipeline runs the backward pass itself, so it cannot serve manual optimization. Return the loss "
+            "from training_step with automatic_optimization on, or use ddp or fsdp."
         )
     several = splits_model or module.trainer.world_size > 1
     if any(p.is_meta or (several and nn.parameter.is_lazy(p)) for p in module.parameters()):
         raise UserError(
-            f"{layout} needs initialised weights, and some are lazy or on the meta device. Build the model on "
+            f"{name} needs initialised weights, and some are lazy or on the meta device. Build the model on "
             "the CPU, and give all its sizes or call it once before the run."
         )
     if splits_model and getattr(module.trainer.precision_plugin, "scaler", None):
         raise UserError(
-            f"16-mixed scales the loss on each rank apart, which cannot work under {layout}. "
+            f"16-mixed scales the loss on each rank apart, which cannot work under {name}. "
             "Use --trainer.precision bf16-mixed, which needs no scaling."
         )
 
 
-def trains_batch_norm(module: nn.Module) -> bool:
+def check_optimizers(optimizers: list[Optimizer], layout: Layout) -> None:
+    if layout.processes > 1 and any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
+        raise UserError("LBFGS needs the whole loss in one process. Use --trainer.devices 1, or Adam or SGD.")
+    if layout.sharding and any(isinstance(optimizer, SparseAdam) for optimizer in optimizers):
+        raise UserError(
+            "Sharded weights have no sparse gradients, which SparseAdam needs. Use Adam, or ddp or pipeline."
+        )
+
+
+def notice_batch_norm(module: nn.Module, layout: Layout, say_once: SayOnce) -> None:
+    scope = "microbatch" if layout.pipeline else "rank" if layout.processes > 1 else None
+    if scope and _trains_batch_norm(module):
+        say_once(
+            f"Notice: BatchNorm takes its statistics per {scope}, so results depend on the layout. GroupNorm and "
+            "LayerNorm do not."
+        )
+
+
+def check_losses(
+    ranks: Sequence[tuple[bool, bool, bool]], step: int, module: nn.Module, layout: Layout, say_once: SayOnce
+) -> None:
+    """``ranks`` says for each rank whether its loss is a constant, whether it has weight, and whether it is finite."""
+    if not all(is_finite for *_, is_finite in ranks):
+        raise UserError(
+            f"The loss is not finite at step {step}, so the run stops; its checkpoints are from before that. "
+            "Check the data for NaN, lower the learning rate, or set --trainer.gradient_clip_val."
+        )
+    constant = [is_constant for is_constant, *_ in ranks]
+    if all(constant) and layout.replicas > 1:
+        say_once("Notice: training_step returned a loss that depends on no weight, so that step trains nothing.")
+    if all(constant) or not any(constant):
+        return
+    if layout.sharding:
+        raise UserError(
+            "training_step returned a constant on some ranks only, and under fsdp all ranks must run the same "
+            "backward pass. Call the network and return 0 * output.sum() instead, or use ddp."
+        )
+    if (True, True, True) in ranks and not hasattr(module, "batch_weight"):
+        say_once(
+            "Notice: training_step returned a constant for one rank's samples, which count as samples without a "
+            "gradient. If the loss is a mean over only some samples, such as the labelled ones, the result "
+            "differs from one process's: give the module a batch_weight(batch) that returns their number."
+        )
+
+
+def _trains_batch_norm(module: nn.Module) -> bool:
     kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     return any(isinstance(layer, kinds) and layer.training for layer in module.modules())
-
-
-def returned_loss(output: Any) -> Any:
-    """The loss in what a training step has returned, if there is one."""
-    return output.get("loss") if isinstance(output, dict) else output
-
-
-def is_constant(output: Any) -> bool:
-    """Whether a training step's loss depends on no parameter."""
-    loss = returned_loss(output)
-    return isinstance(loss, Tensor) and loss.grad_fn is None
 
 
 def has_transfer_hooks(trainer: Trainer) -> bool:

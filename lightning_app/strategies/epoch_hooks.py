@@ -21,8 +21,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric
 
 from lightning_app.console import say
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.torch_internals import unsaved_buffers, write_count
 from lightning_app.strategies import internals
-from lightning_app.strategies.patches import Patches, defined_hooks, package_of_hook
+from lightning_app.strategies.hooks import defined_hooks, package_of_hook
 
 HOOK = "on_train_epoch_start"
 _DEPTH, _MOST_ITEMS = 4, 64  # How far to look from the module, a callback or a loader, and into how long a container.
@@ -46,11 +48,12 @@ class EpochStartHooks:
         self._resumed = False
         self._loaded_by_user: set[Path] = set()
 
-    def watch(self, patches: Patches) -> None:
+    def watch(self, of_module: Patches, of_callbacks: Patches) -> None:
         callbacks = [c for c in self.trainer.callbacks if not isinstance(c, ProgressBar)]  # type: ignore[attr-defined]
         for owner, name in defined_hooks([self.trainer.lightning_module, *callbacks], [HOOK]):
             if (package := package_of_hook(owner, name)) != "lightning_app":
                 label = owner.state_key if isinstance(owner, Callback) else type(owner).__name__
+                patches = of_callbacks if isinstance(owner, Callback) else of_module
                 patches.wrap(owner, name, partial(self._run, label, package != "lightning"))
 
     def state(self, between_steps: bool) -> dict[str, Any]:
@@ -119,7 +122,7 @@ class EpochStartHooks:
     def _attributes(self) -> dict[Path, Any]:
         found = {(*path, key): _watched(value) for path, holder in self._holders() for key, value in _items(holder)}
         for name, layer in self.trainer.lightning_module.named_modules():
-            found |= {("buffer", name, key): _watched(b) for key, b in internals.unsaved_buffers(layer).items()}
+            found |= {("buffer", name, key): _watched(b) for key, b in unsaved_buffers(layer).items()}
         parameters = self.trainer.lightning_module.named_parameters()
         return found | {(*_TRAINABLE, name): parameter.requires_grad for name, parameter in parameters}
 
@@ -150,7 +153,7 @@ class _Contents(NamedTuple):
 
 def _watched(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return _Contents(value, 0, internals.write_count(value))
+        return _Contents(value, 0, write_count(value))
     if type(value) is np.ndarray:
         return _Contents(value, value.size, value.flat[:_MOST_ITEMS].tobytes())
     if type(value) is list and len(value) > _MOST_ITEMS:

@@ -5,8 +5,7 @@ hands the merged values to Lightning. So the ranks need not log the same names, 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -15,33 +14,17 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_app.parallel.batches.step import Step
+from lightning_app.parallel.entries import Entry, LoggedMetric, entry_of
+from lightning_app.parallel.group import Group
+from lightning_app.parallel.metric_internals import set_step_value, step_value
 from lightning_app.strategies import internals
-from lightning_app.strategies.exchange import Exchange
 from lightning_app.strategies.hooks import WITHOUT_BATCH
-from lightning_app.strategies.records import set_step_value, step_value
 
 MERGED = "merged"
 """Stands in for the process group of a logged value that is the same on all ranks already."""
 
-_POSITIONAL = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist")
 _REDUCTIONS: dict[str, Any] = {"sum": sum, "max": max, "min": min, "mean": None}
-
-
-class Weight(NamedTuple):
-    """What a rank's part of a batch counts for."""
-
-    scale: float
-    """Its fraction of the batch times the number of replicas, so that a mean over ranks is the batch's mean."""
-    rows: int
-    total_rows: int
-
-
-class Entry(NamedTuple):
-    """One call of ``self.log``."""
-
-    name: str
-    value: Any
-    options: dict[str, Any]
 
 
 class _Part(NamedTuple):
@@ -60,34 +43,14 @@ class _Part(NamedTuple):
     weight: float
     rows: int
     on_last_stage: bool
-
-
-@contextmanager
-def diverted_log(module: LightningModule, receive: Callable[[Entry], None]) -> Iterator[None]:
-    """Inside the block, this module's ``log`` and ``log_dict`` go to ``receive``."""
-    before = vars(module).get("log")
-    vars(module)["log"] = lambda *args, **options: receive(entry_of(*args, **options))
-    try:
-        yield
-    finally:
-        del vars(module)["log"]
-        if before:
-            vars(module)["log"] = before
-
-
-def entry_of(name: str, value: Any, *args: Any, **options: Any) -> Entry:
-    """Takes the arguments of ``self.log``. A tensor is copied, since the step may go on to change it."""
-    value = value.detach().clone() if isinstance(value, Tensor) else value
-    return Entry(name, value, {**dict(zip(_POSITIONAL, args, strict=False)), **options})
+    """A pipeline's other stages repeat the last one's work, so they count only for names that it does not log."""
 
 
 class Logs:
     """The entries of the step or hook that is running."""
 
-    def __init__(self, module: LightningModule, exchange: Exchange, after_logging: Callable[[], None]) -> None:
-        self.module, self.exchange, self.after_logging = module, exchange, after_logging
-        self.on_last_stage = True
-        """A pipeline's other stages repeat the last one's work, so they count only for names that it does not log."""
+    def __init__(self, module: LightningModule, world: Group, after_logging: Callable[[], None]) -> None:
+        self.module, self.world, self.after_logging = module, world, after_logging
         self.names: set[str] = set()
         """All that any rank has logged."""
         self.remark: Any = None
@@ -99,11 +62,10 @@ class Logs:
         self._place: str | None = None
         self._innermost = ""
         self._largest_batch: dict[str | None, int] = {}
-        self._weight: Weight | None = None
+        self._step: Step | None = None
         self._own: list[_Part] = []
         self._repeats: Counter[str] = Counter()
         self._received: dict[str, list[_Part]] = {}
-        self._options: dict[tuple[str | None, str], dict[str, Any]] = {}
         self._metrics: dict[int, str] = {}
 
     @property
@@ -114,21 +76,23 @@ class Logs:
         """Takes the place of the module's ``log``."""
         self.add([entry_of(*args, **options)])
 
-    def add(self, entries: Sequence[Entry], fraction: float = 1.0, rows: int | None = None) -> None:
+    def add(
+        self, entries: Sequence[Entry], fraction: float = 1.0, rows: int | None = None, on_last_stage: bool = True
+    ) -> None:
         """Add entries of this rank's share or, with ``rows``, those of a microbatch that is ``fraction`` of it."""
         repeats = self._repeats if rows is None else Counter[str]()
-        weight = self._weight or Weight(1.0, 1, 1)
+        scale, own_rows = (self._step.loss_scale, self._step.share.rows) if self._step else (1.0, 1)
         for entry in entries:
             found = self._portable(entry) if self._place else None
             if found is None:
                 self._log(entry.name, entry.value, **entry.options)
-            elif weight.rows:  # What a filler sample logs counts nowhere.
-                share = (weight.scale * fraction, rows or weight.rows, self.on_last_stage)
+            elif own_rows:  # What a filler sample logs counts nowhere.
+                share = (scale * fraction, rows or own_rows, on_last_stage)
                 self._own.append(_Part(entry.name, repeats[entry.name], *found, *share))
                 repeats[entry.name] += 1
 
-    def collect(self, place: str, weight: Weight | None, function: Callable[[], Any], defer: bool = False) -> Any:
-        """Run a step or hook on all ranks, and log what they logged. ``weight`` is None outside a batch.
+    def collect(self, place: str, step: Step | None, function: Callable[[], Any], defer: bool = False) -> Any:
+        """Run a step or hook on all ranks, and log what they logged. ``step`` is None outside a batch.
 
         With ``defer``, the ranks do not wait for one another until they call ``finish``.
         """
@@ -138,8 +102,8 @@ class Logs:
                 return function()
             finally:
                 self._innermost = outer
-        self._largest_batch[place] = max(self._largest_batch.get(place, 0), weight.total_rows if weight else 0)
-        self._place, self._weight, self.remark = place, weight, None
+        self._largest_batch[place] = max(self._largest_batch.get(place, 0), step.share.total if step else 0)
+        self._place, self._step, self.remark = place, step, None
         output = function()
         self.is_deferred = defer
         if not defer:
@@ -173,7 +137,7 @@ class Logs:
             if id(value) not in self._metrics:
                 return None
             value, metric = step_value(value), self._metrics[id(value)]
-        elif not (self._weight or options.get("sync_dist")):
+        elif not (self._step or options.get("sync_dist")):
             return None
         if isinstance(value, Tensor) and value.numel() == 1:
             value = value.detach().reshape(())
@@ -192,9 +156,9 @@ class Logs:
     def _swap(self, done: bool) -> bool:
         """One exchange. Returns whether all ranks have finished the step or hook."""
         trainer, own, self._own = self.module.trainer, self._own, []
-        parts = own if self.exchange.ranks == 1 else [tuple(part) for part in _with_floats(own)]
+        parts = own if self.world.size == 1 else [tuple(part) for part in _with_floats(own)]
         message = (parts, done, trainer.should_stop, self.remark)
-        messages = self.exchange.all_gather(f"at the end of {self._place}", message)
+        messages = self.world.meet(f"at the end of {self._place}", message)
         trainer.should_stop = any(stop for _, _, stop, _ in messages)
         self.remarks = [remark for *_, remark in messages if remark is not None]
         for parts, *_ in messages:
@@ -210,7 +174,7 @@ class Logs:
 
     def _hand_over(self, parts: list[_Part]) -> None:
         first, module = parts[0], self.module
-        value, size = _merge(parts, self._weight.total_rows if self._weight else None, self._largest_batch[self._place])
+        value, size = _merge(parts, self._step.share.total if self._step else None, self._largest_batch[self._place])
         self.names.add(first.name)
         if value is not None:
             value = torch.as_tensor(value, dtype=torch.float64 if first.double else torch.float32)
@@ -220,18 +184,8 @@ class Logs:
             set_step_value(metric, value)
             self._log(first.name, metric, **first.options)  # type: ignore[arg-type]
             return
-        options = {**first.options, "sync_dist": True, "sync_dist_group": MERGED, "batch_size": None}
-        known = self._options.get((self._place, first.name)) == options
-        self._options[self._place, first.name] = options
-        if not (known and self._weight and internals.add_to_epoch_value(module, first.name, value, size)):
-            self._log(first.name, value, **{**options, "batch_size": size})
-
-
-class LoggedMetric(NamedTuple):
-    """A logged torchmetric as it was after one microbatch."""
-
-    attribute: str
-    step_value: Any
+        options: dict[str, Any] = {**first.options, "sync_dist": True, "sync_dist_group": MERGED, "batch_size": size}
+        self._log(first.name, value, **options)
 
 
 def _calls(parts: list[_Part]) -> list[list[_Part]]:

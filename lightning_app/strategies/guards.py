@@ -1,9 +1,7 @@
 """Checks that the ranks still agree, for whatever cause nobody has foreseen."""
 
 import math
-import zlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from pathlib import PurePath
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from lightning_app.errors import UserError
+from lightning_app.parallel.batches.fingerprints import fingerprint
 
 _CHUNK = 1 << 20  # Elements that are converted to float64 at once.
 # Machines with different processors round the same optimizer step differently. That much is no disagreement.
@@ -134,32 +133,3 @@ def columns(dataset: Any) -> dict[str, int]:
             if not any(entry is None for entry in entries):  # Otherwise it is a cache, which each rank fills.
                 found = {**{key: kept for key, kept in found.items() if key != "indices"}, name: entries}
     return {name: fingerprint(entries) for name, entries in found.items()}
-
-
-def fingerprint(batch: Any) -> int:
-    """A checksum of a batch's arrays. Its other values count only if it has none, since they may be times or IDs."""
-    leaves, checksum = list(_leaves(batch, depth=8)), 0
-    for leaf in [leaf for leaf in leaves if isinstance(leaf, np.ndarray)] or leaves:
-        checksum = zlib.crc32(leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf).encode(), checksum)
-    return checksum
-
-
-def _leaves(item: Any, depth: int) -> Iterator[Any]:
-    if isinstance(item, Tensor):
-        dense = item.detach() if item.layout == torch.strided and not item.is_nested else _stored_values(item)
-        yield (
-            dense.cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
-        )
-    elif isinstance(item, str | PurePath):
-        yield PurePath(item).name  # Machines may keep the same file in different folders.
-    elif isinstance(item, bytes | int | float | np.generic) or (isinstance(item, np.ndarray) and item.dtype != object):
-        yield item
-    elif depth:
-        contents = item if isinstance(item, Mapping | list | tuple) else getattr(item, "__dict__", ())
-        # Keys that came from a set have another order in each process.
-        for part in [contents[key] for key in sorted(contents, key=str)] if isinstance(contents, Mapping) else contents:
-            yield from _leaves(part, depth - 1)
-
-
-def _stored_values(tensor: Tensor) -> Tensor:
-    return (tensor.coalesce() if tensor.is_sparse else tensor).values().detach()

@@ -1,11 +1,14 @@
 """The hooks of the user's module and callbacks, by when Lightning calls them."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_app.strategies.exchange import Exchange
-from lightning_app.strategies.patches import HookOwner
+from lightning_app.parallel.group import Group
+
+HookOwner = LightningModule | Callback
 
 _STAGES = ("train", "validation", "test")
 
@@ -31,15 +34,30 @@ OTHERS = (
     "optimizer_step",
     "backward",
     "configure_gradient_clipping",
+    *(f"{stage}_dataloader" for stage in ("train", "val", "test", "predict")),
     *(f"on_{stage}_end" for stage in _STAGES),
     *(f"on_predict_{part}{end}" for part in ("", "epoch_", "batch_") for end in ("start", "end")),
 )
 
 
-def owners_on_all_ranks(trainer: Trainer, exchange: Exchange) -> list[HookOwner]:
+def owners_on_all_ranks(trainer: Trainer, world: Group) -> list[HookOwner]:
     """The module, and the callbacks that every rank has. Only their hooks can wait for the other ranks."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     own = Counter(type(callback).__qualname__ for callback in callbacks)
-    ranks = exchange.all_gather("setting up", own)
+    ranks = world.meet("setting up", own)
     common = {name for name, count in own.items() if all(other[name] == count for other in ranks)}
     return [trainer.lightning_module, *(c for c in callbacks if type(c).__qualname__ in common)]
+
+
+def defined_hooks(owners: Iterable[HookOwner], names: Iterable[str]) -> Iterator[tuple[HookOwner, str]]:
+    """Each of the hooks ``names`` that one of ``owners`` implements."""
+    names = list(names)
+    for owner in owners:
+        base = LightningModule if isinstance(owner, LightningModule) else Callback
+        yield from ((owner, name) for name in names if hasattr(base, name) and is_overridden(name, owner, base))
+
+
+def package_of_hook(owner: HookOwner, name: str) -> str:
+    """The top-level package whose class implements the hook."""
+    kind = next((kind for kind in type(owner).__mro__ if name in vars(kind)), type(owner))
+    return kind.__module__.partition(".")[0]

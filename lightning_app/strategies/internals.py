@@ -1,4 +1,4 @@
-"""Every private name of Lightning's loops and connectors, and of torch, that the strategies rely on."""
+"""Every private name of Lightning that the package relies on."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -8,25 +8,24 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torchmetrics import Metric
+from torch import Tensor
 
-from lightning_app.strategies.patches import Patches
+from lightning_app.parallel.patches import Patches
 
 _COUNTS = ("ready", "started", "processed", "completed")
 
 
 def take_over(trainer: Trainer, patches: Patches, on_sigterm: Callable[[int, Any], None]) -> None:
     """Switch off, in this trainer only, what the strategies do in another way."""
-    trainer._accelerator_connector.use_distributed_sampler = False
+    patches.set(trainer._accelerator_connector, "use_distributed_sampler", False)
     # Lightning broadcasts inside its SIGTERM handler, and once more, blocking, before every step.
     patches.set(trainer._signal_connector, "_sigterm_notifier_fn", on_sigterm)
     patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
     # Tensors made under inference_mode cannot be updated by later collectives or training steps.
     for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-        loop.inference_mode = False
+        patches.set(loop, "inference_mode", False)
 
 
 def wrap_epochs(trainer: Trainer, patches: Patches, begin: Callable[..., None], end: Callable[..., None]) -> None:
@@ -37,10 +36,37 @@ def wrap_epochs(trainer: Trainer, patches: Patches, begin: Callable[..., None], 
 
 def wrap_loading(trainer: Trainer, patches: Patches, build: Callable[..., None]) -> None:
     """Hand ``build`` the name of a stage, and the function that asks the user's code for its loaders if it is due."""
-    loops = {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop}
-    loops |= {"validate": trainer.validate_loop, "test": trainer.test_loop, "predict": trainer.predict_loop}
-    for stage, loop in loops.items():
+    for stage, loop in _loops(trainer).items():
         patches.wrap(loop, "setup_data", partial(build, stage))
+
+
+def replace_loaders(trainer: Trainer, replace: Callable[[Any], Any]) -> None:
+    for loop in _loops(trainer).values():
+        if (combined := loop._combined_loader) is not None:
+            combined.flattened = [replace(loader) for loader in combined.flattened]
+
+
+def _loops(trainer: Trainer) -> dict[str, Any]:
+    loops = {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop}
+    return loops | {"validate": trainer.validate_loop, "test": trainer.test_loop, "predict": trainer.predict_loop}
+
+
+def data_source(trainer: Trainer) -> Any:
+    """That of the running command. Its method ``dataloader`` asks the user's code for the loaders."""
+    loop: Any = trainer.fit_loop if trainer.state.fn == TrainerFn.FITTING else trainer._active_loop
+    return loop._data_source
+
+
+def combined_like(loaders: Any, training: bool) -> CombinedLoader:
+    """A new ``CombinedLoader``, which takes batches from ``loaders`` as the loop will."""
+    if isinstance(loaders, CombinedLoader):
+        return CombinedLoader(loaders.iterables, loaders._mode)
+    return CombinedLoader(loaders, "max_size_cycle" if training else "sequential")
+
+
+def transfer(module: LightningModule, batch: Any, device: torch.device, loader: int) -> Any:
+    """Take a batch through the user's three transfer hooks."""
+    return module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch, loader), device, loader)
 
 
 def before_reading_metrics(trainer: Trainer, patches: Patches, action: Callable[[], None]) -> None:
@@ -133,41 +159,6 @@ def add_epoch_values(trainer: Trainer, values: dict[str, Any]) -> dict[str, Any]
     return {key: value for key, value in values.items() if key not in results}
 
 
-def merge_metric_state(metric: Metric, state: dict[str, Any]) -> None:
-    """``merge_state`` does the same, but refuses such metrics as MaxMetric."""
-    metric._reduce_states(state)
-
-
-def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """What ``module.to`` does, with any function. It reaches the states of torchmetrics too."""
-    module._apply(convert)
-
-
-def forget_sharding(layer: nn.Module) -> None:
-    """Remove a layer from the table of those that ``fully_shard`` has seen, so that it can be sharded again."""
-    from torch.distributed._composable_state import _module_state_mapping
-
-    _module_state_mapping.pop(layer, None)
-
-
-def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
-    return list((tensor._backward_hooks or {}).values())
-
-
-def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
-    """Run the hooks of ``source`` on the gradients of ``target``. Removing one removes it from both."""
-    if target._backward_hooks is not source._backward_hooks:
-        target._backward_hooks = source._backward_hooks
-
-
-def has_accumulation_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._post_accumulate_grad_hooks)
-
-
-def unsaved_buffers(layer: nn.Module) -> dict[str, Any]:
-    return {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set}
-
-
 def is_called_by_loop() -> bool:
     """For a loader's ``__iter__``: whether Lightning's loop is its caller, and not the user's code."""
     return sys._getframe(2).f_globals.get("__name__") == CombinedLoader.__module__
@@ -183,11 +174,6 @@ def step_plateau_schedulers(trainer: Trainer) -> None:
     """As at the end of the epoch before this one."""
     with pretend_epoch(trainer, trainer.current_epoch - 1):
         trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-
-
-def write_count(tensor: Tensor) -> int:
-    """A number that grows with each in-place change of ``tensor``."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def batches_begun(trainer: Trainer) -> int:
@@ -207,25 +193,6 @@ def set_device(module: LightningModule, device: torch.device) -> None:
             child._device = device
 
 
-def add_to_epoch_value(module: LightningModule, name: str, value: Tensor, batch_size: int) -> bool:
-    """Add to a value that this step has logged before, for the epoch only. False if there is no such value.
-
-    ``log`` would check all its arguments again, which takes a twentieth of a small model's step.
-    """
-    results, key = module.trainer._results, f"{module._current_fx_name}.{name}"
-    if results is None or results.dataloader_idx is not None or key not in results or results[key].meta.on_step:
-        return False
-    results.update_metrics(key, value, batch_size)
-    return True
-
-
-def skip_graph_check(optimizer: Optimizer) -> None:
-    """For a run on CPUs. A CUDA build of torch looks for the GPU driver in every step if it has found none."""
-    for name in ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check"):
-        if hasattr(optimizer, name):
-            setattr(optimizer, name, lambda: None)
-
-
 def forget_unstarted(loops: dict[str, Any]) -> None:
     """In a checkpoint from the start of an epoch or a batch, do not count that one, or Lightning would skip it."""
     for key in ("epoch_progress", "epoch_loop.batch_progress"):
@@ -237,7 +204,7 @@ def forget_unstarted(loops: dict[str, Any]) -> None:
                 progress["is_last_batch"] = False
 
 
-def resume_loops(trainer: Trainer, loops: dict[str, Any]) -> None:
+def resume_loops(trainer: Trainer, loops: dict[str, Any], patches: Patches) -> None:
     """Put the fit loop just before the first batch that the checkpoint has not seen.
 
     Lightning's own restart depends on the hook that saved, and takes a run that ``max_steps`` ended in mid-epoch to
@@ -262,20 +229,20 @@ def resume_loops(trainer: Trainer, loops: dict[str, Any]) -> None:
     batches.is_last_batch = False
     for loop in (fit, inner, inner.val_loop, inner.automatic_optimization, inner.manual_optimization):
         loop.on_iteration_done()  # Clears the flags that say "restarting".
-    set_batches_done(trainer, done)
+    set_batches_done(trainer, done, patches)
 
 
-def set_batches_done(trainer: Trainer, done: int) -> None:
+def set_batches_done(trainer: Trainer, done: int, patches: Patches) -> None:
     """Begin the next training epoch after its first ``done`` batches."""
-    inner = trainer.fit_loop.epoch_loop
+    inner, pending = trainer.fit_loop.epoch_loop, [done]
 
-    def reset_once() -> None:
-        del inner.reset
-        inner.reset()
-        _set_counts(inner.batch_progress.current, done)
+    def reset(as_usual: Callable[[], None]) -> None:
+        as_usual()
+        if pending:
+            _set_counts(inner.batch_progress.current, pending.pop())
 
     _set_counts(inner.batch_progress.current, done)
-    inner.reset = reset_once  # type: ignore[method-assign]
+    patches.wrap(inner, "reset", reset)
 
 
 def _set_counts(tracker: Any, value: int) -> None:

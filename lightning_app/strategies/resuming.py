@@ -11,12 +11,13 @@ from torchmetrics import Metric
 
 from lightning_app.checkpoints.io import is_plain
 from lightning_app.console import say
+from lightning_app.parallel.group import Group
+from lightning_app.parallel.metric_internals import merge_metric_state, set_update_count
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.trees import map_tensors
 from lightning_app.strategies import internals
 from lightning_app.strategies.epoch_hooks import EpochStartHooks
-from lightning_app.strategies.exchange import Exchange
-from lightning_app.strategies.patches import defined_hooks, package_of_hook
-from lightning_app.strategies.records import set_update_count
-from lightning_app.strategies.rows import map_tensors
+from lightning_app.strategies.hooks import defined_hooks, package_of_hook
 
 STOPPING_RULE = ("monitor", "mode", "patience", "min_delta", "stopping_threshold", "divergence_threshold")
 
@@ -27,8 +28,8 @@ class RunState:
     A checkpoint without that entry, such as stock Lightning's, resumes from its loop counters alone.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self.trainer, self.patches = trainer, patches
         self.epoch_hooks = EpochStartHooks(trainer)
         self._stored: Mapping[str, Any] = {}
         self._resuming = False
@@ -36,7 +37,7 @@ class RunState:
         self._loaded_in: dict[str, int] = {}
         self._rules = [_rule(stopper) for stopper in trainer.early_stopping_callbacks]  # As given, not as restored.
 
-    def state(self, exchange: Exchange) -> dict[str, Any]:
+    def state(self, world: Group) -> dict[str, Any]:
         """All ranks call it."""
         trainer = self.trainer
         stopped = [
@@ -53,7 +54,7 @@ class RunState:
             "loaded_in": internals.epochs_of_loading(trainer) | self._loaded_in,
             "callback_metrics": {name: v for name, v in internals.last_metrics(trainer).items() if is_plain(v)},
             "epoch_values": self._epoch_values | internals.epoch_values(trainer),
-            "metrics": exchange.all_gather("saving a checkpoint", metrics),
+            "metrics": world.meet("saving a checkpoint", metrics),
             "epoch_hooks": self.epoch_hooks.state(between_steps),
             "stopped_by": stopped,
             "epoch_end": internals.end_of_epoch(trainer),
@@ -126,7 +127,7 @@ class RunState:
         old, new, done = stored["batch_sizes"], _batch_sizes(self.trainer), internals.batches_begun(self.trainer)
         if old != new and len(old) == len(new) == 1 and old[0] and new[0]:
             batches, repeated = divmod(done * old[0], new[0])
-            internals.set_batches_done(self.trainer, batches)
+            internals.set_batches_done(self.trainer, batches, self.patches)
             again = f", so {repeated} samples are used twice" if repeated else ""
             say(
                 f"Notice: the batch size was {old[0]} in {source} and is {new[0]} now. The epoch stopped after "
@@ -148,7 +149,7 @@ class RunState:
                     continue
                 state = map_tensors(lambda tensor: tensor.to(metric.device, copy=True), state)  # noqa: B023
                 if name in restored:  # The stopped run had more ranks.
-                    internals.merge_metric_state(metric, state)
+                    merge_metric_state(metric, state)
                 else:
                     for key, value in state.items():
                         setattr(metric, key, value)

@@ -12,8 +12,9 @@ from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_app import checkpoints, settings
-from lightning_app import pretrained as pretraining
+from lightning_app import checkpoints
+from lightning_app.checkpoints import pretrained as pretraining
+from lightning_app.checkpoints import settings
 from lightning_app.checkpoints.sizes import build_to_fit
 from lightning_app.errors import UserError
 from lightning_app.schedules import WarmupCosine

@@ -21,7 +21,7 @@ from lightning_app.blood_pressure.provenance import Provenance
 from lightning_app.blood_pressure.results import known_mean
 from lightning_app.blood_pressure.signals import Preparation, prepare_signal
 from lightning_app.callbacks.blood_pressure_report import BloodPressureReport, window_data
-from lightning_app.console import say
+from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
 from lightning_app.models.blood_pressure_lstm import BloodPressureLSTM
 from lightning_app.tasks.base import Task
@@ -64,7 +64,7 @@ class BloodPressureRegressor(Task):
         self._averages = isinstance(model, BloodPressureLSTM) and getattr(model, "beat", None) is not None
         self._baseline: list[float] | None = None
         self._learns_mean = False
-        self._said: set[str] = set()
+        self._say_once = SayOnce()
 
     def forward(self, inputs: Tensor, apart: bool = False) -> tuple[Tensor, Tensor]:
         """SBP and DBP in mmHg, each of shape (B,), for ``inputs`` of shape (B, C, T).
@@ -131,9 +131,7 @@ class BloodPressureRegressor(Task):
         table = table.join(windows[["heart_rate", "quality"]]).assign(record=name)
         table, remarks = finish_estimates(table, self.provenance.held_out, cuff)
         for remark in remarks:
-            if remark not in self._said:  # It may be called for each of a thousand recordings.
-                self._said.add(remark)
-                say(remark)
+            self._say_once(remark)  # It may be called for each of a thousand recordings.
         return table.drop(columns="record")
 
     # Steps

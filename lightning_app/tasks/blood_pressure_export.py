@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_app import checkpoints, settings
+from lightning_app import checkpoints
 from lightning_app.blood_pressure.baselines import TARGETS
 from lightning_app.blood_pressure.provenance import Provenance, describes_windows
 from lightning_app.blood_pressure.signals import Preparation
+from lightning_app.checkpoints import settings
 from lightning_app.tasks.blood_pressure import ENTRY, BloodPressureRegressor, as_pressures
 
 VERSION = 1  # of the metadata

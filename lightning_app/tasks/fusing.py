@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 
@@ -21,7 +22,7 @@ def fuse(optimizer: Optimizer, module: nn.Module) -> None:
 
 
 def _has_kernel(optimizer: Optimizer, parameter: torch.Tensor) -> bool:
-    if isinstance(optimizer, SGD) and type(parameter) is not nn.Parameter:
+    if isinstance(optimizer, SGD) and isinstance(parameter, DTensor):
         return False  # Sharded tensors have fused kernels for Adam only.
     return parameter.is_floating_point() and parameter.device.type in ("cpu", "cuda")
 

@@ -1,15 +1,17 @@
 """Why a module's result depends on how its batch is divided, found by trying it on the halves of a batch."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_app.strategies.rows import Share, count_rows, take_rows
+from lightning_app.parallel.batches.shares import Share, count_rows, take_rows
+from lightning_app.parallel.execution.executor import returned_loss
+from lightning_app.parallel.torch_internals import BatchNorm
 from lightning_app.verification.dropout import NoDropout
 
 _STATE_WEIGHT = "Give the module a method batch_weight(batch) that returns"
@@ -51,7 +53,7 @@ class _WatchedLosses(NoDropout):
 
 def find_causes(module: LightningModule, batches: Iterable[Any], tolerance: float) -> list[str]:
     """What keeps the loss of ``module``, which has run in one process and is not used again, from being a mean."""
-    norms = [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
+    norms = [layer for layer in module.modules() if isinstance(layer, BatchNorm)]
     causes = [BATCH_NORM] if any(layer.training for layer in norms) else []
     if not module.automatic_optimization:
         return causes
@@ -97,7 +99,7 @@ def _gradient(module: LightningModule, batch: Any) -> Tensor:
     takes_index = len(inspect.signature(module.training_step).parameters) > 1
     with module.trainer.precision_plugin.train_step_context():
         output = module.training_step(*((batch, 0) if takes_index else (batch,)))
-    loss = output.get("loss") if isinstance(output, Mapping) else output
+    loss = returned_loss(output)
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     loss = sum(0 * parameter.sum() for parameter in parameters) if loss is None else loss
     gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)  # type: ignore[arg-type]

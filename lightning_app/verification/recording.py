@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_app.parallel.execution.executor import returned_loss
+from lightning_app.parallel.trees import map_tensors
 from lightning_app.strategies import GlobalBatchStrategy
-from lightning_app.strategies.rows import map_tensors
 from lightning_app.verification import comparing
 from lightning_app.verification.dropout import NoDropout, zero_dropout_rates
 
@@ -86,13 +86,12 @@ class Recorder(_Deterministic):
     def _global_loss(self, loss: float | None) -> float | None:
         """The loss whose gradient the layout takes: the mean of the replicas', each scaled by its share."""
         strategy = self.strategy
-        scale = strategy.weight.scale
-        parts: list[Any] = [(strategy.replica, None if loss is None else loss * scale if scale else 0.0)]
-        if strategy.world_size > 1:
-            own, parts = parts[0], parts * strategy.world_size
-            dist.all_gather_object(parts, own)
-        by_replica = {replica: part for replica, part in parts if part is not None}
-        return sum(by_replica.values()) / strategy.replicas if by_replica else None
+        scale = strategy.feed.step.loss_scale
+        parts = strategy.placed.mesh.replicas.all_gather_object(
+            None if loss is None else loss * scale if scale else 0.0
+        )
+        known = [part for part in parts if part is not None]
+        return sum(known) / len(parts) if known else None
 
 
 class Follower(_Deterministic):
@@ -164,5 +163,5 @@ def _copied(nested: Any) -> Any:
 
 
 def _loss_of(outputs: Any) -> float | None:
-    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+    loss = returned_loss(outputs)
     return float(loss.detach()) if isinstance(loss, Tensor) and loss.numel() == 1 else None

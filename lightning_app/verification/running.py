@@ -65,7 +65,7 @@ def verify(
         verdict = None
         if trainer.is_global_zero:
             verdict = _judge(build, record, options, tolerance or tolerance_for(trainer.precision))
-    return strategy.broadcast(verdict)  # type: ignore[return-value]
+    return strategy.broadcast(verdict)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from lightning_app.blood_pressure.signals import Preparation, prepare_signal
 from lightning_app.blood_pressure.simulation import simulate_cohort, write_cohort
 from lightning_app.data import BloodPressureDataModule
 from lightning_app.errors import UserError
-from lightning_app.strategies.loading import Position, SharedLoader
+from lightning_app.parallel.batches.loading import Position, SharedLoader
 from tests.blood_pressure_data.files import signals, window_arrays, write_hdf5
 
 
@@ -86,7 +86,7 @@ def test_crops_are_for_training_and_do_not_depend_on_a_ranks_share():
     def fetch(epoch, ranks):
         loader = DataLoader(dataset, batch_sampler=[[4, 9, 2, 7]], collate_fn=tuple)
         shares = (SharedLoader(loader, rank, ranks, lambda: Position(0, epoch, 0)) for rank in range(ranks))
-        return torch.cat([next(iter(share))[0] for share in shares])
+        return torch.cat([next(iter(share)).batch[0] for share in shares])
 
     crops = fetch(0, 1)
     assert crops.shape == (4, 1, 250) and crops.is_contiguous()

@@ -11,8 +11,8 @@ from lightning.fabric.utilities.data import AttributeDict
 from safetensors.torch import save_file, save_model
 from torch import nn
 
+from lightning_app.checkpoints.pretrained import freeze, load_pretrained
 from lightning_app.errors import UserError
-from lightning_app.pretrained import freeze, load_pretrained
 from tests.blood_pressure_model.networks import OwnNetwork
 
 

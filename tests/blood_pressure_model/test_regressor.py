@@ -14,13 +14,13 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_app.blood_pressure.simulation import simulate_cohort, simulate_recording, write_cohort
-from lightning_app.crossvalidation import cross_validate
 from lightning_app.data import BloodPressureDataModule
 from lightning_app.errors import UserError
 from lightning_app.models import BloodPressureLSTM
 from lightning_app.models.mean_beat import mean_beat
 from lightning_app.strategies import DDPStrategy
 from lightning_app.tasks import BloodPressureRegressor
+from lightning_app.tasks.crossvalidation import cross_validate
 from tests.blood_pressure_model.helpers import trainer
 from tests.blood_pressure_model.networks import OwnNetwork
 

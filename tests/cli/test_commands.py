@@ -98,8 +98,8 @@ def test_pretrained_weights_serve_test_and_are_not_needed_once_there_is_a_checkp
 
 
 def test_a_torchvision_factory_is_a_network(cli):
+    from lightning_app.checkpoints.settings import builder
     from lightning_app.cli.job import JobCLI
-    from lightning_app.settings import builder
 
     arguments = "--model lightning_app.tasks.Classifier --model.model torchvision.models.squeezenet1_1"
     job = JobCLI("fit", [*arguments.split(), "--model.model.num_classes", "3"])

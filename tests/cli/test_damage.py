@@ -22,8 +22,8 @@ from lightning_app.checkpoints import (
     read_weights,
     write_folder,
 )
+from lightning_app.checkpoints.pretrained import load_pretrained
 from lightning_app.models import MLP
-from lightning_app.pretrained import load_pretrained
 from lightning_app.tasks import Classifier
 from tests.release import jobs
 from tests.strategies.harness import meet, on_ranks

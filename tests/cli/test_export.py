@@ -5,8 +5,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from lightning_app import exporting
-from lightning_app.checkpoints import read_weights
+from lightning_app.checkpoints import exporting, read_weights
 from lightning_app.models import MLP, BloodPressureLSTM
 from lightning_app.tasks import Classifier
 

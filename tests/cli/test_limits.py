@@ -9,9 +9,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_app import UserError, limits
-from lightning_app.checkpoints import KEY, read_weights
-from lightning_app.limits import (
+from lightning_app import UserError
+from lightning_app.checkpoints import KEY, limits, read_weights
+from lightning_app.checkpoints.limits import (
     MAX_ALIASED,
     MAX_CHARACTERS,
     MAX_DEPTH,

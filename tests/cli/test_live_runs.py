@@ -13,10 +13,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lightning_app.callbacks.run_logger import LOCK
 from lightning_app.checkpoints import load_whole, read_checkpoint, read_weights, write_folder
 from lightning_app.cli import main
 from lightning_app.files import locked, write_atomically
-from lightning_app.runs import LOCK
 from lightning_app.tasks import Classifier
 from tests.release import jobs
 from tests.strategies.harness import meet, on_ranks

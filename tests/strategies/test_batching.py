@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from lightning_app.strategies.loading import Position, SharedLoader
-from lightning_app.strategies.pipeline.planning import best_split
-from lightning_app.strategies.rows import Share, count_rows, join_rows, take_rows
+from lightning_app.parallel.batches.loading import Position, SharedLoader
+from lightning_app.parallel.batches.shares import Share, count_rows, join_rows, take_rows
+from lightning_app.parallel.planning.cuts import best_split
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 Pair = namedtuple("Pair", ["x", "y"])
@@ -59,7 +59,7 @@ def test_replicas_see_the_shuffled_batches_of_one_process_from_any_position(rows
 
     def seen(replica, replicas, first):
         shared = SharedLoader(loader, replica, replicas, lambda: Position(5, 2, first))
-        return [part.tolist()[: shared.shares.popleft().rows] for part in shared]
+        return [part.batch.tolist()[: part.share.rows] for part in shared]
 
     alone = seen(0, 1, 0)
     together = zip(*(seen(replica, replicas, first) for replica in range(replicas)), strict=True)
@@ -101,7 +101,7 @@ def test_a_data_set_that_augments_in_getitems_gives_the_samples_of_one_process(r
 
     def seen(replica, replicas):
         shared = SharedLoader(DataLoader(Noisy(range(rows)), batch), replica, replicas, lambda: Position(5, 2, 0))
-        return [value for part in shared for value in part.tolist()[: shared.shares.popleft().rows]]
+        return [value for part in shared for value in part.batch.tolist()[: part.share.rows]]
 
     alone = seen(0, 1)
     assert sorted(value for replica in range(replicas) for value in seen(replica, replicas)) == alone

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_app import UserError
 from lightning_app.callbacks.last_checkpoint import Interrupted, LastCheckpoint
 from lightning_app.checkpoints import read_checkpoint, read_weights
+from lightning_app.parallel.batches.loading import Position, SharedLoader
 from lightning_app.schedules import WarmupCosine
-from lightning_app.strategies.loading import Position, SharedLoader
 from tests.strategies import modules as m
 from tests.strategies.harness import assert_same_weights, each_kind, each_layout, on_ranks, trainer_for, weights_of
 
@@ -161,7 +161,7 @@ def test_shuffled_and_augmented_batches_are_those_of_one_process(processes):
     trainer = run("ddp", processes, "run", Seen())
     position = iter([Position(trainer.strategy.seed, epoch, 0) for epoch in range(3)])
     alone = SharedLoader(Noisy().loader(), 0, 1, lambda: next(position))
-    assert torch.equal(torch.cat(batches), torch.cat([x for _ in range(3) for x, _ in alone]))
+    assert torch.equal(torch.cat(batches), torch.cat([part.batch[0] for _ in range(3) for part in alone]))
     assert not torch.allclose(batches[0], batches[6], atol=0.9)
 
 

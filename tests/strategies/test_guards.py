@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_app import UserError
 from lightning_app.callbacks import LastCheckpoint
 from lightning_app.checkpoints import read_checkpoint
-from lightning_app.strategies.guards import checksums, fingerprint
+from lightning_app.parallel.batches.fingerprints import fingerprint
+from lightning_app.strategies.guards import checksums
 from tests.strategies import modules as m
 from tests.strategies.harness import each_layout, on_ranks, trainer_for
 
@@ -41,7 +42,7 @@ class Nudge(L.Callback):
 
     def on_train_batch_end(self, trainer, module, *args):
         if trainer.global_step == 5 and trainer.global_rank == trainer.world_size - 1:
-            for parameter in module.parameters():
+            for parameter in (parameter for parameter in module.parameters() if parameter.numel()):
                 getattr(parameter, "_local_tensor", parameter).data.mul_(1.001)
 
 

@@ -13,7 +13,7 @@ from lightning.pytorch.accelerators import MPSAccelerator
 from torch.distributed.fsdp import fully_shard
 
 from lightning_app import UserError, launch
-from lightning_app.launching import pickled
+from lightning_app.processes.launching import pickled
 from lightning_app.strategies import DDPStrategy
 from lightning_app.verification import verify
 from tests.strategies import modules as m

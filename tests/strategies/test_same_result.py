@@ -7,8 +7,8 @@ import lightning as L
 import pytest
 import torch
 
-from lightning_app.strategies.pipeline.scheduling import SCHEDULES
-from lightning_app.strategies.rows import count_rows
+from lightning_app.parallel.batches.shares import count_rows
+from lightning_app.parallel.layout import SCHEDULES
 from tests.strategies import modules as m
 from tests.strategies.harness import LAYOUTS, assert_same_weights, plain_fit, trainer_for
 

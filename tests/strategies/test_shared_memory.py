@@ -7,15 +7,21 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_app.strategies.shared_memory import CAPACITY, SharedMemory
+from lightning_app.parallel.group import Group
+from lightning_app.processes.shared_memory import CAPACITY, SharedMemory
 from tests.strategies import modules as m
 from tests.strategies.harness import assert_same_weights, meet, on_ranks, plain_fit, trainer_for, weights_of
+
+
+def connect(timeout):
+    world = Group.world()
+    return SharedMemory.connect(world.rank, world.size, world.all_gather_object, timeout)
 
 
 @on_ranks(2, 3)
 def test_every_rank_gets_every_vector_however_far_one_runs_ahead(processes):
     meet(processes)
-    shared, rank = SharedMemory.connect(timeout=60), dist.get_rank()
+    shared, rank = connect(timeout=60), dist.get_rank()
     for turn in range(300):
         kind = (torch.float32, torch.int64, torch.bfloat16)[turn % 3]
         size = CAPACITY // kind.itemsize if turn % 50 == 0 else 1 + turn
@@ -31,7 +37,7 @@ def test_every_rank_gets_every_vector_however_far_one_runs_ahead(processes):
 @on_ranks(2)
 def test_a_silent_rank_and_one_that_has_left_are_told_apart(processes):
     meet(processes)
-    shared = SharedMemory.connect(timeout=0.1)
+    shared = connect(timeout=0.1)
     for message in ("Timed out waiting", "rank 1 has left"):
         if dist.get_rank() == 0:
             with pytest.raises(RuntimeError, match=message):

@@ -1,0 +1,207 @@
+"""Starting from weights that were trained elsewhere, and keeping some of them fixed."""
+
+import os
+import pickle
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from lightning_app import checkpoints
+from lightning_app.checkpoints.archives import Damaged, check_file, pinned_path
+from lightning_app.checkpoints.limits import Unacceptable, check_sharing
+from lightning_app.console import say
+from lightning_app.errors import UserError
+from lightning_app.parallel.torch_internals import pickled_children, pickled_weights
+
+# Where training scripts keep the weights when they save the optimizer and the epoch too.
+WEIGHT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
+
+
+def load_pretrained(model: nn.Module, path: str | os.PathLike[str], allow_partial: bool = False) -> dict[str, Any]:
+    """Copy the weights in ``path`` into ``model``, and say which were loaded. No code in the file is run.
+
+    Args:
+        model: The network to fill.
+        path: A checkpoint of this package (file or folder) or of Lightning, a state dict, a safetensors file, or a
+            whole module from ``torch.save(model)``. A wrapper's prefix, such as DDP's ``module.``, is dropped.
+        allow_partial: Load the tensors that agree in name and shape, where a mismatch would be an error.
+
+    Returns:
+        What this package stored beside the weights, or an empty dict for other files.
+    """
+    weights, info = _read(Path(path).expanduser())
+    wanted = model.state_dict()
+    weights = _match_names(weights, wanted)
+    fitting = {name: weights[name] for name in wanted if name in weights and weights[name].shape == wanted[name].shape}
+    # A tied weight has several names, and safetensors stores only one of them.
+    tensors = model.state_dict(keep_vars=True)
+    filled = {id(tensors[name]) for name in fitting}
+    mismatches = {
+        "not in the file": [name for name in wanted if name not in weights and id(tensors[name]) not in filled],
+        "not in the model": [name for name in weights if name not in wanted],
+        "of another shape": [
+            f"{name} {tuple(weights[name].shape)} for {tuple(wanted[name].shape)}"
+            for name in wanted
+            if name in weights and name not in fitting
+        ],
+    }
+    details = "".join(f"\n  {kind}: {_listing(names)}" for kind, names in mismatches.items() if names)
+    if not fitting:
+        raise UserError(f"No tensor in {path} fits the model. Configure the network that it was saved from.{details}")
+    if details and not allow_partial:
+        raise UserError(
+            f"{path} does not match the model. Configure the network that it was saved from, or pass "
+            f"--model.allow_partial true to load the {len(fitting)} tensors that fit.{details}"
+        )
+    model.load_state_dict(fitting, strict=False)
+    loaded = fitting if details else _layers(fitting)
+    say(f"Loaded {len(fitting)} of {len(wanted)} tensors from {path}: {_listing(loaded)}{details}")
+    return info
+
+
+def freeze(model: nn.Module, names: Iterable[str]) -> None:
+    """Stop training the named layers or parameters. A name may hold wildcards, as in ``lstms.*.bias_*``."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    frozen: dict[str, nn.Parameter] = {}
+    for name in names:
+        found = {key: value for key, value in parameters.items() if _is_within(key, name)}
+        if not found:
+            raise UserError(f"--model.freeze: the model has no {name!r}. Its layers: {_listing(_layers(parameters))}.")
+        frozen |= found
+    if not frozen:
+        return
+    if {id(value) for value in frozen.values()} == {id(value) for value in parameters.values()}:
+        raise UserError("--model.freeze leaves nothing to train. Leave out at least one layer.")
+    for parameter in frozen.values():
+        parameter.requires_grad_(False)
+    say(f"Froze {len(frozen)} of {len(parameters)} parameter tensors, in {_listing(_layers(frozen))}")
+
+
+def _is_within(parameter: str, name: str) -> bool:
+    return fnmatchcase(parameter, name) or fnmatchcase(parameter, f"{name}.*")
+
+
+def _layers(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
+
+
+def _listing(names: Iterable[str], limit: int = 16) -> str:
+    names = list(names)
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def _match_names(weights: dict[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Drop the prefix that wrappers (DDP, a LightningModule, torch.compile) put before the network's own names."""
+    weights = {name.replace("_orig_mod.", ""): tensor for name, tensor in weights.items()}
+    prefixes = {name[: end + 1] for name in weights for end, letter in enumerate(name) if letter == "."}
+    # Of equally good prefixes, max() keeps the first, which is the shortest.
+    candidates = ["", *sorted(prefixes, key=lambda prefix: (len(prefix), prefix))]
+    prefix = max(candidates, key=lambda prefix: sum(prefix + name in weights for name in wanted))
+    outside = {name: tensor for name, tensor in weights.items() if not name.startswith(prefix)}
+    return outside | {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name not in outside}
+
+
+def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if not path.exists():
+        raise UserError(f"--model.pretrained: {path} does not exist.")
+    if path.is_dir():
+        contents = checkpoints.read_checkpoint(path)
+        return checkpoints.load_whole(contents["state_dict"]), dict(contents.get(checkpoints.KEY, {}))
+    contents = _read_file(path)
+    if isinstance(contents, Mapping) and checkpoints.KEY in contents:
+        contents = checkpoints.read_checkpoint(path)  # which knows the format's versions
+        return dict(contents["state_dict"]), dict(contents[checkpoints.KEY])
+    try:
+        check_sharing(contents, _contents_of)
+    except Unacceptable as cause:
+        raise UserError(f"The weights in {path} were refused: {cause}. Use another file.") from None
+    weights = _find_weights(contents)
+    if not weights:
+        raise UserError(f"{path} holds no weights. Save them with torch.save(model.state_dict(), FILE).")
+    return weights, {}
+
+
+def _read_file(path: Path) -> Any:
+    try:
+        with path.open("rb") as file, ExitStack() as allowed:
+            start = file.read(9)
+            if start[8:] == b"{":  # the length of a safetensors header, and then its JSON
+                return load_file(path)
+            same_file = pinned_path(file.fileno(), path)
+            if start.startswith(b"PK"):  # Files in torch's legacy format have no checksums.
+                check_file(file)
+                classes = torch.serialization.get_unsafe_globals_in_checkpoint(same_file)
+                allowed.enter_context(torch.serialization.safe_globals([(_stand_in(name), name) for name in classes]))
+            return torch.load(same_file, map_location="cpu", weights_only=True)
+    except Damaged as cause:
+        raise UserError(
+            f"{path} cannot be read, and may be damaged: {cause}. Copy it again, or save it again with "
+            "torch.save(model.state_dict(), FILE)."
+        ) from None
+    except (pickle.UnpicklingError, SafetensorError, OSError, EOFError, LookupError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"{path} cannot be read: it is damaged, is not a file of weights, or cannot be opened without running "
+            "its code. Where it was made, save it again with torch.save(model.state_dict(), FILE)."
+        ) from error
+
+
+class _Inert:
+    """Takes the place of a pickled class or function. It accepts any arguments and only keeps its state."""
+
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _InertMapping:
+    """The same for a subclass of dict, since torch's restricted unpickler puts items only into plain dicts."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return OrderedDict()
+
+
+def _stand_in(name: str) -> type:
+    is_mapping = name.lower().endswith("dict") and not name.startswith("torch.nn.")
+    return _InertMapping if is_mapping else _Inert
+
+
+def _contents_of(value: Any) -> list[Any] | None:
+    """Where ``_find_weights`` and ``_module_tensors`` go on from ``value``."""
+    if isinstance(value, _Inert):
+        children = pickled_children(value.state) if isinstance(value.state, dict) else None
+        return list(children.values()) if isinstance(children, dict) else None
+    return [value.get(key) for key in WEIGHT_KEYS] if isinstance(value, Mapping) else None
+
+
+def _find_weights(contents: Any) -> dict[str, Tensor]:
+    if isinstance(contents, _Inert):
+        return dict(_module_tensors(contents))
+    if not isinstance(contents, Mapping):
+        return {}
+    for key in WEIGHT_KEYS:
+        if weights := _find_weights(contents.get(key)):
+            return weights
+    return {str(name): value for name, value in contents.items() if isinstance(value, Tensor)}
+
+
+def _module_tensors(module: _Inert, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """What ``state_dict()`` would have returned, from the attributes that a pickled module holds."""
+    state = module.state if isinstance(module.state, dict) else {}
+    for name, tensor in pickled_weights(state).items():
+        if isinstance(tensor, Tensor):
+            yield prefix + name, tensor
+    for name, child in pickled_children(state).items():
+        if isinstance(child, _Inert):
+            yield from _module_tensors(child, f"{prefix}{name}.")

@@ -1,0 +1,106 @@
+"""Loading whole tensors from a checkpoint into whatever part of them a rank holds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_app.checkpoints import InFolder, fill, load_whole
+from lightning_app.console import say
+from lightning_app.errors import UserError
+from lightning_app.parallel.torch_internals import copy_layer_versions
+
+# These say how a step is computed on this machine, not what is computed.
+_IMPLEMENTATION = ("fused", "foreach", "capturable")
+# Optimizers saved by an older torch lack these.
+_NEWER = ("differentiable", "maximize", "decoupled_weight_decay")
+
+
+@torch.no_grad()
+def load_weights(module: nn.Module, stored: dict[str, Any], strict: bool, source: str) -> None:
+    current = module.state_dict()
+    fitting = [
+        key for key, value in stored.items() if _shape(value) is not None and _shape(current.get(key)) == _shape(value)
+    ]
+    # Filling in place needs no second copy of the model. load_state_dict then runs the module's hooks and checks.
+    fill((current[key], stored[key]) for key in fitting)
+    state = stored.copy()
+    state.update({key: current[key] for key in fitting})
+    state.update(load_whole({key: value for key, value in state.items() if isinstance(value, InFolder | dict)}))
+    copy_layer_versions(stored, state)
+    try:
+        module.load_state_dict(state, strict=strict)
+    except RuntimeError as error:
+        raise UserError(
+            f"The checkpoint {source} is of another model.\n{_differences(current, stored) or error}\n"
+            "Use the model settings that it was trained with."
+        ) from None
+
+
+def load_settings(optimizer: Optimizer, stored: Mapping[str, Any], source: str) -> None:
+    """Load the optimizer's rates and other settings, but none of its state."""
+    sizes = [[len(group["params"]) for group in groups] for groups in (stored["param_groups"], optimizer.param_groups)]
+    if sizes[0] != sizes[1]:
+        raise UserError(
+            f"The optimizer in {source} has groups of {sizes[0]} parameters, and this one of {sizes[1]}. Resume with "
+            "the same optimizer and frozen layers, or take the weights alone with --model.pretrained."
+        )
+    groups, overridden = [], {}
+    for saved, own in zip(stored["param_groups"], optimizer.param_groups, strict=True):
+        if lacking := set(optimizer.defaults) - {*saved, *_IMPLEMENTATION, *_NEWER}:
+            raise UserError(
+                f"The optimizer in {source} is not a {type(optimizer).__name__}: it has no {min(lacking)}. Resume "
+                "with the same optimizer, or take the weights alone with --model.pretrained."
+            )
+        groups.append({**own, **saved, **{key: own[key] for key in _IMPLEMENTATION if key in own}})
+        # A schedule moves lr, and may move the momentum too.
+        scheduled = {"lr", "momentum", "betas"} if "max_momentum" in own else {"lr"} if "initial_lr" in own else set()
+        for key in sorted(own.keys() & saved.keys() - {"params", *_IMPLEMENTATION, *scheduled}):
+            if _as_list(own[key]) != _as_list(saved[key]):
+                overridden[key.removeprefix("initial_")] = f"{saved[key]} (not {own[key]})"
+    if overridden:
+        settings = ", ".join(f"{key}={text}" for key, text in overridden.items())
+        say(f"Notice: a resumed optimizer keeps its saved settings: {settings}.")
+    optimizer.load_state_dict({"state": {}, "param_groups": groups})
+
+
+@torch.no_grad()
+def load_state(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
+    """Load the state of each parameter that is not empty on this rank, laid out like that parameter."""
+    numbers = [number for group in stored["param_groups"] for number in group["params"]]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state: dict[int, dict[str, Any]] = {}
+    pairs = []
+    for index, (number, parameter) in enumerate(zip(numbers, parameters, strict=True)):
+        if number not in stored["state"] or parameter.numel() == 0:
+            continue
+        state[index] = entries = dict(stored["state"][number])
+        for key, value in entries.items():
+            if _shape(value) is not None:
+                alike = key != "step" and value.shape == parameter.shape
+                entries[key] = torch.empty_like(parameter) if alike else torch.empty(value.shape, dtype=value.dtype)
+                pairs.append((entries[key], value))
+    fill(pairs)
+    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    lazy = nn.parameter.is_lazy(value)
+    return tuple(value.shape) if isinstance(value, Tensor | InFolder) and not lazy else None
+
+
+def _as_list(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _differences(current: Mapping[str, Any], stored: Mapping[str, Any]) -> str:
+    lines = [
+        f"  {key}: {_shape(stored[key])} in the checkpoint, {_shape(value)} in the model"
+        for key, value in current.items()
+        if key in stored and _shape(stored[key]) != _shape(value)
+    ]
+    lines += [f"  {key}: {_shape(value)} only in the model" for key, value in current.items() if key not in stored]
+    lines += [f"  {key}: {_shape(value)} only in the checkpoint" for key, value in stored.items() if key not in current]
+    return "\n".join(lines[:20] + ([f"  and {len(lines) - 20} more"] if len(lines) > 20 else []))

@@ -1,0 +1,1 @@
+"""Global batches: each rank's share of one, and the random state that goes with it."""

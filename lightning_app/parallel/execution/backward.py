@@ -1,0 +1,52 @@
+"""Every backward pass of a training step, whoever starts it: Lightning, ``manual_backward`` or ``loss.backward()``."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+RunBackward = Callable[[list[Tensor], Callable[[list[Tensor]], None]], None]
+"""Takes the tensors that a backward pass starts from, and a function that runs the pass from such tensors."""
+
+
+class OnBackward(TorchFunctionMode):
+    """Hands each backward pass to ``run``."""
+
+    def __init__(self, run: RunBackward) -> None:
+        super().__init__()
+        self.run = run
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is Tensor.backward:
+            return self.run([args[0]], lambda roots: func(roots[0], *args[1:], **kwargs))
+        if func is torch.autograd.backward and all(isinstance(root, Tensor) for root in args[0]):
+            return self.run(list(args[0]), lambda roots: func(roots, *args[1:], **kwargs))
+        return func(*args, **kwargs)
+
+
+def without_nan_gradients(roots: Sequence[Tensor]) -> ExitStack:
+    """For a share without weight. Its loss may be 0 / 0, and scaling that by zero still gives NaN.
+
+    The backward pass cannot be skipped, since the other ranks wait in its collectives. The result is a context
+    manager that ends the effect, which otherwise lasts as long as the graph.
+    """
+
+    def clean(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+        return tuple(g.nan_to_num(0, 0, 0) if type(g) is Tensor and not g.is_sparse else g for g in gradients)
+
+    nodes: set[Any] = set()
+    unvisited = [root.grad_fn for root in roots]
+    while unvisited:
+        node = unvisited.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            unvisited += [following for following, _ in node.next_functions]
+    hooks = ExitStack()
+    for node in nodes:
+        if node.next_functions:
+            hooks.callback(node.register_hook(clean).remove)
+    return hooks

@@ -1,0 +1,65 @@
+"""Merging what the last stage logged and returned for each microbatch, so that every stage can report the batch."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import LightningModule
+from torchmetrics import Metric
+
+from lightning_app.parallel.batches.shares import join_rows
+from lightning_app.parallel.entries import Entry, LoggedMetric
+from lightning_app.parallel.execution.executor import returned_loss
+from lightning_app.parallel.metric_internals import step_value
+from lightning_app.parallel.records import Additions, add_empty_updates, without_rows
+from lightning_app.parallel.trees import map_tensors
+
+
+class Microresult(NamedTuple):
+    output: Any
+    rows: int
+    fraction: float
+    """Its part of the weight of this replica's share."""
+
+
+class Report(NamedTuple):
+    """A batch's results, on the CPU and ready to be sent."""
+
+    output: Any
+    additions: Additions
+
+
+def frozen(module: LightningModule, entry: Entry) -> Entry:
+    """``entry`` with a torchmetric's value for this microbatch, which the next one would replace."""
+    names = (name for name, child in module.named_modules() if child is entry.value)
+    if isinstance(entry.value, Metric) and (attribute := next(names, None)):
+        return entry._replace(value=LoggedMetric(attribute, step_value(entry.value)))
+    return entry
+
+
+def merge(results: Sequence[Microresult], additions: Additions, step: str) -> Report:
+    outputs = [_to_cpu(result.output) for result in results]
+    output = join_rows(outputs, [result.rows for result in results], squeezed=step == "predict_step")
+    if step == "training_step" and output is not None:
+        losses = (returned_loss(own) * r.fraction for own, r in zip(outputs, results, strict=True) if r.fraction)
+        loss = sum(losses, torch.zeros_like(returned_loss(output)))
+        output = {**output, "loss": loss} if isinstance(output, dict) else loss
+    return Report(output, _to_cpu(Additions(additions.lists, without_rows(additions.metrics))))
+
+
+def replay(module: LightningModule, report: Report, is_last: bool, trains: bool) -> Any:
+    """Record the batch on this stage as the last stage has, and return its output."""
+    output, additions = map_tensors(lambda tensor: tensor.to(module.device), report)
+    if not is_last:
+        add_empty_updates(module, additions.metrics)
+        for name, items in additions.lists.items():
+            getattr(module, name).extend(items)
+    if not trains:
+        return output
+    with torch.enable_grad():  # Lightning goes on to call its backward method.
+        loss = returned_loss(output).requires_grad_().clone()
+    return {**output, "loss": loss} if isinstance(output, dict) else loss
+
+
+def _to_cpu(nested: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().cpu(), nested)

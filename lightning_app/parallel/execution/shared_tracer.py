@@ -1,0 +1,39 @@
+"""Tracing a model that is cut already."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from lightning_app.parallel.batches.seeds import remember_random_state
+from lightning_app.parallel.placement.placed_model import PlacedModel
+from lightning_app.parallel.planning.blocks import ancestors
+from lightning_app.parallel.planning.tracing import Call, Tracer
+from lightning_app.parallel.trees import map_tensors
+
+
+class SharedTracer(Tracer):
+    """The ranks of a pipeline go in step, and each block's rank answers for it."""
+
+    def __init__(self, placed: PlacedModel) -> None:
+        super().__init__(placed.module, ancestors(placed.plan.cuts), placed.device)
+        self.placed, self.plan = placed, placed.plan
+        self.stages: list[int] = []
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        return self.placed.name_of(tensor) or super().name_of(tensor)
+
+    def is_users_code(self) -> bool:
+        return super().is_users_code() and not self.placed.is_gathering
+
+    def compute(self, call: Call, run: Callable[[], Any], arguments: tuple[Any, Any]) -> Any:
+        self.stages.append(self.plan.stage_of(call.name, self.stages[-1] if self.stages else 0))
+
+        def answer() -> Any:
+            restore = remember_random_state()  # Draws between blocks must stay the same on all ranks.
+            output = run()
+            restore()
+            return map_tensors(Tensor.cpu, output), call.needs
+
+        output, call.needs = self.placed.mesh.pipeline.result_of(self.plan.rank_of(self.stages[-1]), answer)
+        return output

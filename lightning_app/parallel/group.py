@@ -1,0 +1,227 @@
+"""Some ranks that communicate. Every collective of the package is a method of this class."""
+
+import pickle
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_app.errors import UserError
+
+Result = TypeVar("Result")
+
+REQUEST = "asking for weights of other stages"
+_BUCKET = 1 << 22  # Elements in one collective: few calls for a small model, and little spare memory for a large one.
+_MESSAGE_BYTES = 2048  # Enough for some thirty logged values. A longer message takes a second collective.
+_HEADER = struct.Struct("<8sQ")
+_MAGIC = b"lapp-msg"
+_CPU = torch.device("cpu")
+
+
+class Transport(Protocol):
+    """A quicker all-gather than the process group's, for some vectors."""
+
+    def carries(self, vector: Tensor) -> bool: ...
+    def gather(self, vector: Tensor) -> Tensor: ...
+    def close(self) -> None: ...
+
+
+class Group:
+    """All its ranks, which are numbered within it, call each method together. In a group of one, nothing is sent."""
+
+    def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
+        self.process_group = process_group
+        self.rank, self.size = (process_group.rank(), process_group.size()) if process_group else (0, 1)
+        self.transport: Transport | None = None
+        self.on_request: Callable[[list[Any]], Any] | None = None
+        """Serves ranks that meet with ``REQUEST`` while this one waits in another meeting, which then goes on."""
+
+    @classmethod
+    def world(cls, size: int | None = None) -> Self:
+        """All ranks, for code that also runs under Lightning's own strategies. With ``size`` 1, this rank alone."""
+        return cls(dist.group.WORLD if dist.is_initialized() and size != 1 else None)
+
+    # Python objects
+
+    def meet(self, activity: str, payload: Any = None) -> list[Any]:
+        """Every rank's small ``payload``, in one collective. ``activity`` completes the sentence "This rank is ...".
+
+        Ranks that have taken different paths get an error, where a bare collective would hang or mix up numbers.
+        """
+        if self.size == 1:
+            return [payload]
+        messages = self._swap(pickle.dumps((activity, payload)))
+        while self.on_request and any(other == REQUEST for other, _ in messages):
+            requests = [request if other == REQUEST else None for other, request in messages]
+            if activity == REQUEST:
+                return requests
+            self.on_request(requests)
+            messages = self._swap(pickle.dumps((activity, payload)))
+        for rank, (other, _) in enumerate(messages):
+            if other != messages[0][0]:
+                raise UserError(
+                    f"The ranks have taken different paths: rank 0 is {messages[0][0]}, and rank {rank} is {other}. "
+                    "Code that needs the other ranks must run on all of them, so move it out of conditions on the "
+                    "rank or on the data, such as `if trainer.is_global_zero`."
+                )
+        return [payload for _, payload in messages]
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.process_group)
+        return values
+
+    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+        message = [value if self.rank == source else None]
+        if self.size > 1:
+            dist.broadcast_object_list(message, group=self.process_group, group_src=source, device=_CPU)
+        return message[0]
+
+    def send_object(self, value: Any, source: int, target: int) -> Any:
+        """The ``value`` of ``source`` on ``target``, and None elsewhere. Only those two ranks wait."""
+        message = [value]
+        if self.rank == source != target:
+            dist.send_object_list(message, group=self.process_group, group_dst=target, device=_CPU)
+        elif self.rank == target != source:
+            dist.recv_object_list(message, group=self.process_group, group_src=source, device=_CPU)
+        return message[0] if self.rank == target else None
+
+    def result_of(self, rank: int, function: Callable[[], Result]) -> Result:
+        """Call ``function`` on one rank. All return its result, or raise its ``UserError``."""
+        result: Any = None
+        problem = None
+        if self.rank == rank:
+            try:
+                result = function()
+            except UserError as error:  # Any other error keeps its traceback, and the launcher ends the other ranks.
+                problem = str(error)
+        result, problem = self.broadcast_object((result, problem), rank)
+        if problem is not None:
+            raise UserError(problem)
+        return result
+
+    # Tensors
+
+    def barrier(self) -> None:
+        self.meet("waiting at a barrier")
+
+    def broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
+        """Overwrite ``tensors`` with those of ``source``."""
+        if self.size > 1:
+            _in_buckets(tensors, lambda flat: dist.broadcast(flat, group=self.process_group, group_src=source))
+
+    def all_reduce(self, tensor: Tensor, operation: str = "sum") -> Tensor:
+        """In place. ``operation`` is the name of one of torch's, such as sum or max."""
+        if self.size > 1:
+            dist.all_reduce(tensor, getattr(dist.ReduceOp, operation.upper()), group=self.process_group)
+        return tensor
+
+    def all_gather(self, vector: Tensor) -> Tensor:
+        """Every rank's ``vector`` as the rows of a matrix, which is valid until the next collective."""
+        if self.transport and self.transport.carries(vector):
+            return self.transport.gather(vector)
+        rows = vector.expand(self.size, -1).clone()
+        if self.size > 1:
+            dist.all_gather(list(rows), vector, self.process_group)
+        return rows
+
+    def average(self, vector: Tensor) -> torch.futures.Future[Tensor]:
+        """An average in place, on CPUs, that does not depend on the order of its terms.
+
+        DDP lays its buckets out anew after its first step, which changes that order for three ranks or more. In
+        float32, a resumed run's first step would then round differently from the same step of an unbroken run.
+        """
+        terms = vector.double() if self.size > 2 else vector
+        if self.transport and self.transport.carries(vector):
+            first, *others = self.transport.gather(vector)
+            terms.copy_(first)
+            for other in others:
+                terms += other
+            future: torch.futures.Future[Any] = torch.futures.Future()
+            future.set_result(vector.copy_(terms.div_(self.size)))
+            return future
+        future = dist.all_reduce(terms, group=self.process_group, async_op=True).get_future()
+        return future.then(lambda done: vector.copy_(done.value()[0].div_(self.size)))
+
+    def sum_gradients(self, parameters: Sequence[Tensor], divisor: int = 1) -> None:
+        """Add up the gradients of each parameter's copies. One that has no gradient on any rank keeps none."""
+        if self.size == 1 or not parameters:
+            return
+        kinds = [0 if p.grad is None else 1 if p.grad.is_sparse else 2 for p in parameters]
+        dense = []
+        for parameter, kind in zip(parameters, self.all_reduce(torch.tensor(kinds), "max").tolist(), strict=True):
+            if kind == 1:
+                parameter.grad = self._sum_sparse(parameter) / divisor
+            elif kind == 2:
+                if parameter.grad is None or parameter.grad.is_sparse:
+                    parameter.grad = (
+                        torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+                    )
+                dense.append(local(parameter.grad))
+        _in_buckets(dense, lambda flat: self.all_reduce(flat if divisor == 1 else flat.div_(divisor)))
+
+    def _sum_sparse(self, parameter: Tensor) -> Tensor:
+        """NCCL has no sparse all-reduce, so the rows go by way of the CPU."""
+        own = None if parameter.grad is None else parameter.grad.coalesce()
+        parts = self.all_gather_object(None if own is None else (own.indices().cpu(), own.values().cpu()))
+        indices, values = zip(*filter(None, parts), strict=True)
+        total = torch.sparse_coo_tensor(
+            torch.cat(indices, 1), torch.cat(values), parameter.shape, check_invariants=False
+        )
+        return total.coalesce().to(parameter.device)
+
+    def _swap(self, message: bytes) -> list[tuple[str, Any]]:
+        packet = (_HEADER.pack(_MAGIC, len(message)) + message)[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
+        packets = self.all_gather(torch.frombuffer(bytearray(packet), dtype=torch.uint8)).numpy()
+        headers = [_HEADER.unpack_from(packet) for packet in packets]
+        if any(magic != _MAGIC for magic, _ in headers):
+            own = pickle.loads(message)
+            return [own if magic == _MAGIC else ("in an optimizer step", None) for magic, _ in headers]
+        if any(_HEADER.size + length > _MESSAGE_BYTES for _, length in headers):
+            return [pickle.loads(item) for item in self.all_gather_object(message)]
+        return [pickle.loads(packet[_HEADER.size :]) for packet in packets]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of ``tensor``, or ``tensor`` itself if it is not sharded."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
+
+
+def unsharded(tensor: Tensor, device: torch.device) -> Tensor:
+    """The whole of ``tensor``. The ranks that share it call this together, and gather it on ``device``."""
+    return tensor.to(device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+
+@torch.no_grad()
+def _in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], Any]) -> None:
+    """Apply an in-place ``collective`` to ``tensors``, several small ones at a time."""
+    for bucket in _buckets([tensor.data for tensor in tensors if tensor.layout == torch.strided]):
+        if len(bucket) == 1 and bucket[0].is_contiguous():
+            collective(bucket[0])
+            continue
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        collective(flat)
+        for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+            if 0 not in tensor.stride():  # An expanded tensor, such as a row of positions, cannot be written to.
+                tensor.copy_(values.view(tensor.shape))
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    for kind in dict.fromkeys((tensor.dtype, tensor.device) for tensor in tensors):
+        bucket: list[Tensor] = []
+        size = 0
+        for tensor in (tensor for tensor in tensors if (tensor.dtype, tensor.device) == kind):
+            if bucket and size + tensor.numel() > _BUCKET:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(tensor)
+            size += tensor.numel()
+        yield bucket

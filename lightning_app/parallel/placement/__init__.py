@@ -1,0 +1,1 @@
+"""Applying a plan to the user's module, and taking it back."""

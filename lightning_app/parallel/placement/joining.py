@@ -1,0 +1,62 @@
+"""Bringing together weights that are split into stages and shards."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from lightning_app.errors import UserError
+from lightning_app.parallel.group import Group, unsharded
+from lightning_app.parallel.placement.elsewhere import Elsewhere, bring_back
+from lightning_app.parallel.trees import map_tensors
+
+
+def is_split(module: nn.Module) -> bool:
+    return any(isinstance(parameter, DTensor | Elsewhere) for parameter in module.parameters())
+
+
+def make_whole(module: nn.Module, world: Group, device: torch.device, originals: Mapping[str, nn.Parameter]) -> None:
+    """Give every rank all parameters, on the CPU. A shard gives way to its namesake in ``originals``, if there is one.
+
+    It goes by what it finds in the module, so it also serves one that a failed run has left.
+    """
+    slots: dict[int, tuple[str, list[tuple[nn.Module, str]]]] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        owner, _, attribute = name.rpartition(".")
+        slots.setdefault(id(parameter), (name, []))[1].append((module.get_submodule(owner), attribute))
+    held = world.all_gather_object({name for name, p in module.named_parameters() if not isinstance(p, Elsewhere)})
+    shards = (p.device_mesh.size() for p in module.parameters() if isinstance(p, DTensor))
+    if max(shards, default=1) > world.size or not {name for name, _ in slots.values()} <= set().union(*held):
+        raise UserError(
+            "A run that did not finish has left this module split over other processes than these. Build a fresh one, "
+            "and give it that run's checkpoint."
+        )
+    for name, places in slots.values():  # One at a time, so that each shard is freed as its weight comes.
+        parameter = getattr(*places[0])
+        if isinstance(parameter, Elsewhere):
+            bring_back(parameter, torch.device("cpu"))
+        elif isinstance(parameter, DTensor):
+            whole: Any = originals.get(name, nn.Parameter()).requires_grad_(False)
+            whole.data = unsharded(parameter.detach(), device).to("cpu", copy=True)
+            parameter = whole.requires_grad_(parameter.requires_grad)
+            for layer, attribute in places:
+                setattr(layer, attribute, parameter)
+        parameter.grad, parameter.data = None, parameter.data.cpu()
+        if not all(name in names for names in held):
+            world.broadcast([parameter], next(rank for rank, names in enumerate(held) if name in names))
+
+
+def gather_entries(own: Mapping[Any, Any], order: list[Any], world: Group, device: torch.device) -> dict[Any, Any]:
+    """Bring each rank's ``own`` entries to rank 0, whole and on the CPU. The other ranks get an empty dictionary."""
+    owners: dict[Any, int] = {}
+    for rank, keys in enumerate(world.all_gather_object(list(own))):
+        owners |= {key: rank for key in keys if key not in owners}
+    gathered = {}
+    for key, owner in owners.items():  # One at a time, so that no device holds more than one whole tensor.
+        whole = map_tensors(lambda tensor: unsharded(tensor.detach(), device), own.get(key))
+        sent = world.send_object(map_tensors(torch.Tensor.cpu, whole) if world.rank == owner else None, owner, 0)
+        if world.rank == 0:
+            gathered[key] = sent
+    return {key: gathered[key] for key in order if key in gathered} | gathered

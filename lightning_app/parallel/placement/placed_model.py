@@ -1,0 +1,317 @@
+"""The user's module as it is laid out over the ranks."""
+
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
+from torch.utils.checkpoint import checkpoint
+
+from lightning_app.parallel import torch_internals
+from lightning_app.parallel.group import local
+from lightning_app.parallel.mesh import Mesh
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.placement.averaging import GradientAverager
+from lightning_app.parallel.placement.borrowing import Borrowing
+from lightning_app.parallel.placement.elsewhere import Elsewhere, View, seen_as
+from lightning_app.parallel.placement.joining import gather_entries, make_whole
+from lightning_app.parallel.placement.root_unit import Root
+from lightning_app.parallel.placement.shard_access import WholeWeights
+from lightning_app.parallel.placement.shard_copies import Copies
+from lightning_app.parallel.placement.shards import shard
+from lightning_app.parallel.placement.stages import Stages
+from lightning_app.parallel.planning.plan import Plan
+
+Backward = Callable[[list[Tensor]], None]
+_WORTH_COLLECTING = 10_000_000  # parameters
+
+
+class PlacedModel:
+    """Owns every change that a run makes to the module, and takes them all back in ``release``.
+
+    Until ``place`` has been called, the module is whole and all methods treat it so.
+    """
+
+    def __init__(self, module: LightningModule, mesh: Mesh) -> None:
+        self.module, self.mesh, self.layout, self.device = module, mesh, mesh.layout, mesh.device
+        self.patches = Patches()
+        """For changes that last until ``release``, whatever the plan."""
+        self.plan = Plan()
+        self.stages: Stages | None = None
+        self.root: Root | None = None
+        """FSDP's outermost unit, if the weights are sharded."""
+        self.has_begun = False
+        """Whether a step has run."""
+        self._of_plan = Patches()
+        self._weights = WholeWeights(self.device, self._meet) if self.layout.sharding else None
+        self._borrowing = Borrowing(mesh, self.name_of, lambda: self.is_gathering) if mesh.pipeline.size > 1 else None
+        self._averager: GradientAverager | None = None
+        self._originals: dict[str, nn.Parameter] = {}
+        self._names: dict[int, str] = {}
+        self._has_buffers = False
+
+    # Placing and releasing
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.stages or self.root)
+
+    def place(self, plan: Plan) -> None:
+        """Cut, recompute, compile and shard. All ranks call it.
+
+        The cut comes first, so that no device gets more than its stage. The wrappers that recompute and compile must
+        sit inside FSDP's hooks, which are added last.
+        """
+        module, layout, mesh, patches = self.module, self.layout, self.mesh, self._of_plan
+        self.plan, self._originals = plan, dict(module.named_parameters())
+        self._has_buffers = any(True for _ in module.buffers())
+        self.move_all_but_parameters() if layout.splits_model else module.to(self.device)
+        mesh.world.broadcast([*module.parameters(), *module.buffers()])
+        self.stages = stages = Stages(module, plan, mesh) if layout.pipeline else None
+        weights = self._weights
+        contexts = (lambda: (nullcontext(), weights.active())) if weights else lambda: (nullcontext(), nullcontext())
+        for name in plan.recomputed:
+            patches.wrap(
+                module.get_submodule(name), "forward", partial(checkpoint, use_reentrant=False, context_fn=contexts)
+            )
+        for network in module.children() if layout.compile else ():
+            if next(network.parameters(), None) is not None:
+                patches.set(network, "forward", torch.compile(network.forward))  # The parameters' names stay.
+        if weights:
+            elsewhere = stages.elsewhere if stages else set()
+            units = [unit for unit in map(module.get_submodule, plan.units) if elsewhere.isdisjoint(unit.parameters())]
+            with seen_as(View.EMPTY):
+                self.root = shard(module, units, mesh, weights, elsewhere, patches)
+            patches.wrap(module, "forward", self.root.run)  # For calls from outside any step or hook.
+        elif stages:
+            stages.move_to_device()
+        self._names = {id(parameter): name for name, parameter in module.named_parameters()}
+        if stages and self._borrowing:
+            self._lend_to_hooks(self._borrowing, stages)
+
+    def move_all_but_parameters(self) -> None:
+        """Move buffers and the states of metrics to the device."""
+        if self.device.type != "cpu":
+            self.module.zero_grad()
+            torch_internals.convert_tensors(
+                self.module, lambda t: t if isinstance(t, nn.Parameter) else t.to(self.device)
+            )
+
+    def adopt(self, optimizers: Iterable[Optimizer]) -> None:
+        """Give optimizers the shards of parameters that were listed before the sharding, or while gathered."""
+        if self.root:
+            with self.as_placed():
+                _replace_parameters(optimizers, self.root.weights.copies.shards)
+
+    def place_state(self, optimizer: Optimizer) -> None:
+        """Some optimizers, such as Adagrad, make their state when they are built. Lay that out like the weights."""
+        with self.as_placed():
+            for parameter, state in list(optimizer.state.items()):
+                if isinstance(parameter, Elsewhere):
+                    del optimizer.state[parameter]
+                    continue
+                for key, value in state.items():
+                    if type(value) is Tensor and key != "step":
+                        state[key] = _laid_out_like(parameter, value)
+
+    def join(self, optimizers: Iterable[Optimizer]) -> None:
+        """Undo ``place``: every rank gets the whole model, on the CPU. Optimizer state stays where it is."""
+        is_large = self.root and sum(p.numel() for p in self.module.parameters()) > _WORTH_COLLECTING
+        self._remove_plan()
+        _replace_parameters(optimizers, {key: self._originals[name] for key, name in self._names.items()})
+        if is_large:
+            gc.collect()  # FSDP's own state refers to the shards, which are to be freed one by one.
+        if self.stages:
+            self.stages.share_buffers()
+        if self.layout.splits_model and self._originals:
+            make_whole(self.module, self.mesh.world, self.device, self._originals)
+        self.plan, self.stages, self._originals, self._names = Plan(), None, {}, {}
+
+    def release(self, optimizers: Iterable[Optimizer], failed: bool) -> None:
+        """Take back all changes. After an error another rank may not be there to answer, so the weights stay split."""
+        try:
+            self._remove_plan() if failed and self.mesh.world.size > 1 else self.join(optimizers)
+        finally:
+            self.patches.undo()
+
+    @contextmanager
+    def whole(self, optimizers: Sequence[Optimizer], device: torch.device) -> Iterator[None]:
+        """Inside the block the module is an ordinary one on ``device``. Afterwards all ranks have rank 0's weights."""
+        with self.as_placed(View.GUARDED):
+            plan, gradients = self.plan, {name: p.grad for name, p in self.module.named_parameters()}
+            self.join(optimizers)
+            self.module.to(device)
+            yield
+            self.module.to("cpu")
+            self.place(plan)
+            self.adopt(optimizers)
+            for name, parameter in self.module.named_parameters():
+                parameter.grad = gradients.get(name)
+
+    def is_out_of_date(self) -> bool:
+        """Whether the user's code has added or replaced parameters since ``place``."""
+        return any(self.name_of(parameter) != name for name, parameter in self.module.named_parameters())
+
+    def _remove_plan(self) -> None:
+        if self.root:
+            self.root.free()
+            self.module.zero_grad()
+        if self._averager:
+            self._averager.close()
+        self._of_plan.undo()
+        self.root = self._averager = None
+        if self._weights:
+            self._weights.copies = Copies()
+
+    def _lend_to_hooks(self, borrowing: Borrowing, stages: Stages) -> None:
+        borrowing.serve(stages, self._of_plan)
+        for name, layer in self.module.named_modules() if self.root else ():
+            if name in self.plan.units or (any(True for _ in layer.parameters(False)) and name):
+                self._of_plan.on_undo(layer.register_forward_pre_hook(borrowing.before_layer, prepend=True).remove)
+
+    # Running the user's code
+
+    @property
+    def is_gathering(self) -> bool:
+        """Whether the code that is running is FSDP's, or ours, and so sees the shards themselves."""
+        return self._weights is not None and self._weights.paused
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        """The name of a parameter, given as itself, as its shard or as its gathered copy."""
+        shard = self.root.weights.copies.shards.get(id(tensor), tensor) if self.root else tensor
+        return self._names.get(id(shard))
+
+    def run_step(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run a step, or a stage's part of one. The root unit stays gathered until a backward pass or ``free``."""
+        self.has_begun = True
+        if self.root is None:
+            return function(*args)
+        self.root.gather()
+        return self.root.run(function, *args)
+
+    def run_hook(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run code that all ranks run outside a step. It can use any weight or gradient as if the model were whole."""
+
+        def borrowing() -> Any:
+            view = seen_as(View.GUARDED if self.has_begun else View.PLANNED)
+            with view, self._borrowing.active() if self._borrowing else nullcontext():
+                return hook(*args, **kwargs)
+
+        return self.root.run(borrowing) if self.root else borrowing()
+
+    @contextmanager
+    def as_placed(self, view: View = View.EMPTY) -> Iterator[None]:
+        """For code that knows about shards and stages, such as an optimizer, even if the user's code has called it."""
+        with ExitStack() as stack:
+            if self._weights:
+                stack.enter_context(self._weights.pause())
+            if self._borrowing:
+                stack.enter_context(self._borrowing.pause())
+            stack.enter_context(seen_as(view))
+            yield
+
+    def free(self) -> None:
+        """Free the gathered weights that no backward pass has freed."""
+        if self.root:
+            self.root.free()
+
+    def _meet(self) -> None:
+        if self.root and not self._borrowing:  # Otherwise the ranks have met to borrow the weight.
+            with self.root.weights.pause():
+                self.mesh.world.meet("using weights that fsdp has to gather from all ranks")
+
+    # Gradients and buffers
+
+    def backward(self, roots: list[Tensor], backward: Backward, exchange: bool) -> None:
+        """Run a backward pass through a model in one stage. With ``exchange``, or if sharded, average the gradients."""
+        if self.root:
+            return self.root.backward(roots, backward)
+        if not exchange or self.mesh.replicas.size == 1:
+            return backward(roots)
+        if self._averager is None:
+            self._averager = GradientAverager(self.module, self.mesh.replicas, not self.module.automatic_optimization)
+        self._averager.run(partial(backward, roots))
+
+    def exchange_stage_gradients(self) -> None:
+        """After a pipeline's backward passes: average over the replicas, unless FSDP has, and add up tied weights'."""
+        assert self.stages is not None
+        if self.root is None:
+            own = [parameter for parameter in self.module.parameters() if parameter not in self.stages.elsewhere]
+            self.mesh.replicas.sum_gradients(own, divisor=self.mesh.replicas.size)
+        self.stages.sum_tied_gradients()
+
+    @torch.no_grad()
+    def clip_by_norm(self, parameters: Sequence[Tensor], limit: float) -> None:
+        """Clip by the norm over all stages and shards, in which each element counts once."""
+        with self.as_placed():
+            pairs = [(parameter, local(parameter.grad)) for parameter in parameters if parameter.grad is not None]
+            counted = [gradient for parameter, gradient in pairs if self._is_first_copy(parameter)]
+            square = nn.utils.get_total_norm(counted).to(self.device, torch.float64) ** 2
+            norm = self.mesh.pipeline.all_reduce(self.mesh.shards.all_reduce(square)).sqrt()
+            factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+            for _, gradient in pairs:
+                gradient.mul_(factor.to(gradient.device))
+
+    def _is_first_copy(self, parameter: Tensor) -> bool:
+        is_sharded = isinstance(parameter, DTensor) and parameter.placements[-1].is_shard()
+        first_stage = self.plan.ranks_holding(self.name_of(parameter) or "")[0]
+        return first_stage == self.mesh.stage_rank and (is_sharded or self.mesh.shards.rank == 0)
+
+    def copy_buffers(self) -> None:
+        """Give all replicas the first one's buffers, such as BatchNorm's running statistics."""
+        if self._has_buffers:
+            with self.as_placed():
+                self.mesh.replicas.broadcast(self.module.buffers())
+
+    # State
+
+    def state_dict(self) -> dict[str, Any]:
+        """All entries, with this rank's shards, and with empty tensors for the weights of other stages."""
+        with self.as_placed():
+            return self.module.state_dict()
+
+    def own_entries(self, entries: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Those of the named ``entries`` for which this rank has values."""
+        return self.stages.own_entries(entries) if self.stages else dict(entries)
+
+    def gather(self, entries: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Bring named tensors to rank 0, whole and on the CPU. The other ranks get an empty dictionary."""
+        with self.as_placed():
+            return gather_entries(self.own_entries(entries), list(entries), self.mesh.world, self.device)
+
+    def own_weights(self) -> dict[tuple[str, Any], Tensor]:
+        """What this rank holds, by name and by which shard it is. Tensors under the same key are copies."""
+        self.free()
+        parts: dict[tuple[str, Any], Tensor] = {}
+        for name, parameter in self.own_entries(dict(self.module.named_parameters())).items():
+            if isinstance(parameter, DTensor):
+                place = zip(parameter.device_mesh.get_coordinate() or (), parameter.placements, strict=True)
+                parts[name, tuple(i for i, placement in place if placement.is_shard())] = local(parameter)
+            elif not nn.parameter.is_lazy(parameter):
+                parts[name, ()] = parameter
+        if self.root:  # Each rank keeps a slice of what it writes, so all must have written the same.
+            parts["the weights that your code wrote to", self.mesh.stage_rank] = self.root.weights.written.clone()
+            self.root.weights.written.zero_()
+        return parts
+
+
+def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
+    if isinstance(parameter, DTensor) and value.shape == parameter.shape:
+        value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return value.to(local(parameter).device)
+
+
+def _replace_parameters(optimizers: Iterable[Optimizer], by_id: Mapping[int, Tensor]) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for index, old in enumerate(group["params"]):
+                if by_id.get(id(old), old) is not old:
+                    group["params"][index] = new = by_id[id(old)]
+                    if old in optimizer.state:
+                        optimizer.state[new] = optimizer.state.pop(old)

@@ -1,0 +1,132 @@
+"""The outermost FSDP unit, which lets the user's code use the module in any way that it could on one device."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.placement.shard_access import WholeWeights
+
+
+class Root(nn.Module):
+    """The unit of all weights that are in no other.
+
+    FSDP gathers weights and prepares the backward pass in forward hooks. But a step is no single forward pass: it calls
+    any submodule, and under manual optimization it runs several backward passes. So the root's own forward pass does
+    nothing. It is run once to gather the root's weights, and again on the loss just before each backward pass.
+    """
+
+    def __init__(self, module: LightningModule, weights: WholeWeights) -> None:
+        super().__init__()
+        self.module, self.weights = module, weights
+        self.units: Sequence[nn.Module] = ()
+        self.is_gathered = False
+        self._running = False
+        self._pauses: list[bool] = []
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+    def watch(self, units: Sequence[nn.Module], patches: Patches) -> None:
+        """Add hooks around those of ``fully_shard``."""
+        self.units = units
+        slots = {layer: _slots(layer) for layer in self.module.modules()}
+        inside = {layer for unit in units for layer in unit.modules()}
+        handles = []
+        for unit in units:
+            handles += [
+                unit.register_forward_pre_hook(self._pause, prepend=True),
+                unit.register_forward_pre_hook(partial(self._pair, [s for m in unit.modules() for s in slots[m]])),
+                unit.register_forward_pre_hook(self._resume),
+                unit.register_forward_hook(self._pause, prepend=True),
+                unit.register_forward_hook(self._resume),
+            ]
+        for layer in slots:
+            if layer in units or (slots[layer] and layer not in inside):
+                handles.append(layer.register_forward_pre_hook(self._gather_if_running, prepend=True))
+        for handle in handles:
+            patches.on_undo(handle.remove)
+        self.gather()
+        self._pair([slot for own in slots.values() for slot in own])
+        self.free()
+
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run the user's code. What it gathers is freed again, unless the root was gathered already."""
+        running, gathered, self._running = self._running, self.is_gathered, True
+        try:
+            with self.weights.active(), warnings.catch_warnings():
+                # It warns of in-place changes to such an output; an LSTM's always is one.
+                warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+                return function(*args, **kwargs)
+        finally:
+            self._running = running
+            if self.is_gathered and not gathered and not running:
+                self.free()
+
+    def gather(self) -> None:
+        with self.weights.pause():
+            self(lambda: None)
+        self.is_gathered = True
+
+    def prepare_backward(self, roots: list[Tensor]) -> list[Tensor]:
+        """Copies of ``roots``. A backward pass from them ends with all weights freed and all gradients sharded."""
+        with self.weights.pause(), torch.enable_grad():
+            return self(lambda: [root.clone() for root in roots])
+
+    def backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
+        with self.weights.pause():
+            backward(self.prepare_backward(roots))
+        self.is_gathered = False
+
+    @contextmanager
+    def one_exchange(self) -> Iterator[None]:
+        """The block's backward passes keep the weights gathered, and their gradients are scattered once at its end."""
+        self._exchange_after_backward(False)
+        yield
+        self._exchange_after_backward(True)
+        self.backward([torch.zeros((), device=self.weights.device, requires_grad=True)], torch.autograd.backward)
+
+    def _exchange_after_backward(self, exchange: bool) -> None:
+        assert isinstance(self, FSDPModule)
+        self.set_requires_gradient_sync(exchange)
+        self.set_reshard_after_backward(exchange)
+
+    def free(self) -> None:
+        """Free gathered weights that no backward pass will free."""
+        with self.weights.pause():
+            for unit in (self, *self.units):
+                assert isinstance(unit, FSDPModule)
+                unit.reshard()
+        self.is_gathered = False
+
+    def _gather_if_running(self, *hook_arguments: Any) -> None:
+        if self._running and not self.is_gathered and not self.weights.paused:
+            self.weights.meet()
+            self.gather()
+
+    def _pair(self, slots: list[tuple[nn.Module, str, DTensor]], *hook_arguments: Any) -> None:
+        """FSDP makes a gathered parameter once, so this is needed only the first time."""
+        while slots:
+            layer, name, shard = slots.pop()
+            if not isinstance(current := getattr(layer, name), DTensor):
+                self.weights.copies.add_gathered(shard, current)
+
+    def _pause(self, *hook_arguments: Any) -> None:
+        self._pauses.append(self.weights.paused)
+        self.weights.paused = True
+
+    def _resume(self, *hook_arguments: Any) -> None:
+        self.weights.paused = self._pauses.pop()
+
+
+def _slots(layer: nn.Module) -> list[tuple[nn.Module, str, DTensor]]:
+    parameters = layer.named_parameters(recurse=False)
+    return [(layer, name, parameter) for name, parameter in parameters if isinstance(parameter, DTensor)]

@@ -1,0 +1,65 @@
+"""Keeping each weight on the stages that use it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_app.parallel.group import Group
+from lightning_app.parallel.mesh import Mesh
+from lightning_app.parallel.placement.elsewhere import send_away
+from lightning_app.parallel.planning.plan import Plan
+
+
+class Stages:
+    """A module that has been cut. All ranks build it together."""
+
+    def __init__(self, module: nn.Module, plan: Plan, mesh: Mesh) -> None:
+        self.module, self.plan, self.mesh = module, plan, mesh
+        self.elsewhere: set[nn.Parameter] = set()
+        """The parameters of other ranks' stages."""
+        self._tied: dict[tuple[int, ...], tuple[Group | None, list[str]]] = {}
+        for name, parameter in module.named_parameters():
+            if len(ranks := tuple(plan.ranks_holding(name))) > 1:
+                if ranks not in self._tied:
+                    self._tied[ranks] = mesh.part_of_pipeline(ranks), []
+                self._tied[ranks][1].append(name)
+            parameter.grad = None
+            if not self.holds(name):
+                self.elsewhere.add(parameter)
+                send_away(name, parameter, mesh.device)
+
+    def holds(self, name: str) -> bool:
+        return self.mesh.stage_rank in self.plan.ranks_holding(name)
+
+    def move_to_device(self) -> None:
+        """For a stage that is not sharded."""
+        for parameter in self.module.parameters():
+            if parameter not in self.elsewhere:
+                parameter.data = parameter.data.to(self.mesh.device)
+        for layer in self.module.modules():
+            if isinstance(layer, nn.RNNBase) and self.elsewhere.isdisjoint(layer.parameters()):
+                layer.flatten_parameters()
+
+    def own_entries(self, entries: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {key: value for key, value in entries.items() if value is not None and self.holds(key)}
+
+    def sum_tied_gradients(self) -> None:
+        """Add up the gradients of a weight that several stages hold, so that it stays one weight."""
+        for group, names in self._tied.values():
+            if group:
+                group.sum_gradients([self.module.get_parameter(name) for name in names])
+
+    def align_gradients(self) -> None:
+        """Zero bubble's gradients can have other strides than their weights. Fused optimizers walk both by address."""
+        for parameter in self.module.parameters():
+            gradient = None if parameter in self.elsewhere else parameter.grad
+            if gradient is not None and not gradient.is_sparse and gradient.stride() != parameter.stride():
+                parameter.grad = torch.empty_like(parameter).copy_(gradient)
+
+    def share_buffers(self) -> None:
+        """Every rank has all buffers, but only the stage that uses one keeps it up to date."""
+        buffers = [(self.plan.ranks_holding(name)[0], buffer) for name, buffer in self.module.named_buffers()]
+        for source in range(self.plan.ranks):
+            self.mesh.pipeline.broadcast([buffer for holder, buffer in buffers if holder == source], source)

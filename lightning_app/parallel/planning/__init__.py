@@ -1,0 +1,1 @@
+"""Deciding where a model is cut and which submodules are sharded together."""

@@ -1,0 +1,89 @@
+"""Choosing the units: the submodules whose weights are gathered together, just while they run."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from torch import nn
+
+from lightning_app.errors import UserError
+from lightning_app.parallel.layout import Layout, Sharding
+from lightning_app.parallel.planning.blocks import ancestors
+from lightning_app.parallel.planning.plan import Plan
+
+# Small units mean many small collectives, and large ones mean much memory. A sixteenth of the model suits most.
+_UNITS, _SMALLEST, _LARGEST = 16, 100_000, 100_000_000
+
+
+def plan_units(module: nn.Module, layout: Layout, plan: Plan) -> Plan:
+    """``plan`` with the units and recomputed submodules that ``layout`` asks for. Each lies within one stage."""
+    if not (layout.sharding or layout.recompute):
+        return plan
+    options, names = layout.sharding or Sharding(), {layer: name for name, layer in module.named_modules()}
+
+    def spans_stages(layer: nn.Module) -> bool:
+        holders = {plan.holders.get(name) for name, _ in layer.named_parameters(names[layer])}
+        return len(holders) > 1 or names[layer] in ancestors(plan.cuts)
+
+    excluded = {layer for layer in names if spans_stages(layer)} if plan.cuts else {module}
+    min_params = default_threshold(module) if options.min_params is None else options.min_params
+    units = choose_units(module, min_params, options.layer_classes, excluded)
+    recomputed = innermost(units or choose_units(module, 1, (), excluded)) if layout.recompute else []
+    units = units if layout.sharding else []
+    return replace(
+        plan, units=tuple(map(names.__getitem__, units)), recomputed=tuple(map(names.__getitem__, recomputed))
+    )
+
+
+def default_threshold(module: nn.Module) -> int:
+    total = sum(parameter.numel() for parameter in module.parameters())
+    return min(max(total // _UNITS, _SMALLEST), _LARGEST)
+
+
+def choose_units(
+    module: nn.Module, min_params: int, classes: Sequence[str], excluded: Collection[nn.Module]
+) -> list[nn.Module]:
+    """The units of ``module``, inner ones first. What is in none of them forms one more unit, the root."""
+    if classes:
+        _require_classes(module, classes)
+    uses = _count_uses(module)
+    units: list[nn.Module] = []
+
+    def visit(current: nn.Module) -> set[nn.Parameter]:
+        """Return the parameters of ``current`` that are in no unit yet."""
+        free = set(current.parameters(recurse=False)).union(*(visit(child) for child in current.children()))
+        wanted = _is_one_of(current, classes) if classes else sum(p.numel() for p in free) >= min_params
+        # All uses of a tied weight must be in one unit, and a container without a forward is never called.
+        own_uses = _count_uses(current)
+        whole = all(own_uses[parameter] == uses[parameter] for parameter in free)
+        if wanted and free and whole and current not in excluded and type(current).forward is not nn.Module.forward:
+            if current not in units:
+                units.append(current)
+            return set()
+        return free
+
+    visit(module)
+    return units
+
+
+def innermost(units: Sequence[nn.Module]) -> list[nn.Module]:
+    return [unit for unit in units if not any(inner is not unit and inner in units for inner in unit.modules())]
+
+
+def _count_uses(module: nn.Module) -> dict[nn.Parameter, int]:
+    uses: dict[nn.Parameter, int] = {}
+    for _, parameter in module.named_parameters(remove_duplicate=False):
+        uses[parameter] = uses.get(parameter, 0) + 1
+    return uses
+
+
+def _is_one_of(module: nn.Module, classes: Sequence[str]) -> bool:
+    names = {name.rpartition(".")[2] for name in classes}
+    return any(kind.__name__ in names for kind in type(module).__mro__)
+
+
+def _require_classes(module: nn.Module, classes: Sequence[str]) -> None:
+    layers = [layer for layer in module.modules() if layer is not module and next(layer.parameters(), None) is not None]
+    for name in classes:
+        if not any(_is_one_of(layer, [name]) for layer in layers):
+            found = ", ".join(sorted({type(layer).__name__ for layer in layers}))
+            raise UserError(f"layer_classes names {name}, but the model has no such layer. Choose from: {found}.")

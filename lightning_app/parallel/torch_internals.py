@@ -1,0 +1,91 @@
+"""Every private name of torch that the package relies on."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+BatchNorm = _BatchNorm
+"""The base of the BatchNorm layers of all dimensions."""
+
+PICKLED_IN_FOLDER_METADATA = (
+    ("torch.serialization", "_get_layout"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+)
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """What ``module.to`` does, with any function. It reaches the states of torchmetrics too."""
+    module._apply(convert)
+
+
+def forget_sharding(layer: nn.Module) -> None:
+    """Remove a layer from the table of those that ``fully_shard`` has seen, so that it can be sharded again."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    _module_state_mapping.pop(layer, None)
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """Run the hooks of ``source`` on the gradients of ``target``. Removing one removes it from both."""
+    if target._backward_hooks is not source._backward_hooks:
+        target._backward_hooks = source._backward_hooks
+
+
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def unsaved_buffers(layer: nn.Module) -> dict[str, Any]:
+    return {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set}
+
+
+def write_count(tensor: Tensor) -> int:
+    """A number that grows with each in-place change of ``tensor``."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def hook_tables(layer: nn.Module) -> list[dict[Any, Any]]:
+    """The dictionaries in which a layer keeps its forward pre-hooks, its forward hooks and their options."""
+    return [
+        layer._forward_pre_hooks,
+        layer._forward_pre_hooks_with_kwargs,
+        layer._forward_hooks,
+        layer._forward_hooks_with_kwargs,
+        layer._forward_hooks_always_called,
+        layer._state_dict_pre_hooks,
+        layer._load_state_dict_pre_hooks,
+        layer._load_state_dict_post_hooks,
+    ]
+
+
+def buffer_table(layer: nn.Module) -> dict[str, Any]:
+    return layer._buffers
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def copy_layer_versions(source: Any, target: Any) -> None:
+    """torch attaches them to a state dict, and migrates old layers' entries by them."""
+    if hasattr(source, "_metadata"):
+        target._metadata = source._metadata
+
+
+def pickled_children(attributes: Mapping[str, Any]) -> Any:
+    """The submodules among the attributes of a pickled module."""
+    return attributes.get("_modules", {})
+
+
+def pickled_weights(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters and saved buffers among the attributes of a pickled module."""
+    unsaved = attributes.get("_non_persistent_buffers_set", ())
+    tensors = {**attributes.get("_parameters", {}), **attributes.get("_buffers", {})}
+    return {name: tensor for name, tensor in tensors.items() if name not in unsaved}

@@ -1,0 +1,1 @@
+"""Starting, supervising and ending the ranks of a run. Importing this package does not import torch."""

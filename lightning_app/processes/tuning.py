@@ -1,0 +1,61 @@
+"""All tuning for jobs on CPUs. None of it changes a result, and a run works without any of it."""
+
+import ctypes
+import gc
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_app.processes.shared_memory import SharedMemory
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MEGABYTE = 1 << 20
+_LARGE_MODEL = 10_000_000  # parameters
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Imports make millions of objects that live to the end. Keep the garbage collector from ever visiting them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def divide_cores(processes: int) -> None:
+    """Give each of a machine's ranks its part of the cores, unless the user has chosen a number of threads."""
+    import torch
+
+    if processes > 1 and "OMP_NUM_THREADS" not in os.environ:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(max(1, cores // processes))
+
+
+def quick_transport(
+    rank: int, size: int, all_gather_object: Callable[[Any], list[Any]], timeout: float
+) -> "SharedMemory | None":
+    """A quicker way than gloo for small tensors between the ranks of one machine, if they have one."""
+    from lightning_app.processes.shared_memory import SharedMemory
+
+    return SharedMemory.connect(rank, size, all_gather_object, timeout)
+
+
+def tune_allocator(parameters: int, sharded: bool) -> None:
+    """Set glibc's malloc for a model's size, unless the user has. Speed and memory pull in opposite directions."""
+    chosen = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)
+    if platform.libc_ver()[0] != "glibc" or chosen or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    if parameters < _LARGE_MODEL or not sharded:
+        # Keep freed memory. Otherwise each step's activations are mapped anew and page-fault, a third of its time.
+        mallopt(_M_MMAP_THRESHOLD, 32 * _MEGABYTE)
+        mallopt(_M_TRIM_THRESHOLD, 1024 * _MEGABYTE)
+    else:
+        # Give freed memory back. Otherwise gathered weights fragment the heap, and sharding saves nothing.
+        mallopt(_M_MMAP_THRESHOLD, _MEGABYTE)
+        mallopt(_M_TRIM_THRESHOLD, _MEGABYTE)

@@ -1,0 +1,82 @@
+"""Pipeline parallelism: each rank keeps a run of layers, and microbatches pass from one rank to the next."""
+
+from typing import Literal
+
+from lightning_app.errors import UserError
+from lightning_app.parallel.execution.scheduled import ScheduledExecutor
+from lightning_app.parallel.execution.schedules import Event
+from lightning_app.parallel.layout import Layout, Pipeline, Schedule, Sharding
+from lightning_app.strategies.base import GlobalBatchStrategy
+
+
+class PipelineStrategy(GlobalBatchStrategy):
+    """Cuts an unchanged LightningModule into stages, and runs them with torch's pipeline schedules.
+
+    The model is cut during set-up, before the optimizer is built, and is whole again when the run ends.
+
+    Args:
+        stages: The ranks in one pipeline. Fewer than there are processes gives replicas of the pipeline. By default
+            one more than ``split_at`` has names, or else all processes divided by ``shard_size``.
+        split_at: The modules that begin the second and later stages, such as ``[layers.1]``.
+        balance: Without ``split_at``, even out the stages' measured time or their parameter memory.
+        schedule: The order of the passes. ``interleaved_1f1b`` gives each rank two stages.
+        microbatches: The parts into which a replica divides its rows. By default up to four for each rank.
+        sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
+        timeout: Seconds that a rank waits for the others before the run ends with an error.
+        compile: Not available under this strategy.
+        shard_size: The replicas of each stage shard it, in groups of this many. The next four options need it.
+        min_params: A submodule with this many parameters forms a unit, whose weights are gathered only while it runs.
+        layer_classes: Form a unit from each layer of these classes instead, such as ``[TransformerEncoderLayer]``.
+        reshard_after_forward: Gather a unit's weights for each pass of each microbatch. Turning it off gathers a stage
+            once a step, and holds it and its gradients whole during the step.
+        cpu_offload: Keep shards, gradients and optimizer state in host memory.
+        activation_checkpointing: Recompute each unit's activations in the backward pass instead of keeping them.
+    """
+
+    def __init__(
+        self,
+        stages: int | None = None,
+        split_at: list[str] | None = None,
+        balance: Literal["time", "memory"] = "time",
+        schedule: Schedule = "1f1b",
+        microbatches: int | None = None,
+        sharded_checkpoints: bool = False,
+        timeout: float = 1800.0,
+        compile: bool = False,
+        shard_size: int | None = None,
+        min_params: int | None = None,
+        layer_classes: list[str] | None = None,
+        reshard_after_forward: bool = True,
+        cpu_offload: bool = False,
+        activation_checkpointing: bool = False,
+    ) -> None:
+        self.stages, self.split_at, self.balance = stages, [str(name) for name in split_at or []], balance
+        self.schedule, self.microbatches = schedule, microbatches
+        self.min_params, self.shard_size = min_params, shard_size
+        self.layer_classes = [getattr(kind, "__name__", kind) for kind in layer_classes or []]
+        self.reshard_after_forward, self.cpu_offload = reshard_after_forward, cpu_offload
+        self.activation_checkpointing = activation_checkpointing
+        super().__init__(sharded_checkpoints, timeout, compile)
+
+    def choose_layout(self) -> Layout:
+        pipeline = Pipeline(self.stages, tuple(self.split_at), self.balance, self.schedule, self.microbatches)
+        classes = tuple(self.layer_classes)
+        sharding = Sharding(self.shard_size, self.min_params, classes, self.reshard_after_forward, self.cpu_offload)
+        if self.shard_size is None and sharding != Sharding():
+            raise UserError(
+                "The pipeline options min_params, layer_classes, reshard_after_forward and cpu_offload are for sharded "
+                "stages. Set shard_size too: it may be 1."
+            )
+        shards = None if self.shard_size is None else sharding
+        return Layout(shards, pipeline, recompute=self.activation_checkpointing, compile=self.compile)
+
+    @property
+    def ranks(self) -> int:
+        """The ranks in one pipeline."""
+        return self.layout.pipeline_ranks
+
+    @property
+    def timeline(self) -> list[Event]:
+        """This rank's passes in the latest training step."""
+        executor = self.placing.executor if hasattr(self, "placing") else None
+        return executor.timeline if isinstance(executor, ScheduledExecutor) else []

@@ -1,0 +1,125 @@
+"""When a run's model is planned and placed, and which executor runs it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_app.console import SayOnce
+from lightning_app.errors import UserError
+from lightning_app.parallel.batches.seeds import remember_random_state, reseed
+from lightning_app.parallel.batches.step import Step
+from lightning_app.parallel.execution.direct import DirectExecutor
+from lightning_app.parallel.execution.executor import Call, Executor
+from lightning_app.parallel.execution.scheduled import AddLogs, ScheduledExecutor, call_on_copy, microbatches_of
+from lightning_app.parallel.group import local
+from lightning_app.parallel.placement.placed_model import PlacedModel
+from lightning_app.parallel.planning.cuts import plan_stages, resolve_names
+from lightning_app.parallel.planning.plan import Plan
+from lightning_app.parallel.planning.report import describe_stages
+from lightning_app.parallel.planning.units import plan_units
+from lightning_app.parallel.snapshot import Snapshot
+from lightning_app.strategies import internals
+
+FirstStep = tuple[Step, Call, Any]
+
+
+class Placing:
+    """The plan is made in set-up, before the optimizer.
+
+    A pipeline's plan comes from running a step. A step that cannot run so early, since it reads the optimizer or what
+    a later hook sets, is planned when the run reaches it.
+    """
+
+    def __init__(
+        self, trainer: Trainer, placed: PlacedModel, cuts: Sequence[str] | None, add_logs: AddLogs, say_once: SayOnce
+    ) -> None:
+        self.trainer, self.placed, self.layout = trainer, placed, placed.layout
+        self.add_logs, self.say_once = add_logs, say_once
+        self.cuts = cuts
+        """The cuts, once they are fixed: by the user, by a checkpoint or by a plan."""
+        self.executor: Executor | None = None
+        self.is_final = not self.layout.pipeline
+        self._suits_training = False
+
+    def place_early(self, first_step: Callable[[], FirstStep]) -> None:
+        placed, pipeline = self.placed, self.layout.pipeline
+        if self.layout.splits_model:
+            placed.move_all_but_parameters()
+        self._set_device()
+        placed.patches.on_undo(partial(internals.set_device, placed.module, torch.device("cpu")))
+        if pipeline is None:
+            return self._place(Plan())
+        if pipeline.split_at:
+            self.cuts = resolve_names(placed.module, pipeline.split_at, self.layout.stages)
+        restore_random_state = remember_random_state()
+        try:
+            first = first_step()
+        except Exception:  # If the fault is real, the run will meet it again.
+            first = None
+        if all(placed.mesh.world.meet("taking a first batch", first is not None)) and first:
+            self._plan_stages(*first, early=True)
+        restore_random_state()
+
+    def place_for(self, step: Step, call: Call, batch: Any) -> None:
+        """Before each step until ``is_final``. The sanity check comes first, but the cuts must suit training."""
+        placed, is_sanity_check = self.placed, self.trainer.sanity_checking
+        with placed.as_placed():
+            if not self.executor or placed.is_out_of_date() or not (self._suits_training or is_sanity_check):
+                placed.join(self.trainer.optimizers)
+                placed.move_all_but_parameters()
+                self._plan_stages(step, call, batch, early=False)
+                placed.adopt(self.trainer.optimizers)
+        self.is_final = not is_sanity_check
+
+    def renew_executor(self) -> None:
+        """After the model has been placed, or placed again."""
+        placed = self.placed
+        self._set_device()
+        self.executor = (
+            ScheduledExecutor(placed, self.add_logs) if placed.stages else DirectExecutor(placed, self.say_once)
+        )
+
+    def _plan_stages(self, step: Step, call: Call, batch: Any, early: bool) -> None:
+        placed, module, pipeline = self.placed, self.placed.module, self.layout.pipeline
+        assert pipeline is not None
+
+        def plan() -> tuple[Plan, int] | None:
+            state = Snapshot(module)
+            try:
+                if early and not step.trains:
+                    module.eval()
+                microbatches = microbatches_of(placed, step, batch)
+                reseed(*step.own_seed)
+                run = partial(call_on_copy, call, microbatches[0].data)
+                return plan_stages(module, run, placed.device, self.layout, self.cuts), len(microbatches)
+            except Exception as error:
+                if isinstance(error, UserError) or not early:
+                    raise
+                return None
+            finally:
+                state.restore()
+
+        if (result := placed.mesh.world.result_of(0, plan)) is None:
+            return
+        self._suits_training = not self.trainer.sanity_checking
+        if self._suits_training:
+            self.cuts = result[0].cuts
+            self.say_once(describe_stages(result[0], pipeline.schedule, result[1]), topic="stages")
+        self._place(result[0])
+
+    def _place(self, plan: Plan) -> None:
+        placed = self.placed
+        total = sum(parameter.numel() for parameter in placed.module.parameters()) if self.layout.sharding else 0
+        placed.place(plan_units(placed.module, self.layout, plan))
+        self.renew_executor()
+        if self.layout.sharding:
+            with placed.as_placed():
+                own = sum(local(parameter).numel() for parameter in placed.module.parameters())
+            held = " + ".join(f"{count:,}" for count in placed.mesh.world.meet("setting up", own))
+            self.say_once(f"Parameters: {total:,} in all; each rank holds {held}")
+
+    def _set_device(self) -> None:
+        internals.set_device(self.placed.module, self.placed.device)

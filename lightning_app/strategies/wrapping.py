@@ -1,0 +1,50 @@
+"""Running the user's hooks so that they see the whole model, and so that what they log is merged."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
+
+from lightning_app.parallel.batches.step import Step
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.placement.placed_model import PlacedModel
+from lightning_app.strategies import hooks, internals
+from lightning_app.strategies.exact_logging import Logs
+from lightning_app.strategies.hooks import HookOwner, defined_hooks, package_of_hook
+
+
+def wrap_hooks(
+    trainer: Trainer,
+    owners: list[HookOwner],
+    placed: PlacedModel,
+    logs: Logs,
+    step: Callable[[], Step],
+    patches: Patches,
+) -> None:
+    """The module's patches are ``placed``'s. Those of the Trainer and the callbacks go into ``patches``."""
+
+    def patches_of(owner: HookOwner) -> Patches:
+        return placed.patches if owner is placed.module else patches
+
+    def on_whole_model(name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = placed.run_hook(hook, *args, **kwargs)
+        if not logs.is_collecting:  # Else their exchange tells a rank that still waits for weights.
+            placed.mesh.world.meet(f"past the hook {name}")
+        return output
+
+    def merged(name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return logs.collect(name, step() if name in hooks.IN_BATCH else None, partial(hook, *args, **kwargs))
+
+    if placed.layout.splits_model:
+        may_use_weights = [owner for owner in owners if not isinstance(owner, Checkpoint | EarlyStopping | ProgressBar)]
+        for owner, name in defined_hooks(may_use_weights, hooks.IN_BATCH + hooks.BETWEEN_BATCHES + hooks.OTHERS):
+            if package_of_hook(owner, name) != "lightning_app":
+                patches_of(owner).wrap(owner, name, partial(on_whole_model, name))
+    for owner in (placed.module, *trainer.callbacks):  # type: ignore[attr-defined]
+        patches_of(owner).set(owner, "log", logs.log)
+    internals.before_reading_metrics(trainer, patches, logs.flush)
+    for owner, name in defined_hooks(owners, hooks.IN_BATCH + hooks.BETWEEN_BATCHES):
+        if package_of_hook(owner, name) not in ("lightning", "lightning_app"):
+            patches_of(owner).wrap(owner, name, partial(merged, name))
