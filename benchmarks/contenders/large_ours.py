@@ -1,5 +1,6 @@
 """The large MLP under this project's strategies, in a stock Trainer."""
 
+import json
 import sys
 from typing import Any
 
@@ -25,10 +26,11 @@ def time_steps(model: nn.Module, width: int, steps: int, **trainer_options: Any)
     return step_seconds(ends.times)
 
 
-def main(name: str, width: str, steps: str, accelerator: str, devices: str) -> None:
+def main(name: str, width: str, steps: str, accelerator: str, devices: str, options: str = "{}") -> None:
     kind = getattr(strategies, {"ddp": "DDPStrategy", "fsdp": "FSDP2Strategy", "pipeline": "PipelineStrategy"}[name])
     memory = Memory()
-    strategy = kind(sharded_checkpoints=True, **({"microbatches": MICROBATCHES} if name == "pipeline" else {}))
+    defaults = {"microbatches": MICROBATCHES} if name == "pipeline" else {}
+    strategy = kind(sharded_checkpoints=True, **defaults | json.loads(options))
     torch.manual_seed(0)
     model = mlp(int(width), [4 * int(width)] * DEPTH)
     seconds = time_steps(

@@ -6,7 +6,6 @@ and a constructor's error has to be found again beneath it.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from traceback import walk_tb
@@ -24,6 +23,7 @@ from lightning_app.checkpoints.limits import (
     read_limited,
     refused,
 )
+from lightning_app.checkpoints.parser_internals import spare_copies
 from lightning_app.errors import UserError
 
 
@@ -47,8 +47,7 @@ def limited_yaml() -> str:
             raise yaml.YAMLError(str(error)) from None
 
     jsonargparse.set_loader("limited_yaml", checked, exceptions=(yaml.YAMLError,))
-    if getattr(internals := getattr(jsonargparse, "_typehints", None), "deepcopy", None) is deepcopy:
-        vars(internals)["deepcopy"] = _copy_sparingly
+    spare_copies()
     return "limited_yaml"
 
 
@@ -60,19 +59,6 @@ def _check(text: str) -> None:
         if text.lstrip().startswith(("{", "[")) or "class_path" in text or _file_holding(text):
             raise
         check_yaml(text, unique_keys=False)
-
-
-def _copy_sparingly(value: Any) -> Any:
-    """``deepcopy`` for the parser, which copies a whole typed list for each of its items: hours, for a vocabulary.
-
-    It only reads the value as given, and an earlier list of words or numbers, so these are not copied.
-    """
-    if not (isinstance(value, dict) and {"orig_val", "prev_val"} <= value.keys()):
-        return deepcopy(value)
-    given, earlier = value["orig_val"], value["prev_val"]
-    is_plain = isinstance(earlier, list) and earlier and isinstance(earlier[0], str | int | float)
-    kept = {"orig_val": given} | ({"prev_val": earlier} if is_plain else {})
-    return deepcopy({name: item for name, item in value.items() if name not in kept}) | kept
 
 
 def _file_holding(text: str) -> Path | None:

@@ -170,7 +170,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         if fitting and self._layer_sync:
             self.model = self._layer_sync.apply(module)
         self.precision_plugin.convert_module(module)
-        logs = Logs(module, self.world, self.run_state.add_earlier_values)
+        logs = Logs(module, placed.mesh, self.run_state.add_earlier_values)
         self.placing = Placing(trainer, placed, self.cuts, logs.add, self.say_once)
         self.placing.place_early(self._peek)
         self._note_cuts()

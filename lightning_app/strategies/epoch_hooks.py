@@ -164,7 +164,7 @@ def _watched(value: Any) -> Any:
 def _walk(path: Path, holder: Any, seen: set[int], depth: int) -> Iterator[tuple[Path, Any]]:
     yield path, holder
     for key, value in _items(holder) if depth else ():
-        internal = isinstance(key, str) and key.startswith("_") and key != "_hparams"
+        internal = isinstance(key, str) and key.startswith("_") and key != internals.HYPERPARAMETERS
         if internal or isinstance(value, _SCALARS + _OPAQUE) or id(value) in seen:
             continue
         seen.add(id(value))

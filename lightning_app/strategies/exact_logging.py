@@ -16,7 +16,7 @@ from torchmetrics import Metric
 
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.entries import Entry, LoggedMetric, entry_of
-from lightning_app.parallel.group import Group
+from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.metric_internals import set_step_value, step_value
 from lightning_app.strategies import internals
 from lightning_app.strategies.hooks import WITHOUT_BATCH
@@ -49,8 +49,9 @@ class _Part(NamedTuple):
 class Logs:
     """The entries of the step or hook that is running."""
 
-    def __init__(self, module: LightningModule, world: Group, after_logging: Callable[[], None]) -> None:
-        self.module, self.world, self.after_logging = module, world, after_logging
+    def __init__(self, module: LightningModule, mesh: Mesh, after_logging: Callable[[], None]) -> None:
+        self.module, self.world, self.after_logging = module, mesh.world, after_logging
+        self.on_last_stage = mesh.stage_rank == mesh.pipeline.size - 1
         self.names: set[str] = set()
         """All that any rank has logged."""
         self.remark: Any = None
@@ -76,9 +77,7 @@ class Logs:
         """Takes the place of the module's ``log``."""
         self.add([entry_of(*args, **options)])
 
-    def add(
-        self, entries: Sequence[Entry], fraction: float = 1.0, rows: int | None = None, on_last_stage: bool = True
-    ) -> None:
+    def add(self, entries: Sequence[Entry], fraction: float = 1.0, rows: int | None = None) -> None:
         """Add entries of this rank's share or, with ``rows``, those of a microbatch that is ``fraction`` of it."""
         repeats = self._repeats if rows is None else Counter[str]()
         scale, own_rows = (self._step.loss_scale, self._step.share.rows) if self._step else (1.0, 1)
@@ -87,7 +86,7 @@ class Logs:
             if found is None:
                 self._log(entry.name, entry.value, **entry.options)
             elif own_rows:  # What a filler sample logs counts nowhere.
-                share = (scale * fraction, rows or own_rows, on_last_stage)
+                share = (scale * fraction, rows or own_rows, self.on_last_stage)
                 self._own.append(_Part(entry.name, repeats[entry.name], *found, *share))
                 repeats[entry.name] += 1
 

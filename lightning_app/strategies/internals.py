@@ -14,6 +14,8 @@ from torch import Tensor
 
 from lightning_app.parallel.patches import Patches
 
+HYPERPARAMETERS = "_hparams"
+"""The attribute behind a module's ``hparams``."""
 _COUNTS = ("ready", "started", "processed", "completed")
 
 

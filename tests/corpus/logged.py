@@ -201,7 +201,7 @@ class MetricFedInHook(Evaluated):
         self.log("mean", self.mean)
 
 
-@expect(unmended={"ddp fsdp": "a filler sample is counted", "pipeline": "the planning passes are counted"})
+@expect(unmended={"ddp fsdp": "a filler sample is counted"})
 class MetricInPlainList(Evaluated):
     def __init__(self):
         super().__init__()

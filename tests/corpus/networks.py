@@ -297,7 +297,7 @@ class PaddedLlama(Llama):
         return self.net(input_ids=batch, attention_mask=real, labels=batch.masked_fill(~real, -100)).loss
 
 
-@expect(refused={"fsdp": "rank 0 is using weights"}, unmended={"pipeline": "other stages' weights are saved empty"})
+@expect(refused={"fsdp": "rank 0 is using weights", "pipeline": "whole_model"})
 class SavesPretrained(Llama):
     def on_train_epoch_end(self):
         if self.trainer.is_global_zero:

@@ -142,13 +142,12 @@ class TwoLossesOneGraph(Manual):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)]
 
 
-@expect(unmended={"pipeline": "each stage clips by its own norm"})
 class ClipsInHook(Case):
     def on_before_optimizer_step(self, optimizer):
         self.log("norm", nn.utils.clip_grad_norm_(self.parameters(), 0.5))
 
 
-@expect(unmended={"pipeline": "the total is one stage's"}, core=True)
+@expect(core=True)
 class LogsGradientNorms(Case):
     def on_before_optimizer_step(self, optimizer):
         self.log_dict(grad_norm(self.net, norm_type=2))

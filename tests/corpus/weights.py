@@ -11,8 +11,6 @@ from torch import nn
 
 from tests.corpus.case import WIDTH, Case, Validated, batches, expect, mlp, points
 
-EMPTY = "other stages' weights are empty in hooks"
-
 
 class _Student(Case):
     def __init__(self):
@@ -37,14 +35,12 @@ class MomentumTeacher(_Student):
         return super().training_step(batch, batch_idx)
 
 
-@expect(unmended={"pipeline": EMPTY})
 class TeacherInZeroGradHook(_Student):
     def on_before_zero_grad(self, optimizer):
         for teacher, student in self.pairs():
             teacher.data.mul_(0.9).add_(student.data, alpha=0.1)
 
 
-@expect(unmended={"pipeline": EMPTY})
 class TeacherByForeach(_Student):
     """As timm's ModelEmaV3."""
 
@@ -53,7 +49,6 @@ class TeacherByForeach(_Student):
         torch._foreach_lerp_(list(self.teacher.parameters()), list(self.net.parameters()), 0.25)
 
 
-@expect(unmended={"pipeline": EMPTY})
 class TargetNetwork(_Student):
     """As Lightning's DQN tutorial."""
 
@@ -148,20 +143,19 @@ class WeightNorm(Case):
         return net
 
 
-@expect(unmended={"pipeline": EMPTY})
 class WeightAveraging(Validated):
     def configure_callbacks(self):
         return L.pytorch.callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.5))
 
 
-@expect(unmended={"pipeline": EMPTY}, core=True)
+@expect(core=True)
 class SamplesInHook(Case):
     def on_train_epoch_end(self):
         self.log("sample", self(torch.ones(2, 16, device=self.device)).mean())
         self.log("hidden", self.net[:3](torch.ones(2, 16, device=self.device)).mean())
 
 
-@expect(refused={"fsdp": "rank 0 is using weights that fsdp has to gather"}, unmended={"pipeline": EMPTY})
+@expect(refused={"fsdp": "rank 0 is using weights that fsdp has to gather", "pipeline": "whole_model"})
 class SamplesOnFirstRank(Case):
     def on_train_epoch_end(self):
         if self.trainer.is_global_zero:
@@ -169,7 +163,6 @@ class SamplesOnFirstRank(Case):
         self.trainer.strategy.barrier()
 
 
-@expect(unmended={"pipeline": EMPTY})
 class KeepsBestWeights(Case):
     def on_train_epoch_end(self):
         if self.current_epoch == 0:

@@ -83,6 +83,24 @@ def test_a_tied_weight_passes_from_each_layout_to_each_other(processes, sharded)
         assert_holds(path, plainly_trained(TiedWithAdam, epoch))
 
 
+@pytest.mark.slow
+@on_ranks(4)
+@each_kind
+def test_sharded_stages_pass_to_and_from_every_other_layout(processes, sharded):
+    composed = ("pipeline", {"stages": 2, "shard_size": 2, "min_params": 1})
+    legs = [composed, ("ddp", {}), composed, ("fsdp", {}), composed, ("pipeline", {}), composed]
+    for epoch, (layout, options) in enumerate(legs, 1):
+        module = TiedWithAdam()
+        options = {"sharded_checkpoints": sharded, **options}
+        trainer = trainer_for(
+            layout, processes, options, max_epochs=epoch, callbacks=[LastCheckpoint()], enable_checkpointing=True
+        )
+        trainer.fit(module, module.loader(), ckpt_path="checkpoints/last.ckpt" if epoch > 1 else None)
+        trainer.save_checkpoint("after.ckpt")
+        for path in ("checkpoints/last.ckpt", "after.ckpt"):
+            assert_holds(path, plainly_trained(TiedWithAdam, epoch))
+
+
 @on_ranks(2)
 @each_layout
 def test_stock_lightning_reads_our_file_and_we_read_its(processes, layout):

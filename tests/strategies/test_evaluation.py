@@ -215,6 +215,17 @@ def test_a_rank_keeps_only_its_part_of_weights_gradients_and_optimizer_state(pro
     assert max(held.sizes) < 0.6 * total
 
 
+@on_ranks(4)
+def test_a_rank_of_two_sharded_stages_keeps_a_quarter(processes):
+    class Even(m.Base):
+        def build(self):
+            return nn.Sequential(nn.Linear(6, 6), *(nn.Linear(6, 6) for _ in range(3)))
+
+    module, held, options = Even(), Holdings(), {"stages": 2, "shard_size": 2, "balance": "memory"}
+    trainer_for("pipeline", processes, options, max_steps=2, callbacks=[held]).fit(module, module.loader())
+    assert held.sizes == [6 * 6 + 6] * 3
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(m.Base().dataset())

@@ -119,6 +119,14 @@ def test_stopped_in_the_warm_up_and_in_mid_epoch_with_folder_checkpoints(process
 
 
 @pytest.mark.slow
+@on_ranks(4)
+@each_kind
+def test_a_pipeline_of_sharded_stages(processes, sharded):
+    strategy = {"stages": 2, "shard_size": 2, "min_params": 1, "sharded_checkpoints": sharded}
+    assert_identical_after([4, 12], "pipeline", processes, strategy=strategy)
+
+
+@pytest.mark.slow
 @on_ranks(2)
 @each_layout
 def test_with_accumulation_and_an_epoch_schedule_validated_every_second_epoch(processes, layout):

@@ -1,15 +1,21 @@
 """Setting a private name that a library has dropped raises nothing, so these tests look for each one."""
 
+import ast
 import inspect
 import re
+from pathlib import Path
 
+import jsonargparse
 import lightning as L
 import pytest
 import torch
-from torchmetrics import MeanMetric
+from lightning.pytorch.utilities import CombinedLoader
+from torchmetrics import Metric
 
-from lightning_app.strategies import internals
+import lightning_app
 from tests.strategies.harness import stock_trainer
+
+PACKAGE = Path(lightning_app.__file__).parent
 
 
 @pytest.mark.parametrize(
@@ -31,6 +37,7 @@ from tests.strategies.harness import stock_trainer
         ("_accelerator_connector", "use_distributed_sampler", "__init__"),
         ("test_loop", "inference_mode", "__init__"),
         ("predict_loop", "inference_mode", "__init__"),
+        ("fit_loop", "_data_source", "setup_data"),
         ("precision_plugin", "clip_grad_by_norm", "clip_gradients"),
     ],
 )
@@ -42,13 +49,66 @@ def test_lightning_still_uses_what_we_replace(owner, name, user):
     assert f"self.{name}" in re.search(rf"def {user}\(.*?(?=\n    def |\Z)", source, re.DOTALL)[0]
 
 
-def test_adam_still_makes_the_check_that_we_skip():
-    optimizer = torch.optim.Adam([torch.zeros(1)])
-    internals.skip_graph_check(optimizer)
-    called = re.findall(r"self\.(\w*graph_capture\w*)\(\)", inspect.getsource(torch.optim.Adam.step))
-    assert called and set(called) <= vars(optimizer).keys()
+def source_of(*owners):
+    """Of modules, and of those that define classes and their bases."""
+    parts = [part for owner in owners for part in (owner.__mro__ if isinstance(owner, type) else [owner])]
+    files = (getattr(inspect.getmodule(part), "__file__", "") for part in parts)
+    return "".join(Path(file).read_text() for file in files if file.endswith(".py") and "site-packages" in file)
 
 
-def test_modules_and_metrics_still_keep_what_we_set():
-    assert "_device" in vars(L.LightningModule())
-    assert {"_update_count", "_computed", "_forward_cache"} <= vars(MeanMetric()).keys()
+def lightnings_source():
+    trainer = stock_trainer()
+    loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.test_loop, trainer.predict_loop)
+    connectors = (trainer._signal_connector, trainer._logger_connector, trainer._accelerator_connector)
+    return source_of(L.Trainer, L.LightningModule, CombinedLoader, *map(type, (*loops, *connectors)))
+
+
+def torchs_source():
+    from torch.distributed import _composable_state
+    from torch.distributed.checkpoint import filesystem
+    from torch.nn.modules import batchnorm
+
+    modules = (_composable_state, filesystem, batchnorm, torch.serialization, torch.nn.modules.module, torch._tensor)
+    return source_of(*modules, torch._ops.OpOverload) + " ".join([*dir(torch.Tensor), *dir(torch.utils)])
+
+
+SOURCES = {
+    "strategies/internals.py": lightnings_source,
+    "parallel/torch_internals.py": torchs_source,
+    "parallel/metric_internals.py": lambda: source_of(Metric),
+    "checkpoints/parser_internals.py": lambda: " ".join(dir(jsonargparse)),
+}
+
+
+def private_names(path):
+    """The attributes, strings and imports in one of our files that begin with one underscore."""
+    for node in ast.walk(ast.parse((PACKAGE / path).read_text())):
+        words = [getattr(node, "attr", ""), getattr(node, "value", "")]
+        if isinstance(node, ast.ImportFrom):
+            words = [alias.name for alias in node.names]
+        yield from (w for w in words if isinstance(w, str) and re.fullmatch(r"_[A-Za-z]\w*", w) and w != "_getframe")
+
+
+@pytest.mark.parametrize("path", SOURCES)
+def test_a_library_still_has_each_private_name_that_we_use(path):
+    names = set(private_names(path))
+    assert names and names - set(re.findall(r"\w+", SOURCES[path]())) == set()
+
+
+def test_every_file_of_private_names_is_checked():
+    assert {str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*internals.py")} == set(SOURCES)
+
+
+def test_no_other_file_imports_a_private_name():
+    """ruff's rule SLF001 does the same for attributes."""
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / name for name in SOURCES}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+                assert names[0].startswith("lightning_app") or not re.search(r"\._[A-Za-z]", ".".join(["", *names])), (
+                    path
+                )
+
+
+def test_the_parser_still_copies_where_we_spare_it():
+    assert re.search(r"deepcopy\(adapt_kwargs\)", inspect.getsource(jsonargparse._typehints))

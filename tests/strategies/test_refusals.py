@@ -55,6 +55,7 @@ class OwnSampler(m.Base):
         ("pipeline", {"split_at": ["0"]}, m.Base, "would leave a stage empty"),
         ("pipeline", {"stages": 3}, m.Base, "3 stages cannot run on 2 processes"),
         ("pipeline", {"microbatches": 1}, m.Base, "at least 2 microbatches"),
+        ("pipeline", {"stages": 2, "shard_size": 2}, m.Base, "does not divide the 1 replica that 2 processes make"),
         ("fsdp", {"layer_classes": ["Conv2d"]}, m.Base, "no such layer. Choose from: Linear, Sequential"),
         ("fsdp", {"shard_size": 3}, m.Base, "does not divide the 2 processes. Choose from: 1, 2"),
         ("fsdp", {}, Lazy, "lazy or on the meta device"),
@@ -76,6 +77,7 @@ def test_refused_before_any_weight_changes(processes, layout, options, module_cl
         (FSDP2Strategy, {"min_params": 1, "layer_classes": ["Linear"]}, "only one of the two"),
         (PipelineStrategy, {"schedule": "fastest"}, "Choose from: gpipe, 1f1b"),
         (PipelineStrategy, {"stages": 0}, "at least 1"),
+        (PipelineStrategy, {"cpu_offload": True}, "Set shard_size too"),
         (DDPStrategy, {"timeout": 0}, "above 0"),
     ],
 )

@@ -36,8 +36,8 @@ from lightning_app.parallel.trees import map_tensors, tensors_in
 
 _ROUTES, _RUNNERS = 512, 4  # How many to keep. A route is a few lists; a runner holds receive buffers.
 
-AddLogs = Callable[[Sequence[Entry], float, int, bool], None]
-"""Takes a microbatch's entries, its fraction of the share, its samples, and whether they are the last stage's."""
+AddLogs = Callable[[Sequence[Entry], float, int], None]
+"""Takes a microbatch's entries, its fraction of the share, and its number of samples."""
 
 
 class ScheduledExecutor:
@@ -116,7 +116,7 @@ class ScheduledExecutor:
             output = self.placed.run_step(run, partial(call, data))
         # What a middle stage logs may come from stand-ins.
         if stage == self.last or (stage == 0 and not self.is_last):
-            self.add_logs(entries, fraction, rows, self.is_last)
+            self.add_logs(entries, fraction, rows)
         if stage == self.last:
             done.append(results.Microresult(output, rows, fraction))
             values = self._loss(step, output, fraction) if step.trains else None

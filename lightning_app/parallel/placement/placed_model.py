@@ -155,8 +155,10 @@ class PlacedModel:
                 parameter.grad = gradients.get(name)
 
     def is_out_of_date(self) -> bool:
-        """Whether the user's code has added or replaced parameters since ``place``."""
-        return any(self.name_of(parameter) != name for name, parameter in self.module.named_parameters())
+        """Whether the user's code has added or replaced parameters since a pipeline was planned."""
+        return any(
+            self.name_of(p) != name or name not in self.plan.holders for name, p in self.module.named_parameters()
+        )
 
     def _remove_plan(self) -> None:
         if self.root:

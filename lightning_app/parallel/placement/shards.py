@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 
+from lightning_app.errors import UserError
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.patches import Patches
@@ -57,7 +58,16 @@ def shard(
             if isinstance(parameter, DTensor):
                 weights.copies.add_original(parameter, originals[name])
         root.watch(units, patches)
+    for unit in units:
+        patches.set(unit, "__deepcopy__", _refuse_copy)
     return root
+
+
+def _refuse_copy(memo: dict[int, Any]) -> None:
+    raise UserError(
+        "A sharded layer cannot be copied. Make the copy in the module's constructor, or let all ranks enter "
+        "`with trainer.strategy.whole_model():` first."
+    )
 
 
 def _prepare_layers(module: nn.Module, patches: Patches) -> None:

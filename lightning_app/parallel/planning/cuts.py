@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import torch
 from lightning.pytorch import LightningModule
+from torchmetrics import Metric
 
 from lightning_app.errors import UserError
 from lightning_app.parallel.layout import Layout
@@ -144,6 +145,12 @@ def _stages_of(trace: Trace, cuts: Sequence[str]) -> list[int]:
     return stages[1:]
 
 
+def weights_of_metrics(module: LightningModule) -> list[str]:
+    """Some metrics, such as FID, have a network. Any stage may update, compute or move a metric, so all hold it."""
+    metrics = ((name, layer) for name, layer in module.named_modules() if isinstance(layer, Metric))
+    return [name for prefix, metric in metrics for name, _ in metric.named_parameters(prefix)]
+
+
 def _find_holders(module: LightningModule, trace: Trace, stages: list[int], last: int) -> dict[str, frozenset[int]]:
     """A weight lives on each stage that uses it, and an unused one beside the block whose name is most like its own."""
     if not trace.calls:
@@ -167,6 +174,7 @@ def _find_holders(module: LightningModule, trace: Trace, stages: list[int], last
         likeness = [len(ancestors([name]) & {call.name, *ancestors([call.name])}) for call in trace.calls]
         return {max(zip(likeness, stages, strict=True))[1]}
 
+    users |= dict.fromkeys(weights_of_metrics(module), set(range(last + 1)))
     first_names: dict[int, str] = {}
     holders = {}
     for name, tensor in (
