@@ -174,7 +174,7 @@ def _find_holders(module: LightningModule, trace: Trace, stages: list[int], last
         likeness = [len(ancestors([name]) & {call.name, *ancestors([call.name])}) for call in trace.calls]
         return {max(zip(likeness, stages, strict=True))[1]}
 
-    users |= dict.fromkeys(weights_of_metrics(module), set(range(last + 1)))
+    users |= {name: set(range(last + 1)) for name in weights_of_metrics(module)}
     first_names: dict[int, str] = {}
     holders = {}
     for name, tensor in (
