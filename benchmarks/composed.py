@@ -10,7 +10,7 @@ REPLICAS, SHARDS = "two replicas", "two shards"
 _OPTIONS = {
     REPLICAS: {},
     SHARDS: {"shard_size": 2},
-    "the same, gathered once a step": {"shard_size": 2, "reshard_after_forward": False},
+    "the same, gathered for each pass": {"shard_size": 2, "reshard_after_forward": True},
 }
 
 

@@ -16,6 +16,8 @@ class Entry(NamedTuple):
     name: str
     value: Any
     options: dict[str, Any]
+    is_weighed: bool = False
+    """Whether the value is scaled for its number of targets already, so ``batch_size`` must not weigh it."""
 
 
 class LoggedMetric(NamedTuple):

@@ -14,7 +14,11 @@ from lightning_app.errors import UserError
 
 Result = TypeVar("Result")
 
-REQUEST = "asking for weights of other stages"
+FOR_UNIT, FOR_WEIGHTS, FOR_TARGETS = _REQUESTS = (
+    "about to gather a unit",
+    "asking for weights of other stages",
+    "counting the targets of a loss",
+)
 _BUCKET = 1 << 22  # Elements in one collective: few calls for a small model, and little spare memory for a large one.
 _MESSAGE_BYTES = 2048  # Enough for some thirty logged values. A longer message takes a second collective.
 _HEADER = struct.Struct("<8sQ")
@@ -37,8 +41,9 @@ class Group:
         self.process_group = process_group
         self.rank, self.size = (process_group.rank(), process_group.size()) if process_group else (0, 1)
         self.transport: Transport | None = None
-        self.on_request: Callable[[list[Any]], Any] | None = None
-        """Serves ranks that meet with ``REQUEST`` while this one waits in another meeting, which then goes on."""
+        self.servers: dict[str, Callable[[list[Any]], Any]] = {}
+        """A meeting with one of these activities is a request, which need not come from all ranks. A rank that waits in
+        another meeting has None for its payload, calls the server with all payloads, and then goes on waiting."""
 
     @classmethod
     def world(cls, size: int | None = None) -> Self:
@@ -55,11 +60,13 @@ class Group:
         if self.size == 1:
             return [payload]
         messages = self._swap(pickle.dumps((activity, payload)))
-        while self.on_request and any(other == REQUEST for other, _ in messages):
-            requests = [request if other == REQUEST else None for other, request in messages]
-            if activity == REQUEST:
+        while kind := next(
+            (k for k in _REQUESTS if k in self.servers and any(k == other for other, _ in messages)), None
+        ):
+            requests = [request if other == kind else None for other, request in messages]
+            if activity == kind:
                 return requests
-            self.on_request(requests)
+            self.servers[kind](requests)
             messages = self._swap(pickle.dumps((activity, payload)))
         for rank, (other, _) in enumerate(messages):
             if other != messages[0][0]:
@@ -99,10 +106,10 @@ class Group:
             try:
                 result = function()
             except UserError as error:  # Any other error keeps its traceback, and the launcher ends the other ranks.
-                problem = str(error)
+                problem = error
         result, problem = self.broadcast_object((result, problem), rank)
         if problem is not None:
-            raise UserError(problem)
+            raise problem
         return result
 
     # Tensors
@@ -117,7 +124,10 @@ class Group:
 
     def all_reduce(self, tensor: Tensor, operation: str = "sum") -> Tensor:
         """In place. ``operation`` is the name of one of torch's, such as sum or max."""
-        if self.size > 1:
+        if self.transport and operation in ("sum", "max") and tensor.numel() and self.transport.carries(tensor):
+            rows = self.transport.gather(tensor.reshape(-1))
+            tensor.copy_((rows.sum(0) if operation == "sum" else rows.amax(0)).view(tensor.shape))
+        elif self.size > 1:
             dist.all_reduce(tensor, getattr(dist.ReduceOp, operation.upper()), group=self.process_group)
         return tensor
 

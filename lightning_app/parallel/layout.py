@@ -53,6 +53,8 @@ class Layout:
     pipeline: Pipeline | None = None
     recompute: bool = False
     compile: bool = False
+    whole_batch: bool = False
+    sync_batch_norm: bool = False
     processes: int = 1
 
     def __post_init__(self) -> None:

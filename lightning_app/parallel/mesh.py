@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_app.parallel.group import Group
+from lightning_app.parallel.group import FOR_TARGETS, Group
 from lightning_app.parallel.layout import Layout
 from lightning_app.processes import rendezvous, tuning
 
@@ -30,6 +31,7 @@ class Mesh:
         """The ranks that hold this rank's stage, those of its pipeline, and those that share its weights."""
         self.fsdp: DeviceMesh | None = None
         """The mesh for ``fully_shard``."""
+        self.world.servers[FOR_TARGETS] = lambda requests: None  # A rank without that loss has nothing to add.
         if self.world.process_group:
             self.world.process_group.set_timeout(self.timeout)
         if layout.pipeline:
@@ -48,6 +50,15 @@ class Mesh:
         rest, shard = divmod(rank, self.layout.shards)
         group, stage_rank = divmod(rest, self.layout.pipeline_ranks)
         return group * self.layout.shards + shard, stage_rank, shard
+
+    def counts(self, rank: int) -> bool:
+        """Whether a rank's logs and metrics count. Earlier stages repeat them, and under whole_batch so do replicas."""
+        replica, stage_rank, _ = self.coordinates(rank)
+        return stage_rank == self.layout.pipeline_ranks - 1 and not (replica and self.layout.whole_batch)
+
+    def by_replica(self, values: Sequence[Any]) -> list[Any]:
+        """Of a value for each rank, those of the ranks that hold this rank's stage."""
+        return [value for rank, value in enumerate(values) if self.coordinates(rank)[1] == self.stage_rank]
 
     def part_of_pipeline(self, stage_ranks: Sequence[int]) -> Group | None:
         """The group of some ranks of this pipeline, such as those that hold a tied weight. All ranks ask together."""

@@ -1,12 +1,112 @@
 """Telling torch's operations apart, for the modes that watch the user's code."""
 
+from collections.abc import Collection, Iterable
 from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_app.parallel.torch_internals import forward_hooks
+from lightning_app.parallel.trees import tensors_in
 
 VIEWS = frozenset(f"{name}__get__" for name in ("T", "mT", "H", "mH", "real", "imag"))
 """The properties of a tensor that give its values in another form."""
+READS = frozenset(
+    {
+        "item",
+        "tolist",
+        "numpy",
+        "equal",
+        "allclose",
+        "is_nonzero",
+        "__bool__",
+        "__int__",
+        "__float__",
+        "__index__",
+        "__array__",
+    }
+)
+"""The operations that hand a tensor's values to Python, which may then branch on them."""
+_AUGMENTED = {
+    f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+}
+_ALIASING = {
+    *VIEWS,
+    "data__get__",
+    "grad__get__",
+    "detach",
+    "__getitem__",
+    "view",
+    "view_as",
+    "flatten",
+    "reshape",
+    "t",
+}
+_ALIASING |= {
+    "transpose",
+    "permute",
+    "narrow",
+    "select",
+    "diagonal",
+    "chunk",
+    "split",
+    "unbind",
+    "squeeze",
+    "unsqueeze",
+}
 
 
 def name_of_operation(function: Any) -> str:
     """Reading and setting a property are called, for instance, ``grad__get__`` and ``grad__set__``."""
     name = getattr(function, "__name__", "")
     return getattr(function.__self__, "__name__", "") + name if name in ("__get__", "__set__") else name
+
+
+def is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    special = name == "__setitem__" or name in _AUGMENTED
+    return special or (name.endswith("_") and not name.endswith("__")) or bool(kwargs.get("inplace"))
+
+
+class WeightWrites:
+    """Recognises the operations that change a parameter, also through ``.data`` or a view, and through its shard."""
+
+    def __init__(self, others: Collection[Tensor] = ()) -> None:
+        self._aliases = {id(tensor): tensor for tensor in others}
+
+    def is_write(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+        if name in ("embedding", "embedding_bag"):
+            return kwargs.get("max_norm") is not None
+        changes_first = name.endswith("__set__") or is_in_place(name, kwargs)
+        first = args[0] if args else kwargs.get("tensor")
+        return any(map(self._is_weight, tensors_in((first if changes_first else None, kwargs.get("out")))))
+
+    def note(self, name: str, args: Any, result: Any) -> None:
+        if name in _ALIASING and args and self._is_weight(args[0]):
+            self._aliases |= {id(tensor): tensor for tensor in tensors_in(result)}
+
+    def _is_weight(self, tensor: Any) -> bool:
+        return isinstance(tensor, nn.Parameter) or id(tensor) in self._aliases
+
+
+def has_users_hooks_inside(layer: nn.Module) -> bool:
+    """Whether a submodule has forward hooks that may carry its tensors out, as those that collect features do."""
+    hooks = (
+        hook
+        for inner in layer.modules()
+        if inner is not layer
+        for table in forward_hooks(inner)
+        for hook in table.values()
+    )
+    homes = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
+    return any(not home.startswith(("torch.", "lightning_app.parallel.")) for home in homes)
+
+
+def graph_nodes(roots: Iterable[Tensor]) -> set[Any]:
+    """All nodes that a backward pass from ``roots`` can reach."""
+    nodes: set[Any] = set()
+    unvisited = [root.grad_fn for root in roots]
+    while unvisited:
+        node = unvisited.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            unvisited += [following for following, _ in node.next_functions]
+    return nodes

@@ -1,83 +1,79 @@
-"""What a step leaves behind in its module: torchmetrics states, counters, and items appended to lists."""
+"""What a step or hook leaves behind: the states of torchmetrics, counters, and items appended to lists."""
 
-import copy
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
-from lightning.pytorch import LightningModule
 from torch import Tensor
-from torchmetrics import Metric
 
 from lightning_app.parallel.metric_internals import set_update_count
+from lightning_app.parallel.snapshot import Change, Snapshot
 from lightning_app.parallel.trees import map_tensors, tensors_in
 
-
-class Additions(NamedTuple):
-    lists: dict[str, list[Any]]
-    """The items appended to each list attribute of the module, such as ``self.outputs``."""
-    metrics: dict[str, dict[str, list[Any]]]
-    """For each metric that was updated, the items appended to each of its list states."""
+MetricUpdates = dict[str, dict[str, list[Any]]]
+"""For each metric that was updated, the items appended to each of its list states, with no rows."""
 
 
-class Records:
-    """A snapshot of a module's records, to find what a step adds to them and to take that back."""
+class Records(Snapshot):
+    """A snapshot that is cheap enough for every step."""
 
-    def __init__(self, module: LightningModule) -> None:
-        self.module = module
-        self.lengths = {name: len(value) for name, value in vars(module).items() if type(value) is list}
-        self.counters = {name: copy.deepcopy(value) for name, value in vars(module).items() if _is_counter(name, value)}
-        self.metrics = {name: child for name, child in module.named_modules() if isinstance(child, Metric)}
-        self.counts = {name: metric.update_count for name, metric in self.metrics.items()}
-        self.states = {
-            name: {key: len(s) if isinstance(s, list) else s.clone() for key, s in metric.metric_state.items()}
-            for name, metric in self.metrics.items()
+    def __init__(self, *roots: Any) -> None:
+        super().__init__(*roots, largest_array=1 << 16, by_value=False)
+        self._counts = {path: metric.update_count for path, metric in self.metrics.items()}
+        self._lengths = {
+            path: {key: len(state) for key, state in metric.metric_state.items() if isinstance(state, list)}
+            for path, metric in self.metrics.items()
         }
 
-    def additions(self) -> Additions:
-        lists = {name: getattr(self.module, name)[length:] for name, length in self.lengths.items()}
-        metrics = {
-            name: {key: getattr(metric, key)[old:] for key, old in self.states[name].items() if isinstance(old, int)}
-            for name, metric in self.metrics.items()
-            if metric.update_count > self.counts[name]
+    def metric_updates(self) -> MetricUpdates:
+        return {
+            path: {key: _without_rows(getattr(metric, key)[old:]) for key, old in self._lengths[path].items()}
+            for path, metric in self.metrics.items()
+            if metric.update_count > self._counts[path]
         }
-        return Additions({name: items for name, items in lists.items() if items}, metrics)
 
-    def undo(self) -> None:
-        vars(self.module).update(copy.deepcopy(self.counters))
-        for name, length in self.lengths.items():
-            del getattr(self.module, name)[length:]
-        for name, metric in self.metrics.items():
-            set_update_count(metric, self.counts[name])
-            for key, old in self.states[name].items():
-                setattr(metric, key, getattr(metric, key)[:old] if isinstance(old, int) else old.clone())
+    def empty_metric_updates(self, updates: MetricUpdates) -> None:
+        """Take back what went into the metrics, and mark those in ``updates`` as updated with no samples.
 
-    def undo_filler(self) -> None:
-        """Take a filler row back. Zero-row tensors stay, so that ``torch.cat`` of a rank's list still works."""
-        lists, metrics = self.additions()
-        self.undo()
-        for name, items in lists.items():
-            getattr(self.module, name).extend(without_rows(item) for item in items if _all_rows(item))
-        add_empty_updates(self.module, metrics)
+        To sync a list state, all ranks need entries of one type and number.
+        """
+        for change in self.changes():
+            if change.place.metric is not None and change.undo:
+                change.undo()
+        for path, states in updates.items():
+            metric = self.metrics[path]
+            set_update_count(metric, metric.update_count + 1)
+            for key, items in states.items():
+                getattr(metric, key).extend(map_tensors(lambda t: t.to(metric.device), items))  # noqa: B023
+
+    def undo_filler(self, kept: Collection[str] = ()) -> None:
+        """Take back what samples that count nowhere have left, but for the paths in ``kept``.
+
+        Tensors with no rows stay in lists, so that ``torch.cat`` of a rank's list still works.
+        """
+        self.empty_metric_updates(self.metric_updates())
+        for change in self.changes():
+            if change.place.metric is not None or change.place.path in kept or not change.undo:
+                continue
+            if isinstance(change.target, list) and len(change.after) > len(change.before):
+                change.undo()
+                added = change.after[len(change.before) :]
+                change.target.extend(_without_rows(item) for item in added if _all_rows(item))
+            elif _is_total(change):
+                change.undo()
 
 
-def without_rows(nested: Any) -> Any:
+def _without_rows(nested: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().reshape(-1, *tensor.shape[1:])[:0].clone(), nested)
 
 
-def add_empty_updates(module: LightningModule, metrics: dict[str, dict[str, list[Any]]]) -> None:
-    """Mark metrics as updated with no samples. To sync a list state, all ranks need entries of one type and number."""
-    for name, states in metrics.items():
-        metric = module.get_submodule(name)
-        assert isinstance(metric, Metric)
-        set_update_count(metric, metric.update_count + 1)
-        for key, items in states.items():
-            getattr(metric, key).extend(without_rows(items))
-
-
 def _all_rows(item: Any) -> bool:
-    tensors: list[Tensor] = tensors_in(item)
+    tensors = tensors_in(item)
     return bool(tensors) and all(tensor.ndim for tensor in tensors)
 
 
-def _is_counter(name: str, value: Any) -> bool:
-    number = isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad
-    return number or (type(value) in (int, float) and not name.startswith("_"))
+def _is_total(change: Change) -> bool:
+    """Whether it may be a sum over samples: a number or an array of the same size as before, and no layer's buffer."""
+    if isinstance(change.before, Tensor) and isinstance(change.after, Tensor):
+        is_layers = change.place.is_buffer and "." in change.place.path
+        return change.before.shape == change.after.shape and not is_layers
+    return type(change.before) in (int, float) and not change.place.path.rpartition(".")[2].startswith("_")

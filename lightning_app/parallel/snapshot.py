@@ -8,108 +8,239 @@ from contextlib import suppress
 from functools import partial
 from logging import Logger
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer, loggers
+from lightning.pytorch.callbacks import ProgressBar
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torchmetrics import Metric
 
+from lightning_app.parallel import torch_internals
 from lightning_app.parallel.patches import is_patch
-from lightning_app.parallel.torch_internals import buffer_table
 
-_OPAQUE = (type, ModuleType, Trainer, Optimizer, Logger, loggers.Logger, nn.Parameter, io.IOBase)
+_OPAQUE = (type, ModuleType, Trainer, Optimizer, Logger, loggers.Logger, ProgressBar, nn.Parameter, io.IOBase)
 _MACHINERY = ("lightning_app.parallel.", "lightning_app.strategies.", "torch.distributed.")
+_LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "builtins", "abc", "typing")
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
-_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
+_TORCHS_OWN = frozenset(vars(nn.Module())) | torch_internals.BOOKKEEPING
 _DEPTH = 6  # How far to look beyond a layer or a root.
 _SEARCHED, _COPIED = 256, 1_000_000  # The longest container whose items are looked into, and that is copied at all.
+MISSING = object()
+
+
+class Place(NamedTuple):
+    path: str
+    layer: nn.Module | None = None
+    """The innermost module on the way."""
+    metric: Metric | None = None
+    is_buffer: bool = False
+
+    def at(self, key: Any) -> "Place":
+        return Place(f"{self.path}.{key}" if self.path else str(key), *self[1:])
+
+
+class Change(NamedTuple):
+    place: Place
+    before: Any
+    after: Any
+    """The new value, or a copy of a container or array that was changed in place."""
+    undo: Callable[[], Any] | None
+    """None for an array that was too large to copy."""
+    target: Any = None
+    """What was changed in place."""
 
 
 class Snapshot:
-    """Attributes, containers, small arrays and random generators, as far as they can be reached from ``roots``.
+    """Attributes, containers, arrays and random generators, as far as they can be reached from ``roots``.
 
     Args:
-        roots: Where to begin. Every layer of a module is visited, but no parameter.
-        largest_array: Larger tensors and arrays are taken to be constant.
+        roots: Where to begin. Every layer of a module is visited, but no parameter. So are the variables that the
+            methods of a root's class use.
+        largest_array: Larger tensors and arrays are not copied, unless they are a metric's.
+        by_value: Compare tensors, which waits for a GPU. Otherwise go by torch's count of their changes.
     """
 
-    def __init__(self, *roots: Any, largest_array: int = 1 << 24) -> None:
-        self.largest_array = largest_array
+    def __init__(self, *roots: Any, largest_array: int = 1 << 24, by_value: bool = True) -> None:
+        self.largest_array, self.by_value = largest_array, by_value
         self.holds_stream = False
         """Whether an iterator was found, whose position cannot be taken back."""
+        self.metrics: dict[str, Metric] = {}
+        self.uncopied: list[Tensor] = []
         self._seen: dict[int, Any] = {}
-        self._restorers: list[Callable[[], Any]] = []
+        self._comparisons: list[Callable[[], Iterator[Change]]] = []
+        for number, root in enumerate(roots):
+            self._visit(root, Place(f"{type(root).__name__} {number}" if number else ""), _DEPTH)
         for root in roots:
-            self._visit(root, _DEPTH)
+            for name, value in _class_variables(root):
+                self._visit(value, Place(name), _DEPTH)
+
+    def changes(self) -> list[Change]:
+        return [change for compare in self._comparisons for change in compare()]
 
     def restore(self) -> None:
-        for restore in self._restorers:
-            restore()
+        for change in self.changes():
+            if change.undo:
+                change.undo()
 
-    def _visit(self, item: Any, depth: int) -> None:
+    def _visit(self, item: Any, place: Place, depth: int) -> None:
         if type(item) in _PLAIN or not depth or id(item) in self._seen:
             return
         self._seen[id(item)] = item
         self.holds_stream |= isinstance(item, Iterator)
         if isinstance(item, _OPAQUE) or type(item).__module__.startswith(_MACHINERY) or is_patch(item):
             return
-        if restorer := self._restorer(item):
-            self._restorers.append(restorer)
-        for part in _parts(item):
-            self._visit(part, _DEPTH if isinstance(part, nn.Module) else depth - 1)
+        if isinstance(item, nn.Module):
+            return self._visit_layer(item, place)
+        if comparison := self._comparison(item, place):
+            self._comparisons.append(comparison)
+        for key, part in _parts(item):
+            if type(part) not in _PLAIN:
+                self._visit(part, place.at(key), depth - 1)
 
-    def _restorer(self, item: Any) -> Callable[[], Any] | None:
-        if type(item) is Tensor and item.layout == torch.strided and item.numel() <= self.largest_array:
-            return partial(_restore_tensor, item, item.data, item.detach().clone())
-        if type(item) is np.ndarray and item.flags.writeable and item.size <= self.largest_array:
-            return partial(np.copyto, item, item.copy())
-        if isinstance(item, torch.Generator | np.random.RandomState):
-            return partial(item.set_state, item.get_state())  # type: ignore[arg-type]
-        if isinstance(item, np.random.Generator):
-            return partial(setattr, item.bit_generator, "state", item.bit_generator.state)
-        if type(item) is random.Random:
-            return partial(item.setstate, item.getstate())
-        if isinstance(item, dict | list | set | deque) and len(item) <= _COPIED:
-            return partial(_refill, item, list(item.items() if isinstance(item, dict) else item))
-        if isinstance(attributes := getattr(item, "__dict__", None), dict) and not isinstance(item, Tensor):
-            return partial(_refill, attributes, list(attributes.items()))
-        return None
+    def _visit_layer(self, layer: nn.Module, place: Place) -> None:
+        if isinstance(layer, Metric):
+            self.metrics[place.path] = layer
+        place = Place(place.path, layer, layer if isinstance(layer, Metric) else place.metric)
+        attributes = vars(layer)
+        self._comparisons.append(partial(_changed_keys, attributes, dict(attributes), place))
+        for hooks in torch_internals.forward_hooks(layer):
+            self._comparisons.append(partial(_changed_keys, hooks, dict(hooks), place.at("hooks")))
+        if buffers := torch_internals.buffer_table(layer):
+            self._visit(buffers, place._replace(is_buffer=True), _DEPTH)
+        for name, value in (*attributes.items(), *layer.named_children()):
+            if type(value) not in _PLAIN and name not in _TORCHS_OWN and not name.startswith("__"):
+                self._visit(value, place.at(name), _DEPTH)
+
+    def _comparison(self, item: Any, place: Place) -> Callable[[], Iterator[Change]] | None:
+        if isinstance(item, Tensor):
+            if type(item) is not Tensor or item.layout != torch.strided or item.is_meta or item.is_inference():
+                return None
+            copied = item.numel() <= self.largest_array or place.metric is not None
+            self.uncopied += [] if copied else [item]
+            saved = item.detach().clone() if copied else None
+            return partial(self._changed_tensor, item, item.data, torch_internals.write_count(item), saved, place)
+        if type(item) is np.ndarray:
+            copied = item.flags.writeable and item.size <= self.largest_array and item.dtype != object
+            return partial(_changed_array, item, item.copy(), place) if copied else None
+        if (
+            isinstance(item, torch.Generator | np.random.RandomState | np.random.Generator)
+            or type(item) is random.Random
+        ):
+            return partial(_changed_generator, item, _state_of(item), place)
+        if isinstance(item, dict):
+            return partial(_changed_keys, item, dict(item), place) if len(item) <= _COPIED else None
+        if isinstance(item, list | set | deque):
+            return partial(_changed_items, item, list(item), place) if len(item) <= _COPIED else None
+        attributes = getattr(item, "__dict__", None)
+        return partial(_changed_keys, attributes, dict(attributes), place) if isinstance(attributes, dict) else None
+
+    def _changed_tensor(
+        self, tensor: Tensor, memory: Tensor, writes: int, saved: Tensor | None, place: Place
+    ) -> Iterator[Change]:
+        moved = (tensor.data_ptr(), tensor.shape) != (memory.data_ptr(), memory.shape)
+        written = torch_internals.write_count(tensor) != writes
+        if saved is not None and (self.by_value or place.metric is not None):
+            written = not same(memory, saved)
+
+        def undo() -> None:
+            if written and saved is not None:
+                memory.copy_(saved)
+            if moved:
+                tensor.data = memory
+
+        if moved or written:
+            after = tensor if saved is None else tensor.detach().clone()
+            yield Change(place, saved, after, None if written and saved is None else undo, tensor)
 
 
-def _parts(item: Any) -> list[Any]:
-    if isinstance(item, nn.Module):
-        own = [value for name, value in vars(item).items() if name not in _TORCHS_OWN and not name.startswith("__")]
-        return [*own, buffer_table(item), *item.children()]
+def same(one: Any, other: Any, tolerance: float = 0.0) -> bool:
+    """Whether two nested values are equal, up to a ``tolerance`` that is relative to their largest element."""
+    if one is other:
+        return True
+    if isinstance(one, Tensor | np.ndarray | float | np.floating) and isinstance(other, type(one)):
+        with suppress(TypeError):  # An array of strings.
+            one, other = torch.as_tensor(one).detach(), torch.as_tensor(other).detach()
+        if one.shape != other.shape or not isinstance(one, Tensor):
+            return one.shape == other.shape and bool((one == other).all())
+        if not (one.is_floating_point() or one.is_complex()) or not one.numel():
+            return one.equal(other)
+        largest = float(other.abs().nan_to_num(0, 0, 0).max()) if tolerance else 0.0
+        return bool(torch.isclose(one, other.to(one), rtol=0, atol=tolerance * largest, equal_nan=True).all())
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same(one[key], other[key], tolerance) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(same(a, b, tolerance) for a, b in zip(one, other, strict=True))
+    return type(one) is type(other) and (type(one) not in _PLAIN or one == other)
+
+
+def _parts(item: Any) -> list[tuple[Any, Any]]:
     if isinstance(item, dict | list | tuple | deque):
-        return [] if len(item) > _SEARCHED else list(item.values() if isinstance(item, dict) else item)
+        return [] if len(item) > _SEARCHED else list(item.items() if isinstance(item, dict) else enumerate(item))
     if isinstance(item, partial):
-        return [item.func, item.args, item.keywords]
+        return [("func", item.func), ("args", item.args), ("keywords", item.keywords)]
     if isinstance(item, MethodType):
-        return [item.__self__]
+        return [("self", item.__self__)]
     if isinstance(item, FunctionType):
-        with suppress(ValueError):  # A variable that has no value yet.
-            return [cell.cell_contents for cell in item.__closure__ or ()]
+        return _variables(item)
     attributes = getattr(item, "__dict__", None)
-    return list(attributes.values()) if isinstance(attributes, dict) and not isinstance(item, Tensor) else []
+    return list(attributes.items()) if isinstance(attributes, dict) and not isinstance(item, Tensor) else []
 
 
-def _restore_tensor(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
-    if not tensor.is_meta and not tensor.is_inference():
-        if not memory.equal(values):
-            memory.copy_(values)
-        if (tensor.data_ptr(), tensor.shape) != (memory.data_ptr(), memory.shape):
-            tensor.data = memory
+def _variables(function: FunctionType) -> list[tuple[str, Any]]:
+    """The containers and generators that a function of the user's finds around it."""
+    if (function.__module__ or "").partition(".")[0] in (*_LIBRARIES, "lightning_app"):
+        return []
+    found = [(name, function.__globals__.get(name)) for name in function.__code__.co_names]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # A variable that has no value yet.
+            found.append((name, cell.cell_contents))
+    kinds = (list, dict, set, deque, torch.Generator, np.random.Generator, np.random.RandomState, random.Random, Metric)
+    return [(name, value) for name, value in found if isinstance(value, kinds) and not name.startswith("__")]
 
 
-def _refill(container: Any, items: list[Any]) -> None:
-    is_dict = isinstance(container, dict)
-    now = [part for pair in container.items() for part in pair] if is_dict else list(container)
-    before = [part for pair in items for part in pair] if is_dict else items
-    if len(now) != len(before) or any(one is not other for one, other in zip(now, before, strict=True)):
+def _class_variables(root: Any) -> Iterator[tuple[str, Any]]:
+    for kind in type(root).__mro__:
+        for name, value in vars(kind).items() if kind.__module__.partition(".")[0] not in _LIBRARIES else ():
+            if isinstance(value, FunctionType):
+                yield from _variables(value)
+            elif isinstance(value, list | dict | set) and not name.startswith("__"):
+                yield name, value
+
+
+def _changed_keys(holder: dict[Any, Any], before: dict[Any, Any], place: Place) -> Iterator[Change]:
+    for key in {**before, **holder}:
+        old, new = before.get(key, MISSING), dict.get(holder, key, MISSING)
+        is_equal = old is new or (type(old) is type(new) and type(new) in _PLAIN and old == new)
+        if not is_equal and key not in torch_internals.BOOKKEEPING:
+            undo = partial(holder.pop, key, None) if old is MISSING else partial(holder.__setitem__, key, old)
+            yield Change(place.at(key), old, new, undo)
+
+
+def _changed_items(container: Any, before: list[Any], place: Place) -> Iterator[Change]:
+    def undo() -> None:
         container.clear()
-        if isinstance(container, list | deque):
-            container.extend(items)
-        else:
-            container.update(dict(items) if is_dict else items)
+        container.update(before) if isinstance(container, set) else container.extend(before)
+
+    if len(container) != len(before) or any(new is not old for new, old in zip(container, before, strict=True)):
+        yield Change(place, before, list(container), undo, container)
+
+
+def _changed_array(array: np.ndarray, before: np.ndarray, place: Place) -> Iterator[Change]:
+    if array.tobytes() != before.tobytes():
+        yield Change(place, before, array.copy(), partial(np.copyto, array, before), array)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _changed_generator(generator: Any, before: Any, place: Place) -> Iterator[Change]:
+    if not same(after := _state_of(generator), before):
+        restore = getattr(generator, "set_state", None) or getattr(generator, "setstate", None)
+        undo = partial(restore, before) if restore else partial(setattr, generator.bit_generator, "state", before)
+        yield Change(place, before, after, undo, generator)

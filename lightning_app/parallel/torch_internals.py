@@ -3,12 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 BatchNorm = _BatchNorm
 """The base of the BatchNorm layers of all dimensions."""
+
+BOOKKEEPING = frozenset({"_flat_weights", "_flat_weight_refs"})
+"""Attributes in which an RNN lists its own parameters."""
 
 PICKLED_IN_FOLDER_METADATA = (
     ("torch.serialization", "_get_layout"),
@@ -63,6 +67,18 @@ def hook_tables(layer: nn.Module) -> list[dict[Any, Any]]:
         layer._load_state_dict_pre_hooks,
         layer._load_state_dict_post_hooks,
     ]
+
+
+def forward_hooks(layer: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return layer._forward_pre_hooks, layer._forward_hooks
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def innermost_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
 
 
 def buffer_table(layer: nn.Module) -> dict[str, Any]:

@@ -27,7 +27,6 @@ from lightning_app.parallel.execution.executor import Call
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.placement.batch_norm import hide_filler_from_batch_norm
 from lightning_app.parallel.placement.joining import is_split, make_whole
 from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.parallel.trees import map_tensors
@@ -35,7 +34,7 @@ from lightning_app.processes import rendezvous, tuning
 from lightning_app.strategies import checks, hooks, internals, peeking
 from lightning_app.strategies.checkpointing import PortableCheckpoints
 from lightning_app.strategies.exact_logging import Logs
-from lightning_app.strategies.feeding import Feed
+from lightning_app.strategies.feeding import Feed, deliveries_in
 from lightning_app.strategies.launcher import Launcher
 from lightning_app.strategies.placing import FirstStep, Placing
 from lightning_app.strategies.resuming import RunState
@@ -55,17 +54,28 @@ class GlobalBatchStrategy(PortableCheckpoints):
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
         compile: Run the module's networks through ``torch.compile``.
+        whole_batch: Run each step once on the whole batch, and divide only the calls of its networks. Any loss, logged
+            value or list is then that of one process.
+        check_division: At the first steps, try out whether their results depend on how the batch is divided.
     """
 
     feed: Feed
     steps: Steps
     placing: Placing
 
-    def __init__(self, sharded_checkpoints: bool = False, timeout: float = 1800.0, compile: bool = False) -> None:
+    def __init__(
+        self,
+        sharded_checkpoints: bool = False,
+        timeout: float = 1800.0,
+        compile: bool = False,
+        whole_batch: bool = False,
+        check_division: bool = True,
+    ) -> None:
         if timeout <= 0:
             raise UserError(f"--trainer.strategy.timeout is in seconds and must be above 0, not {timeout}.")
         super().__init__(timeout=timedelta(seconds=timeout))
         self.sharded_checkpoints, self.timeout, self.compile = sharded_checkpoints, timeout, compile
+        self.whole_batch, self.check_division = whole_batch, check_division
         self.choose_layout()  # Bad options are refused at once.
         self.seed = 0
         self.signals, self.say_once = StopSignals(), SayOnce()
@@ -74,11 +84,11 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self.between_epochs: list[Callable[[], None]] = []
         """Called on all ranks once an epoch has ended, before anything of the next one runs."""
         self._first_step: int | None = None
-        self._is_connected = False
+        self._layer_sync, self._syncs_batch_norm = None, False
 
     def choose_layout(self) -> Layout:
         """The layout that the options ask for, whatever the number of processes."""
-        return Layout(compile=self.compile)
+        return Layout(compile=self.compile, whole_batch=self.whole_batch)
 
     @property
     def layout(self) -> Layout:
@@ -133,13 +143,16 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self.set_world_ranks()
         trainer, cluster, layout = self.trainer, self.cluster_environment, self.choose_layout().on(self.world_size)
         assert cluster is not None
+        # Lightning would replace the layers, with ones that refuse CPUs.
+        self._syncs_batch_norm, self._layer_sync = self._syncs_batch_norm or self._layer_sync is not None, None
+        layout = replace(layout, sync_batch_norm=self._syncs_batch_norm)
         if layout.processes > 1 or layout.splits_model or dist.is_initialized():
             address, timeout = lambda: (cluster.main_address, cluster.main_port), timedelta(seconds=self.timeout)
             rendezvous.join(self.global_rank, self.world_size, address, self.root_device, timeout)
         self.mesh = Mesh(layout, self.root_device, self.timeout, one_machine=self.num_nodes == 1)
         self.placed = PlacedModel(self.module, self.mesh)
         self.feed = Feed(trainer, self.mesh, lambda: self.seed, self.say_once)
-        self.signals, self.run_state = StopSignals(), RunState(trainer, self.patches)
+        self.signals, self.run_state = StopSignals(), RunState(trainer, self.mesh, self.patches)
         self._first_step, self._is_connected = None, True
         if is_split(self.module):  # By a run that has failed.
             make_whole(self.module, self.world, self.root_device, {})
@@ -161,22 +174,18 @@ class GlobalBatchStrategy(PortableCheckpoints):
         fitting = trainer.state.fn == TrainerFn.FITTING
         self.finish_loading()
         checks.check_module(module, layout)
-        if layout.pipeline and self._layer_sync:
-            raise UserError("sync_batchnorm cannot work across microbatches. Use GroupNorm, or ddp or fsdp.")
         self.say_once(f"Layout: {layout.describe(self.root_device.type)}")
         if self.root_device.type == "cpu":
             sizes = (p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
             tuning.tune_allocator(sum(sizes), sharded=layout.sharding is not None)
-        if fitting and self._layer_sync:
-            self.model = self._layer_sync.apply(module)
         self.precision_plugin.convert_module(module)
         logs = Logs(module, placed.mesh, self.run_state.add_earlier_values)
         self.placing = Placing(trainer, placed, self.cuts, logs.add, self.say_once)
         self.placing.place_early(self._peek)
         self._note_cuts()
-        hide_filler_from_batch_norm(module, lambda: not self.share.rows, placed.patches)
+        self.count_metrics_once(module, *trainer.callbacks)  # type: ignore[attr-defined]
         owners = hooks.owners_on_all_ranks(trainer, self.world)
-        self.steps = Steps(self.placing, logs, self.signals, owners, self.say_once)
+        self.steps = Steps(self.feed, self.placing, logs, self.signals, self.check_division)
         wrap_hooks(trainer, owners, placed, logs, lambda: self.feed.step, self.patches)
         self.patches.wrap(self.precision_plugin, "convert_input", lambda convert, batch: convert(self.feed.open(batch)))
         if layout.splits_model:
@@ -184,7 +193,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
             self.patches.set(self.precision_plugin, "clip_grad_by_norm", self._clip_by_norm)
         if fitting:
             self.setup_optimizers(trainer)
-            checks.notice_batch_norm(module, layout, self.say_once)
+            checks.notice_batch_norm(module, layout, bool(layout.pipeline) and not placed.plan.obstacle, self.say_once)
             self.run_state.epoch_hooks.watch(placed.patches, self.patches)
         self.note_infinite_weights()
         self.setup_precision_plugin()
@@ -283,9 +292,11 @@ class GlobalBatchStrategy(PortableCheckpoints):
     def training_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self.feed.step = step = self.steps.complete(self.feed.step, batch)
         call = self._call_of(step, *args, **kwargs)
-        if not self.placing.is_final:
+        if any(delivery.fingerprint is not None for delivery in deliveries_in(self.feed.delivered)):
+            self.count_metrics_once(self.module, *self.trainer.callbacks)  # type: ignore[attr-defined]
+        if self.placing.is_due(step):
             self._finish_placing(step, call, batch)
-        return self.steps.run(step, call, batch)
+        return self.steps.run(step, call, batch, lambda part: getattr(self.module, step.method)(part, *args, **kwargs))
 
     validation_step = test_step = training_step
 
@@ -298,17 +309,23 @@ class GlobalBatchStrategy(PortableCheckpoints):
             return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        if self.placed.root and not self.module.automatic_optimization:
-            closure = partial(self.placed.root.run, closure)
-        output = super().optimizer_step(optimizer, closure, *args, **kwargs)
-        self.steps.after_optimizer_step()
-        return output
+        if self.module.automatic_optimization:
+            output = super().optimizer_step(optimizer, closure, *args, **kwargs)
+            self.signals.exchange(self.world)
+            return output
+        closure = partial(self.placed.run_hook, closure) if self.placed.is_split else closure
+        return super().optimizer_step(optimizer, closure, *args, **kwargs)
 
     def gather_rows(self, outputs: Any, squeezed: bool = False) -> Any:
         """Join the replicas' outputs for the current batch, in the data's order and on the CPU. All ranks call it."""
         outputs = map_tensors(lambda tensor: tensor.detach().cpu(), outputs)
+        if self.feed.step.is_whole:
+            return outputs
         pieces, counts = zip(*self.placed.mesh.replicas.all_gather_object((outputs, self.share.rows)), strict=True)
         return join_rows(pieces, counts, squeezed)
+
+    def running_step(self) -> Step | None:
+        return self.steps.logs.step if hasattr(self, "steps") else None
 
     def _call_of(self, step: Step, *args: Any, **kwargs: Any) -> Call:
         kind = {"training_step": "train_step", "validation_step": "val_step"}.get(step.method, step.method)

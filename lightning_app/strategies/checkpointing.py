@@ -2,9 +2,11 @@
 
 import errno
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
@@ -12,7 +14,6 @@ from torch.optim import Optimizer
 from lightning_app.checkpoints import FORMAT, KEY, plain_checkpoint, restoring, write_folder
 from lightning_app.errors import UserError
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.strategies import guards, internals
 from lightning_app.strategies.collectives import MeshCollectives
 from lightning_app.strategies.resuming import RunState
@@ -26,7 +27,6 @@ class PortableCheckpoints(MeshCollectives):
     seed: int
     signals: StopSignals
     patches: Patches
-    placed: PlacedModel
     run_state: RunState
     cuts: list[str] | None = None
     """Under a pipeline, the module that begins each stage after the first, once the model has been cut."""
@@ -43,6 +43,9 @@ class PortableCheckpoints(MeshCollectives):
     @property
     def trainer(self) -> Trainer:
         return self.module.trainer
+
+    def whole_model(self, device: torch.device | str | None = None) -> AbstractContextManager[None]:
+        raise NotImplementedError
 
     def gather_named(self, entries: Mapping[Any, Any]) -> dict[Any, Any]:
         """Bring each rank's part of named tensors, such as gradients, to rank 0, whole and on the CPU.
@@ -89,7 +92,7 @@ class PortableCheckpoints(MeshCollectives):
         if "loops" in checkpoint:
             internals.forget_unstarted(checkpoint["loops"])
         if checkpoint.get("optimizer_states"):
-            checkpoint[KEY]["progress"] = self.run_state.state(self.world)
+            checkpoint[KEY]["progress"] = self.run_state.state()
         problem = None
         try:
             if self.sharded_checkpoints:
@@ -113,7 +116,8 @@ class PortableCheckpoints(MeshCollectives):
         self._after_loading = None
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
-        restoring.load_weights(self.module, checkpoint["state_dict"], strict, self._source)
+        with self.whole_model("cpu"):  # The Tuner loads a checkpoint into a model that has been placed.
+            restoring.load_weights(self.module, checkpoint["state_dict"], strict, self._source)
         self.load_layout_state(checkpoint.get(KEY, {}).get("layout", {}))
         if self.trainer.state.fn != TrainerFn.FITTING:
             return
@@ -134,7 +138,8 @@ class PortableCheckpoints(MeshCollectives):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, stored in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            restoring.load_settings(optimizer, stored, self._source)
+            with self.placed.as_placed():
+                restoring.load_settings(optimizer, stored, self._source)
         self._unloaded_states = checkpoint["optimizer_states"]
         if not self.placed.layout.pipeline:  # A pipeline's plan may still change until its first training step.
             self.load_optimizer_states()

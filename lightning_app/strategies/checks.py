@@ -13,6 +13,7 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
+from lightning_app.parallel.execution.batch_norm import training_batch_norms
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.placement.shard_access import NO_ACCUMULATION_HOOKS
 from lightning_app.parallel.torch_internals import has_accumulation_hooks
@@ -32,11 +33,6 @@ def check_module(module: LightningModule, layout: Layout) -> None:
         raise UserError(f"The module shards its own weights, and {name} has to place them. Remove that code.")
     if layout.sharding and any(map(has_accumulation_hooks, module.parameters())):
         raise UserError(NO_ACCUMULATION_HOOKS)
-    if layout.pipeline and not module.automatic_optimization:
-        raise UserError(
-            "A pipeline runs the backward pass itself, so it cannot serve manual optimization. Return the loss "
-            "from training_step with automatic_optimization on, or use ddp or fsdp."
-        )
     several = splits_model or module.trainer.world_size > 1
     if any(p.is_meta or (several and nn.parameter.is_lazy(p)) for p in module.parameters()):
         raise UserError(
@@ -57,14 +53,20 @@ def check_optimizers(optimizers: list[Optimizer], layout: Layout) -> None:
         raise UserError(
             "Sharded weights have no sparse gradients, which SparseAdam needs. Use Adam, or ddp or pipeline."
         )
+    if layout.sharding and any("Adafactor" in type(optimizer).__name__ for optimizer in optimizers):
+        raise UserError(
+            "Adafactor averages over the rows and columns of whole weights, which sharding divides. Use AdamW, or keep "
+            "Adafactor under ddp or a pipeline without shard_size."
+        )
 
 
-def notice_batch_norm(module: nn.Module, layout: Layout, say_once: SayOnce) -> None:
-    scope = "microbatch" if layout.pipeline else "rank" if layout.processes > 1 else None
-    if scope and _trains_batch_norm(module):
+def notice_batch_norm(module: nn.Module, layout: Layout, overlaps: bool, say_once: SayOnce) -> None:
+    scope = "microbatch" if overlaps else "rank" if layout.replicas > 1 else None
+    layers = [layer for layer in training_batch_norms(module) if not isinstance(layer, nn.SyncBatchNorm)]
+    if scope and layers and not (layout.whole_batch or layout.sync_batch_norm):
         say_once(
-            f"Notice: BatchNorm takes its statistics per {scope}, so results depend on the layout. GroupNorm and "
-            "LayerNorm do not."
+            f"Notice: BatchNorm takes its statistics per {scope}, so results depend on the layout. Set sync_batchnorm "
+            "(--trainer.sync_batchnorm true) or whole_batch to get those of one process."
         )
 
 
@@ -82,22 +84,13 @@ def check_losses(
         say_once("Notice: training_step returned a loss that depends on no weight, so that step trains nothing.")
     if all(constant) or not any(constant):
         return
-    if layout.sharding:
-        raise UserError(
-            "training_step returned a constant on some ranks only, and under fsdp all ranks must run the same "
-            "backward pass. Call the network and return 0 * output.sum() instead, or use ddp."
-        )
     if (True, True, True) in ranks and not hasattr(module, "batch_weight"):
         say_once(
             "Notice: training_step returned a constant for one rank's samples, which count as samples without a "
             "gradient. If the loss is a mean over only some samples, such as the labelled ones, the result "
-            "differs from one process's: give the module a batch_weight(batch) that returns their number."
+            "differs from one process's: give the module a batch_weight(batch) that returns their number, or set "
+            "whole_batch."
         )
-
-
-def _trains_batch_norm(module: nn.Module) -> bool:
-    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-    return any(isinstance(layer, kinds) and layer.training for layer in module.modules())
 
 
 def has_transfer_hooks(trainer: Trainer) -> bool:

@@ -11,6 +11,9 @@ class DDPStrategy(GlobalBatchStrategy):
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
         compile: Run the module's networks through ``torch.compile``.
+        whole_batch: Run each step once on the whole batch, and divide only the calls of its networks. Any loss, logged
+            value or list is then that of one process.
+        check_division: At the first steps, try out whether their results depend on how the batch is divided.
     """
 
     def __init__(
@@ -19,5 +22,7 @@ class DDPStrategy(GlobalBatchStrategy):
         sharded_checkpoints: bool = False,
         timeout: float = 1800.0,
         compile: bool = False,
+        whole_batch: bool = False,
+        check_division: bool = True,
     ) -> None:
-        super().__init__(sharded_checkpoints, timeout, compile)
+        super().__init__(sharded_checkpoints, timeout, compile, whole_batch, check_division)

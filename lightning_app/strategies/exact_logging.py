@@ -18,7 +18,6 @@ from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.entries import Entry, LoggedMetric, entry_of
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.metric_internals import set_step_value, step_value
-from lightning_app.strategies import internals
 from lightning_app.strategies.hooks import WITHOUT_BATCH
 
 MERGED = "merged"
@@ -42,8 +41,9 @@ class _Part(NamedTuple):
     options: dict[str, Any]
     weight: float
     rows: int
-    on_last_stage: bool
-    """A pipeline's other stages repeat the last one's work, so they count only for names that it does not log."""
+    counts: bool
+    """A rank that repeats another's work counts only for names that the other does not log."""
+    is_weighed: bool
 
 
 class Logs:
@@ -51,19 +51,18 @@ class Logs:
 
     def __init__(self, module: LightningModule, mesh: Mesh, after_logging: Callable[[], None]) -> None:
         self.module, self.world, self.after_logging = module, mesh.world, after_logging
-        self.on_last_stage = mesh.stage_rank == mesh.pipeline.size - 1
+        self.counts = mesh.counts(mesh.world.rank)
         self.names: set[str] = set()
         """All that any rank has logged."""
         self.remark: Any = None
         """Something that the running step has to tell the other ranks. It travels with the entries."""
         self.remarks: list[Any] = []
         """Those of all ranks, from the latest step or hook."""
-        self.is_deferred = False
         self._log = module.log
         self._place: str | None = None
         self._innermost = ""
         self._largest_batch: dict[str | None, int] = {}
-        self._step: Step | None = None
+        self.step: Step | None = None
         self._own: list[_Part] = []
         self._repeats: Counter[str] = Counter()
         self._received: dict[str, list[_Part]] = {}
@@ -80,21 +79,18 @@ class Logs:
     def add(self, entries: Sequence[Entry], fraction: float = 1.0, rows: int | None = None) -> None:
         """Add entries of this rank's share or, with ``rows``, those of a microbatch that is ``fraction`` of it."""
         repeats = self._repeats if rows is None else Counter[str]()
-        scale, own_rows = (self._step.loss_scale, self._step.share.rows) if self._step else (1.0, 1)
+        scale, own_rows = (self.step.loss_scale, self.step.share.rows) if self.step else (1.0, 1)
         for entry in entries:
             found = self._portable(entry) if self._place else None
             if found is None:
                 self._log(entry.name, entry.value, **entry.options)
-            elif own_rows:  # What a filler sample logs counts nowhere.
-                share = (scale * fraction, rows or own_rows, self.on_last_stage)
+            elif self.step is None or self.step.counts:  # What a filler sample logs counts nowhere.
+                share = (scale * fraction, rows or own_rows, self.counts, entry.is_weighed)
                 self._own.append(_Part(entry.name, repeats[entry.name], *found, *share))
                 repeats[entry.name] += 1
 
-    def collect(self, place: str, step: Step | None, function: Callable[[], Any], defer: bool = False) -> Any:
-        """Run a step or hook on all ranks, and log what they logged. ``step`` is None outside a batch.
-
-        With ``defer``, the ranks do not wait for one another until they call ``finish``.
-        """
+    def collect(self, place: str, step: Step | None, function: Callable[[], Any]) -> Any:
+        """Run a step or hook on all ranks, and log what they logged. ``step`` is None outside a batch."""
         outer, self._innermost = self._innermost, place
         if self._place:  # A hook inside a step, under manual optimization.
             try:
@@ -102,23 +98,17 @@ class Logs:
             finally:
                 self._innermost = outer
         self._largest_batch[place] = max(self._largest_batch.get(place, 0), step.share.total if step else 0)
-        self._place, self._step, self.remark = place, step, None
+        self._place, self.step, self.remark = place, step, None
         output = function()
-        self.is_deferred = defer
-        if not defer:
-            self.finish()
-        return output
-
-    def finish(self) -> None:
-        with internals.logging_from(self.module, self._place):
-            while not self._swap(done=True):
-                pass
-        self._place, self.is_deferred = None, False
+        while not self._swap(done=True):
+            pass
+        self._place = self.step = None
         self._repeats.clear()
+        return output
 
     def flush(self) -> None:
         """Merge early, for code that reads ``callback_metrics`` just after logging."""
-        if self._own and not self.is_deferred:
+        if self._own:
             self._swap(done=False)
 
     def _portable(self, entry: Entry) -> tuple[Any, bool, str | None, str, dict[str, Any]] | None:
@@ -136,7 +126,7 @@ class Logs:
             if id(value) not in self._metrics:
                 return None
             value, metric = step_value(value), self._metrics[id(value)]
-        elif not (self._step or options.get("sync_dist")):
+        elif not (self.step or options.get("sync_dist")):
             return None
         if isinstance(value, Tensor) and value.numel() == 1:
             value = value.detach().reshape(())
@@ -173,7 +163,7 @@ class Logs:
 
     def _hand_over(self, parts: list[_Part]) -> None:
         first, module = parts[0], self.module
-        value, size = _merge(parts, self._step.share.total if self._step else None, self._largest_batch[self._place])
+        value, size = _merge(parts, self.step.share.total if self.step else None, self._largest_batch[self._place])
         self.names.add(first.name)
         if value is not None:
             value = torch.as_tensor(value, dtype=torch.float64 if first.double else torch.float32)
@@ -189,7 +179,7 @@ class Logs:
 
 def _calls(parts: list[_Part]) -> list[list[_Part]]:
     """The parts of one name, grouped by the call of ``log`` that one process would have made."""
-    parts = [part for part in parts if part.on_last_stage] or parts
+    parts = [part for part in parts if part.counts] or parts
     by_repeat: dict[int, list[_Part]] = {}
     for part in parts:
         by_repeat.setdefault(part.repeat, []).append(part)
@@ -207,7 +197,7 @@ def _merge(parts: list[_Part], total_rows: int | None, largest_batch: int) -> tu
     elif None not in stated:
         size = sum(stated)  # type: ignore[arg-type]
         # Lightning asks for batch_size=len(batch) where it cannot tell. That must not overrule batch_weight.
-        if total_rows is None or stated != [part.rows for part in parts]:
+        if (total_rows is None or stated != [part.rows for part in parts]) and not parts[0].is_weighed:
             weights = stated  # type: ignore[assignment]
     if len(parts) < 2:
         return parts[0].value if parts else None, size

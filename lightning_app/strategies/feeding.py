@@ -1,6 +1,7 @@
 """From the user's loaders to the step: each rank's share of a batch, and the ``Step`` that goes with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -9,15 +10,20 @@ from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 
 from lightning_app.console import SayOnce
 from lightning_app.errors import UserError
+from lightning_app.parallel.batches.fetching import WholeBatch
 from lightning_app.parallel.batches.fingerprints import fingerprint
+from lightning_app.parallel.batches.forms import Form, Indivisible, learn_form
 from lightning_app.parallel.batches.loading import Delivery, Position, SharedLoader
 from lightning_app.parallel.batches.seeds import Draw, reseed
 from lightning_app.parallel.batches.shares import Share
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.mesh import Mesh
+from lightning_app.parallel.snapshot import Snapshot
 from lightning_app.parallel.trees import leaves, map_instances
+from lightning_app.parallel.trials import trial
 from lightning_app.strategies import checks, guards, internals
 
+LARGEST_STATE = 100_000  # Elements. A data set's larger arrays are its samples, which fetching does not change.
 _METHODS = {
     RunningStage.TRAINING: "training_step",
     RunningStage.SANITY_CHECKING: "validation_step",
@@ -40,15 +46,16 @@ class Feed:
         self.batches_in_loop = 0
         self.peeked: dict[int, SharedLoader] = {}
         """Loaders whose first pass has begun, by the ``id`` of their data set."""
-        self._arriving: list[Delivery] = []
+        self.delivered: Any = None
+        """The current batch as its loaders gave it."""
+        self._is_arriving = self._is_whole = False
         self._loaders: WeakSet[SharedLoader] = WeakSet()
         self._has_transfer_hooks = checks.has_transfer_hooks(trainer)
 
     def share(self, loader: Any) -> SharedLoader:
+        replica, replicas = (0, 1) if self.layout.whole_batch else (self.mesh.replica, self.layout.replicas)
         # The user's own loop over trainer.train_dataloader gets whole batches.
-        shared = SharedLoader(
-            loader, self.mesh.replica, self.layout.replicas, self._position, internals.is_called_by_loop
-        )
+        shared = SharedLoader(loader, replica, replicas, self._position, internals.is_called_by_loop)
         self._loaders.add(shared)
         return shared
 
@@ -59,6 +66,11 @@ class Feed:
         if (peeked := self.peeked.pop(id(getattr(loader, "dataset", loader)), None)) is not None:
             shared.begun, peeked.begun = peeked.begun, None
         sampler = shared.own_sampler
+        if self.layout.whole_batch and self.layout.replicas > 1 and (sampler or checks.may_differ_by_rank(loader)):
+            raise UserError(
+                "whole_batch needs the same batch on all ranks, but a loader has its own DistributedSampler or sets "
+                "differs_by_rank. Remove that, or leave whole_batch off."
+            )
         if sampler is None and mesh.world.size > 1:
             self._compare_data_sets(loader)
         elif sampler is not None and mesh.world.size > 1:
@@ -76,38 +88,76 @@ class Feed:
     def close(self) -> None:
         for loader in self._loaders:
             loader.end_workers()
+        self.delivered = None
         internals.replace_loaders(self.trainer, _unwrapped)
 
     def open(self, delivered: Any) -> Any:
         """The plain batch. Several loaders give one batch of several deliveries."""
-        if isinstance(delivered, Delivery):
-            self._arriving = [delivered]
-            return delivered.batch
-        self._arriving = leaves(delivered, lambda item: isinstance(item, Delivery))
-        return map_instances(Delivery, lambda delivery: delivery.batch, delivered) if self._arriving else delivered
+        if not (deliveries := deliveries_in(delivered)):
+            return delivered
+        self.delivered, self._is_arriving = delivered, True
+        self._is_whole = self.layout.whole_batch or not self._divide_alike(deliveries)
+        if self._is_whole and not self.layout.whole_batch:
+            return map_instances(Delivery, lambda one: one.source.parts([_all_of(one.share)])[0], delivered)
+        return map_instances(Delivery, lambda delivery: delivery.batch, delivered)
 
     def to_device(self, move: Callable[[], Any], loader: int) -> Any:
         """Make the step of the batch that was opened last, around ``move``, which runs the user's transfer hooks."""
-        deliveries, self._arriving = self._arriving, []
-        if not deliveries:  # The user's code moves a batch of its own.
+        if not self._is_arriving:  # The user's code moves a batch of its own.
             return move()
         self.batches_in_loop += 1
-        self.step = step = self.step_for(deliveries[0].share, loader)
+        self.step = step = self.make_step(loader)
         if self._has_transfer_hooks:  # They may augment on the device.
             reseed(*step.own_seed, Draw.TRANSFER)
         batch = move()
-        firsts = [delivery for delivery in deliveries if delivery.fingerprint is not None]
+        firsts = [delivery for delivery in deliveries_in(self.delivered) if delivery.fingerprint is not None]
         if firsts and self.mesh.world.size > 1:
             self.check_first_batch(batch, firsts)
         reseed(*step.seed, Draw.BEFORE_STEP)
         return batch
 
-    def step_for(self, share: Share, loader: int) -> Step:
-        trainer, (seed, epoch, done) = self.trainer, self._position()
+    def make_step(self, loader: int) -> Step:
+        trainer, (seed, epoch, done), replica = self.trainer, self._position(), self.mesh.replica
         assert trainer.state.stage is not None
-        method, scale = _METHODS[trainer.state.stage], share.rows * self.layout.replicas / share.total
-        position = (seed, epoch, done + 1, 0) if trainer.training else (seed, epoch, done, self.batches_in_loop)
-        return Step(method, share, scale, position, self.mesh.replica, loader)
+        self._is_arriving, deliveries, is_whole = False, deliveries_in(self.delivered), self._is_whole
+        share = _all_of(deliveries[0].share) if is_whole else deliveries[0].share
+        return Step(
+            _METHODS[trainer.state.stage],
+            share,
+            loss_scale=1.0 if is_whole else share.rows * self.layout.replicas / share.total,
+            seed=(seed, epoch, done + 1, 0) if trainer.training else (seed, epoch, done, self.batches_in_loop),
+            replica=replica,
+            loader=loader,
+            is_whole=is_whole,
+            counts=(self.layout.whole_batch or replica == 0) if is_whole else share.rows > 0,
+            form=self._form_of(deliveries, loader) if self.layout.pipeline and not is_whole else Form(),
+        )
+
+    def on_device(self, batch: Any, loader: int) -> Any:
+        """Take a batch of our own making through the user's hooks, as the loop takes its batches."""
+        batch = self.trainer.precision_plugin.convert_input(batch)
+        return internals.transfer(self.trainer.lightning_module, batch, self.mesh.device, loader)
+
+    def _divide_alike(self, deliveries: list[Delivery]) -> bool:
+        """Whether each replica has the same fraction of every loader's batch, so that one scale fits the loss."""
+        if self.layout.replicas == 1 or any(delivery.loader.own_sampler for delivery in deliveries):
+            return True
+        if any(isinstance(one.source, WholeBatch) and not one.source.form.rows(one.source.batch) for one in deliveries):
+            return False
+        totals = {delivery.share.total for delivery in deliveries}
+        return len(totals) == 1 or not any(total % self.layout.replicas for total in totals)
+
+    def _form_of(self, deliveries: list[Delivery], number: int) -> Form:
+        if len(deliveries) > 1:
+            return Indivisible()
+        loader, module = deliveries[0].loader, self.trainer.lightning_module
+        if loader.form_on_device is None:
+            loader.form_on_device = Form()
+            # The data set may work only in a worker process.
+            with suppress(Exception), unchanged(loader.loader), trial(module):
+                if examples := deliveries[0].source.examples():
+                    loader.form_on_device = learn_form(*(self.on_device(batch, number) for batch in examples))
+        return loader.form_on_device
 
     def check_first_batch(self, batch: Any, deliveries: list[Delivery]) -> None:
         """Compare the whole first batches of a pass. ``batch`` is this rank's share of them."""
@@ -121,9 +171,11 @@ class Feed:
             elif len(set(ranks)) > 1:  # Not a split by rank, then. The steps may be filling the data set.
                 self.say_once(f"Notice: a data loader now gives each rank different samples. {guards.LOADERS_DIFFER}")
             loader.passes_checked += 1
-        if self.mesh.pipeline.size > 1:
+        if self.mesh.pipeline.size > 1 or self.layout.whole_batch:
             stage, epoch = trainer.state.stage, f"epoch {trainer.current_epoch + 1}"
-            ranks = world.meet("loading its first batch", (self.mesh.replica, fingerprint(batch)))
+            ranks = world.meet(
+                "loading its first batch", (0 if self.layout.whole_batch else self.mesh.replica, fingerprint(batch))
+            )
             guards.require_equal_batches(ranks, epoch if trainer.training or not stage else f"the {stage.value} loop")
 
     def _compare_data_sets(self, loader: Any) -> None:
@@ -140,6 +192,24 @@ class Feed:
         if trainer.training:
             return Position(self.seed(), trainer.current_epoch, internals.batches_begun(trainer))
         return Position(self.seed() + 1, trainer.global_step if trainer.state.fn == TrainerFn.FITTING else 0, 0)
+
+
+def deliveries_in(delivered: Any) -> list[Delivery]:
+    return leaves(delivered, lambda item: isinstance(item, Delivery))
+
+
+@contextmanager
+def unchanged(loader: Any) -> Iterator[None]:
+    """Takes back what fetching does to a loader's own state, such as its data set's generator."""
+    state = Snapshot(loader, getattr(loader, "dataset", None), largest_array=LARGEST_STATE)
+    try:
+        yield
+    finally:
+        state.restore()
+
+
+def _all_of(share: Share) -> Share:
+    return Share(0, share.total, share.total)
 
 
 def _unwrapped(loader: Any) -> Any:

@@ -19,6 +19,9 @@ class FSDP2Strategy(GlobalBatchStrategy):
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
         compile: Not available under this strategy.
+        whole_batch: Run each step once on the whole batch, and divide only the calls of its networks. Any loss, logged
+            value or list is then that of one process.
+        check_division: At the first steps, try out whether their results depend on how the batch is divided.
     """
 
     def __init__(
@@ -32,14 +35,21 @@ class FSDP2Strategy(GlobalBatchStrategy):
         sharded_checkpoints: bool = False,
         timeout: float = 1800.0,
         compile: bool = False,
+        whole_batch: bool = False,
+        check_division: bool = True,
     ) -> None:
         self.min_params, self.shard_size = min_params, shard_size
         self.layer_classes = [getattr(kind, "__name__", kind) for kind in layer_classes or []]
         self.reshard_after_forward, self.cpu_offload = reshard_after_forward, cpu_offload
         self.activation_checkpointing = activation_checkpointing
-        super().__init__(sharded_checkpoints, timeout, compile)
+        super().__init__(sharded_checkpoints, timeout, compile, whole_batch, check_division)
 
     def choose_layout(self) -> Layout:
         classes = tuple(self.layer_classes)
         sharding = Sharding(self.shard_size, self.min_params, classes, self.reshard_after_forward, self.cpu_offload)
-        return Layout(sharding=sharding, recompute=self.activation_checkpointing, compile=self.compile)
+        return Layout(
+            sharding=sharding,
+            recompute=self.activation_checkpointing,
+            compile=self.compile,
+            whole_batch=self.whole_batch,
+        )

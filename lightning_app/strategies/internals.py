@@ -124,16 +124,6 @@ def is_between_steps(trainer: Trainer) -> bool:
     return not trainer.evaluating and not trainer.sanity_checking and (in_epoch or epochs.started == epochs.completed)
 
 
-@contextmanager
-def logging_from(module: LightningModule, hook: str | None) -> Iterator[None]:
-    """Inside the block, ``log`` takes its defaults and its key from ``hook``."""
-    real, module._current_fx_name = module._current_fx_name, hook
-    try:
-        yield
-    finally:
-        module._current_fx_name = real
-
-
 def last_metrics(trainer: Trainer) -> dict[str, Any]:
     """``trainer.callback_metrics`` as it stands. The property would compute whatever is pending."""
     return trainer._logger_connector._callback_metrics

@@ -12,11 +12,8 @@ from lightning_app.parallel.batches.loading import Delivery, is_indexed
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.snapshot import Snapshot
-from lightning_app.parallel.trees import leaves, map_instances
 from lightning_app.strategies import internals
-from lightning_app.strategies.feeding import Feed
-
-_LARGEST_STATE = 100_000  # Elements. A data set's larger arrays are its samples, which fetching does not change.
+from lightning_app.strategies.feeding import LARGEST_STATE, Feed
 
 
 def first_batch(feed: Feed, patches: Patches) -> tuple[Step, Any, tuple[int, ...]]:
@@ -27,7 +24,7 @@ def first_batch(feed: Feed, patches: Patches) -> tuple[Step, Any, tuple[int, ...
     """
     trainer = feed.trainer
     module, source = trainer.lightning_module, internals.data_source(trainer)
-    owners = Snapshot(module, trainer.datamodule, largest_array=_LARGEST_STATE)  # type: ignore[attr-defined]
+    owners = Snapshot(module, trainer.datamodule, largest_array=LARGEST_STATE)  # type: ignore[attr-defined]
     loaders = source.dataloader()
     combined = internals.combined_like(loaders, trainer.training)
     is_sequence = not trainer.training and not isinstance(loaders, CombinedLoader)
@@ -42,19 +39,18 @@ def first_batch(feed: Feed, patches: Patches) -> tuple[Step, Any, tuple[int, ...
             undo.callback(owners.restore)
         combined.flattened = firsts
         delivered, _, number = next(iter(combined))
-        step = feed.step_for(leaves(delivered, lambda item: isinstance(item, Delivery))[0].share, number)
-        batch = map_instances(Delivery, lambda delivery: delivery.batch, delivered)
-        batch = trainer.precision_plugin.convert_input(batch)
-        undo.callback(Snapshot(module, trainer.datamodule, largest_array=_LARGEST_STATE).restore)  # type: ignore[attr-defined]
+        batch = feed.open(delivered)
+        step = feed.make_step(number)
+        undo.callback(Snapshot(module, trainer.datamodule, largest_array=LARGEST_STATE).restore)  # type: ignore[attr-defined]
         # The loop may get this batch too, and a transfer hook may change it in place.
-        batch = internals.transfer(module, copy.deepcopy(batch) if feed.peeked else batch, feed.mesh.device, number)
+        batch = feed.on_device(copy.deepcopy(batch) if feed.peeked else batch, number)
     method = getattr(module, step.method)
     arguments = (0,) if is_param_in_hook_signature(method, "batch_idx", min_args=2) else ()
     return step, batch, (*arguments, number) if len(firsts) > 1 and is_sequence else arguments
 
 
 def _peek(loader: Any, feed: Feed, undo: ExitStack) -> list[Delivery]:
-    state, shared = Snapshot(loader, largest_array=_LARGEST_STATE), feed.share(loader)
+    state, shared = Snapshot(loader, getattr(loader, "dataset", None), largest_array=LARGEST_STATE), feed.share(loader)
     if not is_indexed(loader) and (sized_len(loader) is None or state.holds_stream):
         feed.peeked[id(getattr(loader, "dataset", loader))] = shared
     else:

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.execution.scheduled import ScheduledExecutor
+from lightning_app.parallel.execution.pipelined import PipelineExecutor
 from lightning_app.parallel.execution.schedules import Event
 from lightning_app.parallel.layout import Layout, Pipeline, Schedule, Sharding
 from lightning_app.strategies.base import GlobalBatchStrategy
@@ -27,10 +27,13 @@ class PipelineStrategy(GlobalBatchStrategy):
         shard_size: The replicas of each stage shard it, in groups of this many. The next four options need it.
         min_params: A submodule with this many parameters forms a unit, whose weights are gathered only while it runs.
         layer_classes: Form a unit from each layer of these classes instead, such as ``[TransformerEncoderLayer]``.
-        reshard_after_forward: Gather a unit's weights for each pass of each microbatch. Turning it off gathers a stage
-            once a step, and holds it and its gradients whole during the step.
+        reshard_after_forward: Gather a unit's weights for each pass of each microbatch, which is much slower. By
+            default a stage is gathered once a step, and is whole with its gradients during the step.
         cpu_offload: Keep shards, gradients and optimizer state in host memory.
         activation_checkpointing: Recompute each unit's activations in the backward pass instead of keeping them.
+        whole_batch: Run each step once on the whole batch, and divide only the calls of its networks. Any loss, logged
+            value or list is then that of one process.
+        check_division: At the first steps, try out whether their results depend on how the batch is divided.
     """
 
     def __init__(
@@ -46,9 +49,11 @@ class PipelineStrategy(GlobalBatchStrategy):
         shard_size: int | None = None,
         min_params: int | None = None,
         layer_classes: list[str] | None = None,
-        reshard_after_forward: bool = True,
+        reshard_after_forward: bool = False,
         cpu_offload: bool = False,
         activation_checkpointing: bool = False,
+        whole_batch: bool = False,
+        check_division: bool = True,
     ) -> None:
         self.stages, self.split_at, self.balance = stages, [str(name) for name in split_at or []], balance
         self.schedule, self.microbatches = schedule, microbatches
@@ -56,19 +61,25 @@ class PipelineStrategy(GlobalBatchStrategy):
         self.layer_classes = [getattr(kind, "__name__", kind) for kind in layer_classes or []]
         self.reshard_after_forward, self.cpu_offload = reshard_after_forward, cpu_offload
         self.activation_checkpointing = activation_checkpointing
-        super().__init__(sharded_checkpoints, timeout, compile)
+        super().__init__(sharded_checkpoints, timeout, compile, whole_batch, check_division)
 
     def choose_layout(self) -> Layout:
         pipeline = Pipeline(self.stages, tuple(self.split_at), self.balance, self.schedule, self.microbatches)
         classes = tuple(self.layer_classes)
         sharding = Sharding(self.shard_size, self.min_params, classes, self.reshard_after_forward, self.cpu_offload)
-        if self.shard_size is None and sharding != Sharding():
+        if self.shard_size is None and sharding != Sharding(reshard_after_forward=False):
             raise UserError(
                 "The pipeline options min_params, layer_classes, reshard_after_forward and cpu_offload are for sharded "
                 "stages. Set shard_size too: it may be 1."
             )
         shards = None if self.shard_size is None else sharding
-        return Layout(shards, pipeline, recompute=self.activation_checkpointing, compile=self.compile)
+        return Layout(
+            shards,
+            pipeline,
+            recompute=self.activation_checkpointing,
+            compile=self.compile,
+            whole_batch=self.whole_batch,
+        )
 
     @property
     def ranks(self) -> int:
@@ -79,4 +90,4 @@ class PipelineStrategy(GlobalBatchStrategy):
     def timeline(self) -> list[Event]:
         """This rank's passes in the latest training step."""
         executor = self.placing.executor if hasattr(self, "placing") else None
-        return executor.timeline if isinstance(executor, ScheduledExecutor) else []
+        return executor.scheduled.timeline if isinstance(executor, PipelineExecutor) else []

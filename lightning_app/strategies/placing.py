@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_app.console import SayOnce
 from lightning_app.errors import UserError
@@ -13,12 +14,13 @@ from lightning_app.parallel.batches.seeds import remember_random_state, reseed
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.execution.direct import DirectExecutor
 from lightning_app.parallel.execution.executor import Call, Executor
-from lightning_app.parallel.execution.scheduled import AddLogs, ScheduledExecutor, call_on_copy, microbatches_of
+from lightning_app.parallel.execution.pipelined import AddLogs, PipelineExecutor, announce_lock_step, microbatches_of
 from lightning_app.parallel.group import local
 from lightning_app.parallel.placement.placed_model import PlacedModel
-from lightning_app.parallel.planning.cuts import plan_stages, resolve_names
-from lightning_app.parallel.planning.plan import Plan
+from lightning_app.parallel.planning.cuts import plan_by_memory, plan_stages, resolve_names
+from lightning_app.parallel.planning.plan import Obstacle, Plan
 from lightning_app.parallel.planning.report import describe_stages
+from lightning_app.parallel.planning.tracing import Tracer
 from lightning_app.parallel.planning.units import plan_units
 from lightning_app.parallel.snapshot import Snapshot
 from lightning_app.strategies import internals
@@ -42,7 +44,7 @@ class Placing:
         """The cuts, once they are fixed: by the user, by a checkpoint or by a plan."""
         self.executor: Executor | None = None
         self.is_final = not self.layout.pipeline
-        self._suits_training = False
+        self._suits_training = self.is_final
 
     def place_early(self, first_step: Callable[[], FirstStep]) -> None:
         placed, pipeline = self.placed, self.layout.pipeline
@@ -54,6 +56,8 @@ class Placing:
             return self._place(Plan())
         if pipeline.split_at:
             self.cuts = resolve_names(placed.module, pipeline.split_at, self.layout.stages)
+        if obstacle := self._standing_obstacle():
+            return self._adopt(plan_by_memory(placed.module, self.layout, self.cuts, obstacle), 0, "every step")
         restore_random_state = remember_random_state()
         try:
             first = first_step()
@@ -63,52 +67,82 @@ class Placing:
             self._plan_stages(*first, early=True)
         restore_random_state()
 
+    def is_due(self, step: Step) -> bool:
+        """Whether ``place_for`` has to run before this step."""
+        return not self.is_final or (self.placed.is_split and step.is_first and self.placed.is_out_of_date())
+
     def place_for(self, step: Step, call: Call, batch: Any) -> None:
-        """Before each step until ``is_final``. The sanity check comes first, but the cuts must suit training."""
+        """The sanity check comes first, but the cuts must suit training. New layers need a new plan too."""
         placed, is_sanity_check = self.placed, self.trainer.sanity_checking
         with placed.as_placed():
             if not self.executor or placed.is_out_of_date() or not (self._suits_training or is_sanity_check):
                 placed.join(self.trainer.optimizers)
                 placed.move_all_but_parameters()
-                self._plan_stages(step, call, batch, early=False)
+                self._plan_stages(step, call, batch, early=False) if self.layout.pipeline else self._place(Plan())
                 placed.adopt(self.trainer.optimizers)
         self.is_final = not is_sanity_check
 
     def renew_executor(self) -> None:
         """After the model has been placed, or placed again."""
-        placed = self.placed
+        placed, say_once = self.placed, self.say_once
         self._set_device()
-        self.executor = (
-            ScheduledExecutor(placed, self.add_logs) if placed.stages else DirectExecutor(placed, self.say_once)
-        )
+        if placed.stages:
+            self.executor = PipelineExecutor(placed, self.add_logs, self.others, say_once)
+        else:
+            self.executor = DirectExecutor(placed, say_once)
+
+    def others(self) -> list[Any]:
+        """What a step may change besides its module."""
+        schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
+        return [*(optimizer.param_groups for optimizer in self.trainer.optimizers), *schedulers]
+
+    def _standing_obstacle(self) -> str | None:
+        if self.layout.whole_batch:
+            return "whole_batch is set"
+        is_manual = self.trainer.state.fn == TrainerFn.FITTING and not self.placed.module.automatic_optimization
+        return "the module optimizes manually" if is_manual else None
 
     def _plan_stages(self, step: Step, call: Call, batch: Any, early: bool) -> None:
-        placed, module, pipeline = self.placed, self.placed.module, self.layout.pipeline
-        assert pipeline is not None
+        placed, module = self.placed, self.placed.module
+
+        def by_tracing() -> tuple[Plan, int]:
+            if obstacle := self._standing_obstacle():
+                raise Obstacle(obstacle)
+            if early and not step.trains:
+                module.eval()
+            if not (microbatches := microbatches_of(placed, step, batch)):
+                raise Obstacle("its batch cannot be cut into microbatches")
+            reseed(*step.own_seed)
+            trace = partial(Tracer.run, call=call, batch=microbatches[0].data, others=self.others())
+            return plan_stages(module, trace, placed.device, self.layout, self.cuts), len(microbatches)
 
         def plan() -> tuple[Plan, int] | None:
             state = Snapshot(module)
             try:
-                if early and not step.trains:
-                    module.eval()
-                microbatches = microbatches_of(placed, step, batch)
-                reseed(*step.own_seed)
-                run = partial(call_on_copy, call, microbatches[0].data)
-                return plan_stages(module, run, placed.device, self.layout, self.cuts), len(microbatches)
+                with placed.alone():
+                    return by_tracing()
             except Exception as error:
-                if isinstance(error, UserError) or not early:
+                if isinstance(error, UserError) and not isinstance(error, Obstacle):
                     raise
-                return None
+                if early and not isinstance(error, Obstacle):
+                    return None
+                reason = str(error) if isinstance(error, Obstacle) else f"it cannot be traced ({error})"
+                return plan_by_memory(module, self.layout, self.cuts, reason), 0
             finally:
                 state.restore()
 
-        if (result := placed.mesh.world.result_of(0, plan)) is None:
-            return
+        if (result := placed.mesh.world.result_of(0, plan)) is not None:
+            self._adopt(*result, step.method)
+
+    def _adopt(self, plan: Plan, microbatches: int, method: str) -> None:
+        assert self.layout.pipeline is not None
         self._suits_training = not self.trainer.sanity_checking
         if self._suits_training:
-            self.cuts = result[0].cuts
-            self.say_once(describe_stages(result[0], pipeline.schedule, result[1]), topic="stages")
-        self._place(result[0])
+            self.cuts = plan.cuts
+            self.say_once(describe_stages(plan, self.layout.pipeline.schedule, microbatches), topic="stages")
+            if plan.obstacle and not self.layout.whole_batch:
+                announce_lock_step(method, plan.obstacle, self.say_once)
+        self._place(plan)
 
     def _place(self, plan: Plan) -> None:
         placed = self.placed

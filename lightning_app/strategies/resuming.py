@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from lightning_app.checkpoints.io import is_plain
 from lightning_app.console import say
-from lightning_app.parallel.group import Group
+from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.metric_internals import merge_metric_state, set_update_count
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.trees import map_tensors
@@ -28,8 +28,8 @@ class RunState:
     A checkpoint without that entry, such as stock Lightning's, resumes from its loop counters alone.
     """
 
-    def __init__(self, trainer: Trainer, patches: Patches) -> None:
-        self.trainer, self.patches = trainer, patches
+    def __init__(self, trainer: Trainer, mesh: Mesh, patches: Patches) -> None:
+        self.trainer, self.mesh, self.patches = trainer, mesh, patches
         self.epoch_hooks = EpochStartHooks(trainer)
         self._stored: Mapping[str, Any] = {}
         self._resuming = False
@@ -37,7 +37,7 @@ class RunState:
         self._loaded_in: dict[str, int] = {}
         self._rules = [_rule(stopper) for stopper in trainer.early_stopping_callbacks]  # As given, not as restored.
 
-    def state(self, world: Group) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         """All ranks call it."""
         trainer = self.trainer
         stopped = [
@@ -48,13 +48,14 @@ class RunState:
         # During a validation or an epoch's end, metrics hold samples that they are about to forget.
         between_steps = internals.is_between_steps(trainer)
         metrics = _metric_states(trainer) if between_steps else {}
+        ranks = self.mesh.world.meet("saving a checkpoint", metrics)
         state = {
             "batch_sizes": _batch_sizes(trainer),
             "batches": trainer.num_training_batches,
             "loaded_in": internals.epochs_of_loading(trainer) | self._loaded_in,
             "callback_metrics": {name: v for name, v in internals.last_metrics(trainer).items() if is_plain(v)},
             "epoch_values": self._epoch_values | internals.epoch_values(trainer),
-            "metrics": world.meet("saving a checkpoint", metrics),
+            "metrics": [own for rank, own in enumerate(ranks) if self.mesh.counts(rank)],
             "epoch_hooks": self.epoch_hooks.state(between_steps),
             "stopped_by": stopped,
             "epoch_end": internals.end_of_epoch(trainer),
@@ -142,7 +143,8 @@ class RunState:
     def _restore_metrics(self, ranks: list[dict[str, Any]]) -> None:
         layers = dict(self.trainer.lightning_module.named_modules())
         restored = set()
-        for states in ranks[self.trainer.global_rank :: self.trainer.world_size]:
+        layout = self.mesh.layout
+        for states in ranks if layout.whole_batch else ranks[self.mesh.replica :: layout.replicas]:
             for name, (updates, state) in states.items():
                 metric = layers.get(name)
                 if not isinstance(metric, Metric) or state.keys() != metric.metric_state.keys():

@@ -9,36 +9,30 @@ from typing import Any
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from lightning_app.console import SayOnce
 from lightning_app.errors import UserError
-from lightning_app.parallel.batches.seeds import Draw, reseed
+from lightning_app.parallel.batches.seeds import Draw, remember_random_state, reseed
 from lightning_app.parallel.batches.shares import Share
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.execution.backward import OnBackward
 from lightning_app.parallel.execution.executor import Call, Executor, returned_loss
-from lightning_app.parallel.execution.scheduled import ScheduledExecutor
+from lightning_app.parallel.execution.pipelined import PipelineExecutor
 from lightning_app.parallel.placement.placed_model import Backward
 from lightning_app.strategies import checks, internals
+from lightning_app.strategies.division_check import DivisionCheck, Findings
+from lightning_app.strategies.division_results import LOSS
 from lightning_app.strategies.exact_logging import Logs
-from lightning_app.strategies.hooks import HookOwner, defined_hooks
+from lightning_app.strategies.feeding import Feed, deliveries_in
 from lightning_app.strategies.placing import Placing
 from lightning_app.strategies.stopping import StopSignals
 
-_BEFORE_BACKWARD = ("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward")
-
 
 class Steps:
-    def __init__(
-        self, placing: Placing, logs: Logs, signals: StopSignals, owners: list[HookOwner], say_once: SayOnce
-    ) -> None:
-        self.placing, self.logs, self.signals, self.say_once = placing, logs, signals, say_once
-        self.trainer, self.placed, self.layout = placing.trainer, placing.placed, placing.layout
-        self.module = self.placed.module
+    def __init__(self, feed: Feed, placing: Placing, logs: Logs, signals: StopSignals, checks_division: bool) -> None:
+        self.feed, self.placing, self.logs, self.signals = feed, placing, logs, signals
+        self.trainer, self.placed, self.layout, self.say_once = feed.trainer, placing.placed, feed.layout, feed.say_once
+        self.module, self.checks_division = self.placed.module, checks_division
         self._has_graph = False
-        # Replicas have just met when their gradients are averaged. Meeting before that too costs a tenth of a small
-        # model's step, and is needed only if the user's code runs in between and may read what was logged.
-        only_replicas = self.layout.replicas > 1 and not self.layout.splits_model
-        self._may_merge_late = only_replicas and not any(defined_hooks(owners, _BEFORE_BACKWARD))
+        self._findings: dict[tuple[str, int], Findings] = {}
 
     @property
     def executor(self) -> Executor:
@@ -52,8 +46,9 @@ class Steps:
             total, replicas = step.share.total, self.layout.replicas
             shares = " + ".join(str(Share.of(total, replica, replicas).rows) for replica in range(replicas))
             self.say_once(f"Global batch: {total} rows; each replica's share: {shares}")
-        if self.layout.replicas > 1 and step.method != "predict_step" and hasattr(self.module, "batch_weight"):
-            own = float(self.module.batch_weight(batch)) if step.share.rows else 0.0  # type: ignore[operator]
+        is_split = self.layout.replicas > 1 and not step.is_whole
+        if is_split and step.method != "predict_step" and hasattr(self.module, "batch_weight"):
+            own = float(self.module.batch_weight(batch)) if step.counts else 0.0  # type: ignore[operator]
             weights = self.placed.mesh.world.meet("weighing a batch", own)
             changes["loss_scale"] = own / (sum(weights) / len(weights) or 1.0)
         if step.trains and (batches := trainer.accumulate_grad_batches) > 1:
@@ -62,19 +57,26 @@ class Steps:
             changes["is_last"] = not internals.is_accumulating(trainer)
         return replace(step, **changes) if changes else step
 
-    def run(self, step: Step, call: Call, batch: Any) -> Any:
-        automatic = step.trains and self.module.automatic_optimization
-        self._has_graph = True
+    def run(self, step: Step, call: Call, batch: Any, plain_call: Call) -> Any:
+        """``plain_call`` is ``call`` without mixed precision, whose rounding would hide what a check looks for."""
+        self.placed.has_begun = self._has_graph = True
+        automatic, findings = step.trains and self.module.automatic_optimization, self._check(step, plain_call, batch)
+        if findings:
+            step = replace(
+                step, counts_targets=findings.counts_targets, is_checked=findings.is_checked, counters=findings.counters
+            )
         with OnBackward(partial(self.backward, step)) if step.trains and not automatic else nullcontext():
-            run = partial(self._run, step, call, batch)
-            output = self.logs.collect(step.method, step, run, defer=automatic and self._may_merge_late)
+            output = self.logs.collect(step.method, step, partial(self._run, step, call, batch))
         self._has_graph = automatic
         self.placed.adopt(self.trainer.optimizers)
-        if step.trains and not self.logs.is_deferred:
-            self._read_remarks()
+        if step.trains:
+            number = max(self.trainer.global_step + automatic, 1)
+            checks.check_losses(self.logs.remarks, number, self.module, self.layout, self.say_once)
         if step.trains and not automatic:
             self.signals.exchange(self.placed.mesh.world)
-        if isinstance(self.executor, ScheduledExecutor) and step.share.rows:
+        if findings and self.executor.divides(step):
+            self._announce(step, findings)
+        if isinstance(self.executor, PipelineExecutor) and step.counts:
             self._notice_unlogged(self.executor.traced_names)
         # Outside steps all ranks draw the same numbers, as they do in stock Lightning after seed_everything.
         reseed(*step.seed, Draw.AFTER_STEP)
@@ -83,14 +85,6 @@ class Steps:
     def backward(self, step: Step, roots: list[Tensor], backward: Backward) -> None:
         self.executor.backward(step, roots, backward)
         self._has_graph = not self.module.automatic_optimization
-        if self.logs.is_deferred:  # So late in the step, the stop signals can travel along.
-            self.logs.remark = self.signals.report(), self.logs.remark[1]
-            self.logs.finish()
-            self._read_remarks()
-
-    def after_optimizer_step(self) -> None:
-        if self.module.automatic_optimization and not self._may_merge_late:
-            self.signals.exchange(self.placed.mesh.world)
 
     def require_no_graph(self, what: str) -> None:
         if self._has_graph:
@@ -110,15 +104,40 @@ class Steps:
                 )
             is_finite = not (step.loss_scale and isinstance(loss, Tensor)) or math.isfinite(loss.detach().sum())
             is_constant = automatic and isinstance(loss, Tensor) and loss.grad_fn is None
-            self.logs.remark = None, (is_constant, step.loss_scale > 0, is_finite)
+            self.logs.remark = is_constant, step.loss_scale > 0, is_finite
         return output
 
-    def _read_remarks(self) -> None:
-        reports, losses = zip(*self.logs.remarks, strict=True)
-        number = max(self.trainer.global_step + self.module.automatic_optimization, 1)
-        checks.check_losses(losses, number, self.module, self.layout, self.say_once)
-        if None not in reports:
-            self.signals.merge(reports)
+    def _check(self, step: Step, call: Call, batch: Any) -> Findings | None:
+        """What is known about a step that may see only parts of its batch. Its first batch is tried."""
+        executor, kind = self.executor, (step.method, step.loader)
+        may_overlap = isinstance(executor, PipelineExecutor) and executor.may_overlap(step)
+        if step.is_whole or step.method == "predict_step" or not (self.layout.replicas > 1 or may_overlap):
+            return None
+        if kind not in self._findings:
+            deliveries = deliveries_in(self.feed.delivered)
+            if not self.checks_division or any(d.share.total < 2 or d.loader.own_sampler for d in deliveries):
+                return Findings(not hasattr(self.module, "batch_weight") and not deliveries[0].loader.own_sampler)
+            restore_random_state = remember_random_state()
+            self._findings[kind] = DivisionCheck(self.feed, executor, step, call, self.placing.others()).run(batch)
+            restore_random_state()
+        return self._findings[kind]
+
+    def _announce(self, step: Step, findings: Findings) -> None:
+        is_scheduled = isinstance(self.executor, PipelineExecutor) and self.executor.was_scheduled
+        names = findings.by_microbatches if is_scheduled else findings.by_replicas
+        remedy = "Set whole_batch (--trainer.strategy.whole_batch true) to get the result of one process"
+        if names:
+            listed = ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+            masked = " For a masked mean, a batch_weight(batch) method is enough." * (LOSS in names)
+            self.say_once(
+                f"Notice: in {step.method}, {listed} depend{'s' * (len(names) == 1)} on how the batch is divided, and "
+                f"the step sees only a part of it. {remedy}.{masked}"
+            )
+        elif findings.failure:
+            self.say_once(
+                f"Notice: it is not known whether {step.method} depends on how the batch is divided, because "
+                f"{findings.failure}. {remedy} in any case, or set check_division to false."
+            )
 
     def _notice_unlogged(self, traced: set[str]) -> None:
         for name in sorted(traced - self.logs.names):

@@ -6,10 +6,13 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
+from torch.overrides import TorchFunctionMode
 
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.placed_model import PlacedModel
+from lightning_app.parallel.records import Records
+from lightning_app.parallel.trees import tensors_in
 from lightning_app.strategies import hooks, internals
 from lightning_app.strategies.exact_logging import Logs
 from lightning_app.strategies.hooks import HookOwner, defined_hooks, package_of_hook
@@ -34,8 +37,11 @@ def wrap_hooks(
             placed.mesh.world.meet(f"past the hook {name}")
         return output
 
-    def merged(name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return logs.collect(name, step() if name in hooks.IN_BATCH else None, partial(hook, *args, **kwargs))
+    def merged(owner: HookOwner, name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        current, run = step() if name in hooks.IN_BATCH else None, partial(hook, *args, **kwargs)
+        if current and not current.counts and name not in hooks.WITHOUT_BATCH:
+            run = partial(_without_trace_of_samples, run, (args, kwargs), placed.module, owner)
+        return logs.collect(name, current, run)
 
     if placed.layout.splits_model:
         may_use_weights = [owner for owner in owners if not isinstance(owner, Checkpoint | EarlyStopping | ProgressBar)]
@@ -47,4 +53,26 @@ def wrap_hooks(
     internals.before_reading_metrics(trainer, patches, logs.flush)
     for owner, name in defined_hooks(owners, hooks.IN_BATCH + hooks.BETWEEN_BATCHES):
         if package_of_hook(owner, name) not in ("lightning", "lightning_app"):
-            patches_of(owner).wrap(owner, name, partial(merged, name))
+            patches_of(owner).wrap(owner, name, partial(merged, owner, name))
+
+
+class _Uses(TorchFunctionMode):
+    """Notes whether any operation, even a question about its length, has one of some tensors for an argument."""
+
+    def __init__(self, nested: Any) -> None:
+        super().__init__()
+        self.watched, self.any = {id(tensor) for tensor in tensors_in(nested)}, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.any = self.any or any(id(tensor) in self.watched for tensor in tensors_in((args, kwargs)))
+        return func(*args, **kwargs or {})
+
+
+def _without_trace_of_samples(hook: Callable[[], Any], arguments: Any, *owners: HookOwner) -> Any:
+    """For a batch hook whose samples count nowhere. One that does not look at them may be counting batches."""
+    before = Records(*owners)
+    with _Uses(arguments) as uses:
+        output = hook()
+    if uses.any:
+        before.undo_filler()
+    return output

@@ -114,5 +114,3 @@ class _Manual(Case):
 
 
 Validated, Evaluated, Manual = _Validated, _Evaluated, _Manual
-NO_MANUAL = {"pipeline": "cannot serve manual optimization"}
-TWICE = {"pipeline": r"\(\.\.\.\) twice"}

@@ -17,7 +17,7 @@ from torch.utils.data import (
     random_split,
 )
 
-from tests.corpus.case import TWICE, Case, Evaluated, batches, draw, expect, points
+from tests.corpus.case import Case, Evaluated, batches, draw, expect, points
 
 SPLIT_BY_RANK = {"ddp fsdp pipeline": "remove the split by rank"}
 
@@ -92,25 +92,21 @@ class _TwoLoaders(Case):
         return sum(F.cross_entropy(self(x), y) for x, y in batch.values())
 
 
-@expect(refused=TWICE)
 class TwoLoaders(_TwoLoaders):
     def train_dataloader(self):
         return {"labelled": batches(*points(32)), "other": batches(*points(16, seed=3), size=8)}
 
 
-@expect(refused=TWICE, unmended={"ddp fsdp": "the first loader's share weighs both"})
 class TwoUnevenLoaders(_TwoLoaders):
     def train_dataloader(self):
         return CombinedLoader({"a": batches(*points(32)), "b": batches(*points(6, seed=3), size=5)})
 
 
-@expect(unmended={"ddp fsdp pipeline": "a share is weighed by the samples before the drop"})
 class CollateDropsSamples(Case):
     def train_dataloader(self):
         return DataLoader(samples(32), 16, collate_fn=lambda rows: default_collate([r for r in rows if r[0][0] < 0.5]))
 
 
-@expect(unmended={"pipeline": "the two fields are cut as if they were the two samples"})
 class DetectionBatch(Case):
     def train_dataloader(self):
         rows = [(x, {"labels": y[None]}) for x, y in samples(4)]
@@ -157,7 +153,6 @@ class Predicts(Evaluated):
         return trainer.predict(self, self.val_dataloader())
 
 
-@expect(unmended={"pipeline": "the whole batch runs in every microbatch"})
 class PredictsOnGraphBatch(Evaluated):
     """A batch that is an object of its own class, as in PyTorch Geometric."""
 

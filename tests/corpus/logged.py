@@ -8,8 +8,6 @@ from torchmetrics import classification as metrics
 
 from tests.corpus.case import Case, Evaluated, Validated, batches, expect, points
 
-PER_SHARE = "each share's mean counts alike, whatever its size"
-
 
 @expect(core=True)
 class LogsOnFirstRank(Case):
@@ -141,7 +139,6 @@ class HydraTemplate(Validated):
         self.log("val/acc_best", self.val_acc_best.compute(), sync_dist=True)
 
 
-@expect(unmended={"ddp fsdp pipeline": PER_SHARE})
 class HydraTemplateLoss(Evaluated):
     def __init__(self):
         super().__init__()
@@ -190,7 +187,6 @@ class PerceptualMetric(Validated):
         self.log("distance", self.distance)
 
 
-@expect(unmended={"ddp fsdp": "a filler sample is counted"})
 class MetricFedInHook(Evaluated):
     def __init__(self):
         super().__init__()
@@ -201,7 +197,6 @@ class MetricFedInHook(Evaluated):
         self.log("mean", self.mean)
 
 
-@expect(unmended={"ddp fsdp": "a filler sample is counted"})
 class MetricInPlainList(Evaluated):
     def __init__(self):
         super().__init__()
@@ -222,19 +217,16 @@ class _KeepsOutputs(Validated):
         self.outputs.append((self(batch[0]), batch[1]))
 
 
-@expect(unmended={"ddp fsdp": "the list holds one rank's samples"})
 class ScoresKeptOutputs(_KeepsOutputs):
     def on_validation_epoch_end(self):
         self.log("val", F.cross_entropy(*map(torch.cat, zip(*self.outputs, strict=True))))
 
 
-@expect(unmended={"ddp fsdp": "the ranks' tensors differ in size", "pipeline": "each stage adds the same samples"})
 class GathersKeptOutputs(_KeepsOutputs):
     def on_validation_epoch_end(self):
         self.log("samples", float(self.all_gather(torch.cat([y for _, y in self.outputs])).numel()))
 
 
-@expect(unmended={"ddp fsdp": "it holds one rank's samples", "pipeline": "it holds the planning passes too"})
 class ForeignMetric(Evaluated):
     """As MONAI's DiceMetric, which is no torchmetric."""
 
@@ -249,7 +241,6 @@ class ForeignMetric(Evaluated):
         self.log("mean", torch.cat(self.kept["logits"]).mean())
 
 
-@expect(unmended={"ddp fsdp pipeline": "the roots of the shares' means are averaged"})
 class LogsRootMeanSquare(Evaluated):
     def validation_step(self, batch, batch_idx):
         self.log("rms", (self(batch[0]) * 10).exp().square().mean().sqrt())

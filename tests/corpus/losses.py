@@ -3,20 +3,15 @@
 import torch
 import torch.nn.functional as F
 
-from tests.corpus.case import TWICE, Case, batches, draw, expect, mlp, points
-
-NO_MEAN = {"ddp fsdp pipeline": "the loss is weighed as a mean over samples"}
-COUPLED = {"ddp fsdp pipeline": "the loss sees only a share's samples"}
+from tests.corpus.case import Case, batches, draw, expect, mlp, points
 
 
-@expect(unmended=NO_MEAN)
 class IgnoredLabels(Case):
     def train_dataloader(self):
         x, y = points()
         return batches(x, y.masked_fill(torch.arange(37) % 16 % 5 == 1, -100))
 
 
-@expect(unmended=NO_MEAN)
 class ClassWeights(Case):
     def __init__(self):
         super().__init__()
@@ -62,15 +57,10 @@ class _ConstantForShare(Case):
         return F.cross_entropy(logits[labelled], y[labelled]) if labelled.any() else self.constant()
 
 
-ON_SOME_RANKS = {"fsdp": "on some ranks only"}
-
-
-@expect(announced={"ddp": "batch_weight"}, refused=ON_SOME_RANKS, unmended={"pipeline": NO_MEAN["ddp fsdp pipeline"]})
 class ConstantForShare(_ConstantForShare):
     pass
 
 
-@expect(refused=ON_SOME_RANKS)
 class StatedConstantForShare(_ConstantForShare):
     constant = staticmethod(lambda: torch.tensor(0.0))
 
@@ -83,13 +73,11 @@ class NoneForShare(StatedConstantForShare):
     constant = staticmethod(lambda: None)
 
 
-@expect(unmended=NO_MEAN)
 class SummedLoss(Case):
     def loss(self, batch):
         return F.cross_entropy(self(batch[0]), batch[1], reduction="sum") / 16
 
 
-@expect(unmended=COUPLED)
 class BatchDice(Case):
     """As MONAI's DiceLoss with batch=True."""
 
@@ -105,7 +93,6 @@ class SampleDiceAndFocal(Case):
         return (1 - 2 * right / (found + true).sum(1)).mean() - ((1 - right) ** 2 * right.log()).mean()
 
 
-@expect(unmended=COUPLED)
 class Mixup(Case):
     """As timm's, which mixes a batch with its reverse."""
 
@@ -114,7 +101,6 @@ class Mixup(Case):
         return F.cross_entropy(self(0.7 * x + 0.3 * x.flip(0)), 0.7 * y + 0.3 * y.flip(0))
 
 
-@expect(unmended={"pipeline": "hangs, since only the last stage gathers"})
 class GatheredContrastive(Case):
     def train_dataloader(self):
         return batches(*points(32))
@@ -124,7 +110,6 @@ class GatheredContrastive(Case):
         return F.cross_entropy(z @ z.T, torch.arange(len(z)))
 
 
-@expect(refused=TWICE)
 class Triplets(Case):
     def train_dataloader(self):
         return batches(*(draw(37, 16, seed=seed) for seed in range(3)))
@@ -152,7 +137,6 @@ class VariationalAutoencoder(Case):
         self.beta = 0.1 * (self.current_epoch + 1)
 
 
-@expect(unmended={"fsdp pipeline": "torch raises an error"})
 class GradientPenalty(Case):
     def loss(self, batch):
         x = batch[0].requires_grad_()
@@ -161,7 +145,6 @@ class GradientPenalty(Case):
         return F.cross_entropy(logits, batch[1]) + gradient.square().sum(1).mean()
 
 
-@expect(unmended={"pipeline": "the late term meets a stand-in of zeros"})
 class LateTerm(Case):
     def loss(self, batch):
         hidden = self.net[0](batch[0])
@@ -171,7 +154,6 @@ class LateTerm(Case):
     strategy_options = {"pipeline": {"split_at": ["net.4"]}}
 
 
-@expect(unmended={"pipeline": "the counter advances for each microbatch"})
 class CountsSteps(Case):
     def __init__(self):
         super().__init__()

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from tests.corpus.case import TWICE, WIDTH, Case, Evaluated, Validated, batches, draw, expect, mlp, points
+from tests.corpus.case import WIDTH, Case, Evaluated, Validated, batches, draw, expect, mlp, points
 
 
 def tokens(rows=13, length=6):
@@ -78,7 +78,6 @@ class BatchNorm(Case):
         return batches(*points(32))
 
 
-@expect(announced={"ddp fsdp": "BatchNorm takes its statistics"}, unmended={"pipeline": "a microbatch has one sample"})
 class BatchNormShortBatch(BatchNorm):
     def train_dataloader(self):
         return batches(*points(28))
@@ -151,7 +150,6 @@ class Recurrent(Validated):
         return self.Net()
 
 
-@expect(unmended={"pipeline": "the tracer cannot rebuild a PackedSequence"})
 class PackedSequence(Case):
     def __init__(self):
         super().__init__()
@@ -162,7 +160,6 @@ class PackedSequence(Case):
         return self.net(self.rnn(packed)[1][0][-1])
 
 
-@expect(unmended={"pipeline": "the state is carried from one microbatch to the next"})
 class CarriedState(Case):
     def __init__(self):
         super().__init__()
@@ -177,7 +174,6 @@ class CarriedState(Case):
         return self.net(hidden)
 
 
-@expect(unmended={"pipeline": "the batch is cut along time"})
 class TimeFirst(Case):
     def __init__(self):
         super().__init__()
@@ -190,7 +186,6 @@ class TimeFirst(Case):
         return F.cross_entropy(self(self.rnn(self.embedding(batch))[0]).flatten(0, 1), batch.flatten() % 4)
 
 
-@expect(unmended={"fsdp": "hangs, since the ranks gather different units"})
 class Experts(Case):
     class Mixture(nn.Module):
         def __init__(self):
@@ -220,7 +215,6 @@ class Experts(Case):
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
 
 
-@expect(unmended={"pipeline": "the earlier stage gets no gradient"})
 class ReentrantCheckpoint(Case):
     reentrant = True
 
@@ -235,7 +229,6 @@ class OwnCheckpoint(ReentrantCheckpoint):
     reentrant = False
 
 
-@expect(unmended={"pipeline": "the imaginary part is lost at the cut"})
 class ComplexActivations(Case):
     strategy_options = {"pipeline": {"split_at": ["net.1"]}}
 
@@ -290,7 +283,6 @@ class Llama(Case):
         return self.net(input_ids=batch, labels=batch).loss
 
 
-@expect(unmended={"ddp fsdp pipeline": "the loss is weighed by samples, not by tokens"})
 class PaddedLlama(Llama):
     def loss(self, batch):
         real = torch.arange(6) <= 1 + batch[:, :1] % 5
@@ -318,7 +310,6 @@ class SavesPretrainedAfterFit(SavesPretrained):
         super().on_train_epoch_end()
 
 
-@expect(refused=TWICE)
 class Generates(Evaluated):
     def build(self):
         return transformer("Llama", "ForCausalLM")
@@ -348,7 +339,6 @@ class BertClassifier(Case):
         return self.net(**batch)[0]
 
 
-@expect(unmended={"ddp fsdp": "the auxiliary loss sees only a share", "pipeline": "the router's outputs are missed"})
 class Mixtral(Llama):
     def build(self):
         options = {"num_key_value_heads": 2, "num_local_experts": 3, "router_aux_loss_coef": 1.0}

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
 
-from tests.corpus.case import NO_MANUAL, WIDTH, Case, Manual, Validated, batches, draw, expect, mlp, points
+from tests.corpus.case import WIDTH, Case, Manual, Validated, batches, draw, expect, mlp, points
 
 
 @expect(core=True)
@@ -14,7 +14,7 @@ class Plain(Validated):
     pass
 
 
-@expect(refused=NO_MANUAL, core=True)
+@expect(core=True)
 class ManualBackward(Manual):
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers()
@@ -23,7 +23,6 @@ class ManualBackward(Manual):
         optimizer.step()
 
 
-@expect(refused=NO_MANUAL)
 class PlainBackward(Manual):
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers(use_pl_optimizer=False)
@@ -33,7 +32,6 @@ class PlainBackward(Manual):
         optimizer.step()
 
 
-@expect(refused=NO_MANUAL)
 class ManualAccumulation(Manual):
     def training_step(self, batch, batch_idx):
         self.manual_backward(self.loss(batch) / 2)
@@ -43,7 +41,6 @@ class ManualAccumulation(Manual):
             self.optimizers().zero_grad()
 
 
-@expect(refused=NO_MANUAL)
 class ManualClosure(Manual):
     def training_step(self, batch, batch_idx):
         def closure():
@@ -56,7 +53,7 @@ class ManualClosure(Manual):
         self.optimizers().step(closure=closure)
 
 
-@expect(refused=NO_MANUAL, core=True)
+@expect(core=True)
 class TutorialGAN(Manual):
     """Lightning's GAN tutorial, with its noise in the data so that every layout has the same."""
 
@@ -93,7 +90,6 @@ class TutorialGAN(Manual):
         return [torch.optim.SGD(part.parameters(), 0.1, momentum=0.5) for part in (self.net, self.critic)]
 
 
-@expect(refused=NO_MANUAL)
 class WassersteinGAN(TutorialGAN):
     """One generator pass serves both updates, and the critic's weights are clamped in between."""
 
@@ -108,7 +104,6 @@ class WassersteinGAN(TutorialGAN):
         self.critic.requires_grad_(True)
 
 
-@expect(refused=NO_MANUAL)
 class SharpnessAware(Manual):
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers()
@@ -127,7 +122,6 @@ class SharpnessAware(Manual):
         optimizer.zero_grad()
 
 
-@expect(refused=NO_MANUAL)
 class TwoLossesOneGraph(Manual):
     def training_step(self, batch, batch_idx):
         logits = self(batch[0])
@@ -153,7 +147,6 @@ class LogsGradientNorms(Case):
         self.log_dict(grad_norm(self.net, norm_type=2))
 
 
-@expect(unmended={"fsdp": "DTensor has no in-place power of a partial sum"})
 class Adafactor(Case):
     def configure_optimizers(self):
         return torch.optim.Adafactor(self.parameters())
@@ -235,7 +228,6 @@ class Unfreezes(Case):
         return self.Thaw()
 
 
-@expect(unmended={"pipeline": "stages that the step does not reach miss the change"})
 class FreezesInStep(Case):
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)
@@ -283,9 +275,6 @@ class SkipsBatch(Case):
         return None if batch_idx == 1 else loss
 
 
-@expect(
-    unmended={"fsdp": "the sharded optimizer cannot be restored twice", "pipeline": "the cut model is not restored"}
-)
 class FindsLearningRate(Case):
     lr = 0.1
 
@@ -294,7 +283,6 @@ class FindsLearningRate(Case):
         trainer.fit(self)
 
 
-@expect(refused=NO_MANUAL)
 class ZeroesThroughModule(Manual):
     """As the DCGAN tutorial, and with the parameters listed before the backward pass."""
 
@@ -312,7 +300,6 @@ class OverridesZeroGrad(Case):
         self.zero_grad()
 
 
-@expect(refused=NO_MANUAL)
 class BackwardToInputs(Manual):
     def training_step(self, batch, batch_idx):
         self.optimizers().zero_grad()
@@ -320,7 +307,6 @@ class BackwardToInputs(Manual):
         self.optimizers().step()
 
 
-@expect(refused=NO_MANUAL)
 class CombinesGradients(Manual):
     def training_step(self, batch, batch_idx):
         kept = []
@@ -333,7 +319,6 @@ class CombinesGradients(Manual):
         self.optimizers().step()
 
 
-@expect(refused={**NO_MANUAL, "ddp": "an assignment to .grad", "fsdp": "cannot reach sharded weights"})
 class AssignsOwnGradients(Manual):
     def training_step(self, batch, batch_idx):
         parameters = list(self.parameters())
@@ -342,7 +327,6 @@ class AssignsOwnGradients(Manual):
         self.optimizers().step()
 
 
-@expect(unmended={"pipeline": "the step runs for each microbatch"})
 class AddsGroupInStep(Case):
     def training_step(self, batch, batch_idx):
         if self.global_step == 2:
@@ -366,7 +350,6 @@ class SparseLookup(SparseEmbedding):
         return nn.Sequential(self.Lookup(), *mlp())
 
 
-@expect(refused={"fsdp": "a layer that is added"}, unmended={"pipeline": "the new layer is on no stage"})
 class ReplacesHead(Case):
     def on_train_epoch_start(self):
         if self.current_epoch == 1:

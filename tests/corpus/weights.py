@@ -27,7 +27,7 @@ class _Student(Case):
         return F.cross_entropy(logits, batch[1]) + F.mse_loss(logits, target)
 
 
-@expect(unmended={"pipeline": "the update runs for each microbatch, on stand-ins"}, core=True)
+@expect(core=True)
 class MomentumTeacher(_Student):
     def training_step(self, batch, batch_idx):
         for teacher, student in self.pairs():
@@ -57,7 +57,7 @@ class TargetNetwork(_Student):
             self.teacher.load_state_dict(self.net.state_dict())
 
 
-@expect(unmended={"pipeline": "a stand-in cannot be written to"}, core=True)
+@expect(core=True)
 class ClampsInStep(Case):
     def training_step(self, batch, batch_idx):
         with torch.no_grad():
@@ -128,7 +128,6 @@ class MaxNormEmbedding(Case):
         return batches(torch.arange(37), points()[1])
 
 
-@expect(unmended={"pipeline": "the power iteration runs for each microbatch"})
 class SpectralNorm(Case):
     def build(self):
         net = mlp()

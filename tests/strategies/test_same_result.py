@@ -49,7 +49,7 @@ def all_cases():
     sharded = {"stages": 2, "shard_size": 2, "min_params": 1}
     yield case(4, "pipeline", m.Awkward, {"clip_norm": 0.01}, slow, **sharded, cpu_offload=True)
     yield case(4, "pipeline", m.Base, marks=slow, stages=2, shard_size=2)
-    yield case(4, "pipeline", m.Uneven, marks=slow, **sharded, reshard_after_forward=False)
+    yield case(4, "pipeline", m.Uneven, marks=slow, **sharded, reshard_after_forward=True)
     yield case(4, "pipeline", m.GPT2, marks=slow, **sharded, activation_checkpointing=True)
     yield case(8, "pipeline", m.Tied, {"accumulate": 2, "clip_norm": 0.01}, slow, **sharded)
     yield case(8, "pipeline", m.Tied, {"accumulate": 2}, slow, **sharded)
@@ -57,7 +57,7 @@ def all_cases():
     yield case(2, "pipeline", m.Awkward, shard_size=2, min_params=1)
     yield case(3, "pipeline", m.Tied, marks=slow, shard_size=1, min_params=1)
     for schedule in ("gpipe", "interleaved_1f1b", "zero_bubble"):
-        yield case(4, "pipeline", m.Tied, marks=slow, **sharded, schedule=schedule)
+        yield case(4, "pipeline", m.Tied, marks=slow, **sharded, schedule=schedule, reshard_after_forward=True)
     yield case(2, "pipeline", m.Branching)
     yield case(2, "pipeline", m.Uneven, microbatches=3)
     yield case(2, "pipeline", m.Awkward, split_at=["layers.2"])

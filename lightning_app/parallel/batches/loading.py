@@ -4,39 +4,30 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, count, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from lightning_app.errors import UserError
+from lightning_app.parallel.batches.fetching import Position, Request, Samples, ShareFetcher, Source, WholeBatch
 from lightning_app.parallel.batches.fingerprints import fingerprint
-from lightning_app.parallel.batches.seeds import Draw, derive, get_random_state, has_drawn_since, reseed
-from lightning_app.parallel.batches.shares import Share, count_rows, take_rows
-from lightning_app.parallel.batches.workers import Shield, StandIn, WholeLoader
-
-
-class Position(NamedTuple):
-    """Where a pass over a loader begins. Order and augmentation are derived from it."""
-
-    seed: int
-    epoch: int
-    batch: int
-
-
-class _Request(NamedTuple):
-    indices: list[Any]
-    share: Share
-    position: Position
+from lightning_app.parallel.batches.forms import Form, learn_form
+from lightning_app.parallel.batches.seeds import Draw, derive, reseed
+from lightning_app.parallel.batches.shares import Share
+from lightning_app.parallel.batches.workers import Collated, Shield, WholeLoader
 
 
 class Delivery:
     """What a ``SharedLoader`` yields: a replica's samples, together with which of the batch's samples they are."""
 
-    def __init__(self, batch: Any, share: Share, loader: "SharedLoader", fingerprint: int | None) -> None:
+    def __init__(
+        self, batch: Any, share: Share, loader: "SharedLoader", fingerprint: int | None, source: Source
+    ) -> None:
         self.batch, self.share, self.loader = batch, share, loader
         self.fingerprint = fingerprint
         """For the first batch of a pass, a checksum of it before it was divided."""
+        self.source = source
+        """Gives other parts of the same batch."""
 
 
 class SharedLoader:
@@ -65,9 +56,13 @@ class SharedLoader:
         self.position, self.wants_shares = position, wants_shares
         self.own_sampler = own_sampler(loader)
         self.passes_checked = 0
+        self.form_on_device: Form | None = None
+        """That of its batches after the transfer hooks, once it is known."""
         self.begun: tuple[Position, Iterator[Delivery]] | None = None
         """A pass that ``peek`` has begun. The next pass from the same position continues it."""
         self._fingerprint: int | None = None
+        self._form = Form()
+        self._examples: tuple[Any, Any] | None = None
         self._requests = _Requests()
         self._fetcher: Any = None
         self._shield: Shield | None = None
@@ -114,16 +109,16 @@ class SharedLoader:
             self._requests.items = (self._request(indices, position) for position, indices in order)
             if self._fetcher is None:
                 self._fetcher = _fetcher(self.loader, self._requests, self._shield)
-            batches = iter(self._fetcher)
-        for batch, share in batches:
+            batches = ((batch, request.share, Samples(self.loader, request)) for batch, request in self._fetcher)
+        for batch, share, source in batches:
             first, self._fingerprint = self._fingerprint, None
-            yield Delivery(batch, share, self, first)
+            yield Delivery(batch, share, self, first, source)
 
     def _noting_first(self, items: Iterator[tuple[Position, Any]]) -> Iterator[tuple[Position, Any]]:
         for position, item in islice(items, 1):
             item = list(item) if is_indexed(self.loader) else item
             if self.own_sampler is None:
-                self._fingerprint = fingerprint(item)
+                self._fingerprint = fingerprint(item.batch if isinstance(item, Collated) else item)
             yield position, item
         yield from items
 
@@ -132,20 +127,22 @@ class SharedLoader:
             return Share.of(rows, self.replica, self.replicas)
         return Share(0, rows, rows * self.replicas)
 
-    def _request(self, indices: Iterable[Any], position: Position) -> _Request:
+    def _request(self, indices: Iterable[Any], position: Position) -> Request:
         indices = list(indices)
-        share = self._share(len(indices))
-        return _Request(indices[share.span], share, position)
+        return Request(indices, self._share(len(indices)), position)
 
-    def _cut(self, batch: Any) -> tuple[Any, Share]:
-        rows = count_rows(batch)
-        if rows is None and self.replicas > 1 and self.own_sampler is None:
-            raise UserError(
-                f"A batch of type {type(batch).__name__} has no rows to divide among {self.replicas} ranks. Make it "
-                "of tensors whose first dimension is the batch, or use a DataLoader over a map-style data set."
-            )
-        share = self._share(rows or 1)
-        return batch if self.own_sampler is not None else take_rows(batch, share), share
+    def _cut(self, batch: Any) -> tuple[Any, Share, Source]:
+        if isinstance(batch, Collated):
+            if batch.examples and self._examples is None:
+                self._examples, self._form = batch.examples, learn_form(*batch.examples)
+            batch = batch.batch
+        rows, source = self._form.rows(batch), WholeBatch(batch, self._form, self._examples)
+        if self.own_sampler is not None:
+            return batch, self._share(rows or 1), source
+        if not rows:  # Every replica gets all of it.
+            return batch, Share(0, 1, 1), source
+        share = self._share(rows)
+        return batch if share.rows == rows else self._form.take(batch, share), share, source
 
 
 def _walk(source: Callable[[int], Iterable[Any]], start: Position) -> Iterator[tuple[Position, Any]]:
@@ -195,58 +192,22 @@ def is_indexed(loader: Any) -> bool:
 class _Requests:
     """A sampler whose contents change from epoch to epoch, so that persistent workers can stay."""
 
-    items: Iterator[_Request]
+    items: Iterator[Request]
 
-    def __iter__(self) -> Iterator[_Request]:
+    def __iter__(self) -> Iterator[Request]:
         return self.items
 
 
-class _Shares(StandIn):
-    """A data set whose items are whole shares. A sample is augmented alike whichever rank or worker fetches it."""
-
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
-        super().__init__(dataset)
-        vars(self).update(_collate=collate, _one_by_one=False)
-
-    def __getitem__(self, request: _Request) -> tuple[Any, Share]:
-        dataset: Any = self._dataset
-        indices = request.indices
-        while type(dataset) is Subset:
-            indices = [dataset.indices[index] for index in indices]
-            dataset = dataset.dataset
-        batched = hasattr(dataset, "__getitems__")
-        samples = self._fetch_together(dataset, indices, request) if batched and not self._one_by_one else None
-        if samples is None:
-            samples = []
-            for row, index in enumerate(indices, request.share.span.start):
-                if type(dataset) is not TensorDataset:
-                    reseed(Draw.FETCH, *request.position, row)
-                samples.append(dataset.__getitems__([index])[0] if batched else dataset[index])
-        return self._collate(samples), request.share
-
-    def _fetch_together(self, dataset: Any, indices: list[Any], request: _Request) -> Any:
-        """The result of ``__getitems__``, or None if it is a list of samples that were drawn from one seed."""
-        # A data set that collates its samples itself can say that it draws by index, and so needs one seed a batch.
-        by_index = getattr(dataset, "draws_by_index", False)
-        reseed(Draw.FETCH, *request.position, 0 if by_index else request.share.start)
-        before = get_random_state() if vars(self).get("_gives_lists", not by_index) else None
-        samples = dataset.__getitems__(indices)
-        vars(self)["_gives_lists"] = type(samples) is list and len(samples) == len(indices)
-        if before and self._gives_lists and has_drawn_since(before):
-            vars(self)["_one_by_one"] = len(dataset.__getitems__(indices[:1])) == 1
-        return None if self._one_by_one else samples
-
-
 class _InProcess:
-    def __init__(self, shares: _Shares, requests: _Requests) -> None:
+    def __init__(self, shares: ShareFetcher, requests: _Requests) -> None:
         self.shares, self.requests = shares, requests
 
-    def __iter__(self) -> Iterator[tuple[Any, Share]]:
+    def __iter__(self) -> Iterator[tuple[Any, Request]]:
         return map(self.shares.__getitem__, self.requests)
 
 
 def _fetcher(loader: DataLoader[Any], requests: _Requests, shield: Shield | None) -> Any:
-    shares: Any = _Shares(loader.dataset, loader.collate_fn)
+    shares: Any = ShareFetcher(loader.dataset, loader.collate_fn)
     if not loader.num_workers and not loader.pin_memory:
         return _InProcess(shares, requests)
     kept = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from lightning_app.parallel.batches.shares import Share, take_rows
+from lightning_app.parallel.batches.shares import Share
+from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.layout import Layout
 
 _FOR_EACH_RANK = 4
@@ -16,17 +17,32 @@ class Microbatch(NamedTuple):
     """Its part of the weight of this replica's share."""
 
 
-def divide(batch: Any, share: Share, layout: Layout, weigh: Callable[[Any], float] | None) -> list[Microbatch]:
-    """``weigh`` says what a microbatch counts for, if not its samples. A short batch leaves the last ones empty."""
+def divide(
+    batch: Any, step: Step, layout: Layout, weigh: Callable[[Any], float] | None, least: int = 1
+) -> list[Microbatch] | None:
+    """None if the batch cannot be cut. A short batch leaves the last microbatches empty.
+
+    Args:
+        batch: This replica's share.
+        step: Its step.
+        layout: A pipeline's layout.
+        weigh: Says what a microbatch counts for, if not its samples.
+        least: The fewest samples in a microbatch, unless their number was chosen.
+    """
     assert layout.pipeline is not None
-    rows = most = fewest = max(share.rows, 1)
+    if not (rows := step.form.rows(batch)):
+        return None
+    most = fewest = rows
     if layout.sharding:  # Replicas that share weights gather them together, so they run equally many microbatches.
-        most, fewest = -(-share.total // layout.replicas), max(share.total // layout.replicas, 1)
-    ranks = layout.pipeline_ranks
-    count = layout.pipeline.microbatches or ranks * min(max(most // ranks, 1), _FOR_EACH_RANK)
-    shares = [Share.of(rows, index, min(count, fewest)) for index in range(min(count, fewest))]
-    parts = [take_rows(batch, part) for part in shares]
+        most, fewest = -(-step.share.total // layout.replicas), max(step.share.total // layout.replicas, 1)
+    ranks, chosen = layout.pipeline_ranks, layout.pipeline.microbatches
+    count = chosen or ranks * min(max(most // (ranks * least), 1), _FOR_EACH_RANK)
+    filled = min(count, fewest if chosen else max(fewest // least, 1))
+    if rows < filled:
+        return None
+    shares = [Share.of(rows, index, filled) for index in range(filled)]
+    parts = [step.form.take(batch, part) for part in shares]
     weights = [weigh(part) for part in parts] if weigh else [float(part.rows) for part in shares]
     total = sum(weights) or 1.0
-    filled = [Microbatch(data, part.rows, w / total) for data, part, w in zip(parts, shares, weights, strict=True)]
-    return filled + [Microbatch(None, 0, 0.0)] * (count - len(filled))
+    result = [Microbatch(data, part.rows, w / total) for data, part, w in zip(parts, shares, weights, strict=True)]
+    return result + [Microbatch(None, 0, 0.0)] * (count - filled)

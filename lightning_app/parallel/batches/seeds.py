@@ -60,6 +60,8 @@ def remember_random_state() -> Callable[[], None]:
 
 
 def has_drawn_since(state: tuple[Any, ...]) -> bool:
-    python, numpy, cpu, _ = get_random_state()
+    python, numpy, cpu, cuda = get_random_state()
     same_numpy = numpy[2:] == state[1][2:] and np.array_equal(numpy[1], state[1][1])
-    return not (python == state[0] and same_numpy and cpu.equal(state[2]))
+    return not (
+        python == state[0] and same_numpy and cpu.equal(state[2]) and (state[3] is None or cuda.equal(state[3]))
+    )

@@ -5,13 +5,16 @@ import os
 import signal
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
 
-from lightning_app.parallel.batches.seeds import reseed
+from lightning_app.parallel.batches.seeds import remember_random_state, reseed
+from lightning_app.parallel.snapshot import Snapshot
+from lightning_app.parallel.trees import map_tensors
 
 
 class StandIn:
@@ -45,15 +48,44 @@ class _SeededStream(StandIn, IterableDataset[Any]):
         return iter(self._dataset)
 
 
+class Collated(NamedTuple):
+    batch: Any
+    examples: tuple[Any, Any] | None
+    """With the first batch of each worker: one of its samples, collated two times and three times."""
+
+
+class _ShowsSamples:
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self.collate, self.has_shown = collate, False
+
+    def __call__(self, samples: list[Any]) -> Collated:
+        examples = None
+        if not self.has_shown:
+            self.has_shown, state = True, Snapshot(self.collate)
+            restore_random_state = remember_random_state()
+            with suppress(Exception):  # The batch is then cut along its first dimension.
+                examples = self.collate(copied(samples[:1] * 2)), self.collate(copied(samples[:1] * 3))
+            restore_random_state()
+            state.restore()
+        return Collated(self.collate(samples), examples)
+
+
+def copied(samples: list[Any]) -> list[Any]:
+    """For a ``collate_fn`` or hook that changes what it is given. A deep copy of a view would copy all of its base."""
+    return [map_tensors(torch.clone, sample) for sample in samples]
+
+
 class WholeLoader:
     """Runs a loader whose batches cannot be fetched in parts, with workers that are prepared like ours."""
 
     def __init__(self, loader: Any, shield: "Shield | None") -> None:
         self.loader, self.shield, self.stream = loader, shield, None
-        dataset = loader.dataset if shield and type(loader) is DataLoader else None
+        dataset = loader.dataset if type(loader) is DataLoader else None
         if isinstance(dataset, IterableDataset) and not isinstance(dataset, IterDataPipe):
-            self.loader, self.stream = copy.copy(loader), _SeededStream(dataset)
-            vars(self.loader).update(dataset=self.stream, _iterator=None)
+            self.loader, self.stream = copy.copy(loader), _SeededStream(dataset) if shield else None
+            vars(self.loader).update(dataset=dataset if self.stream is None else self.stream, _iterator=None)
+            if loader.batch_size is not None:
+                self.loader.collate_fn = _ShowsSamples(loader.collate_fn)
 
     def __iter__(self) -> Iterator[Any]:
         if not self.shield:

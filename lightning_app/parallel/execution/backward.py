@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_app.parallel.operations import graph_nodes
+
 RunBackward = Callable[[list[Tensor], Callable[[list[Tensor]], None]], None]
 """Takes the tensors that a backward pass starts from, and a function that runs the pass from such tensors."""
 
@@ -38,15 +40,8 @@ def without_nan_gradients(roots: Sequence[Tensor]) -> ExitStack:
     def clean(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
         return tuple(g.nan_to_num(0, 0, 0) if type(g) is Tensor and not g.is_sparse else g for g in gradients)
 
-    nodes: set[Any] = set()
-    unvisited = [root.grad_fn for root in roots]
-    while unvisited:
-        node = unvisited.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
-            unvisited += [following for following, _ in node.next_functions]
     hooks = ExitStack()
-    for node in nodes:
+    for node in graph_nodes(roots):
         if node.next_functions:
             hooks.callback(node.register_hook(clean).remove)
     return hooks

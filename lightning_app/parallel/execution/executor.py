@@ -16,6 +16,12 @@ class Executor(Protocol):
     def run(self, step: Step, call: Call, batch: Any) -> Any:
         """Run the step on this replica's share, and return its output on all ranks of the replica."""
 
+    def run_undivided(self, call: Call, batch: Any) -> Any:
+        """Run a step on a batch that all ranks have, as one process would. No backward pass may follow."""
+
+    def divides(self, step: Step) -> bool:
+        """Whether the step, which has run, saw only parts of its batch."""
+
     def backward(self, step: Step, roots: list[Tensor], backward: Backward) -> None:
         """Takes the place of a backward pass from ``roots``, which ``backward`` would run in one process."""
 

@@ -11,7 +11,7 @@ from lightning_app.parallel.batches.shares import join_rows
 from lightning_app.parallel.entries import Entry, LoggedMetric
 from lightning_app.parallel.execution.executor import returned_loss
 from lightning_app.parallel.metric_internals import step_value
-from lightning_app.parallel.records import Additions, add_empty_updates, without_rows
+from lightning_app.parallel.records import MetricUpdates
 from lightning_app.parallel.trees import map_tensors
 
 
@@ -26,7 +26,7 @@ class Report(NamedTuple):
     """A batch's results, on the CPU and ready to be sent."""
 
     output: Any
-    additions: Additions
+    metrics: MetricUpdates
 
 
 def frozen(module: LightningModule, entry: Entry) -> Entry:
@@ -37,23 +37,18 @@ def frozen(module: LightningModule, entry: Entry) -> Entry:
     return entry
 
 
-def merge(results: Sequence[Microresult], additions: Additions, step: str) -> Report:
+def merge(results: Sequence[Microresult], metrics: MetricUpdates, step: str) -> Report:
     outputs = [_to_cpu(result.output) for result in results]
     output = join_rows(outputs, [result.rows for result in results], squeezed=step == "predict_step")
     if step == "training_step" and output is not None:
         losses = (returned_loss(own) * r.fraction for own, r in zip(outputs, results, strict=True) if r.fraction)
         loss = sum(losses, torch.zeros_like(returned_loss(output)))
         output = {**output, "loss": loss} if isinstance(output, dict) else loss
-    return Report(output, _to_cpu(Additions(additions.lists, without_rows(additions.metrics))))
+    return Report(output, _to_cpu(metrics))
 
 
-def replay(module: LightningModule, report: Report, is_last: bool, trains: bool) -> Any:
-    """Record the batch on this stage as the last stage has, and return its output."""
-    output, additions = map_tensors(lambda tensor: tensor.to(module.device), report)
-    if not is_last:
-        add_empty_updates(module, additions.metrics)
-        for name, items in additions.lists.items():
-            getattr(module, name).extend(items)
+def output_of(report: Report, device: torch.device, trains: bool) -> Any:
+    output = map_tensors(lambda tensor: tensor.to(device), report.output)
     if not trains:
         return output
     with torch.enable_grad():  # Lightning goes on to call its backward method.

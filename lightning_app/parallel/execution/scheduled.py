@@ -9,8 +9,9 @@ Nothing is compiled into a graph. Every stage runs the module's own step on each
 The code between blocks, such as preparing inputs or adding a residual, is cheap and runs on each stage that reaches it.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
 
@@ -18,113 +19,168 @@ import torch
 from torch import Tensor, nn
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.batches.microbatches import Microbatch, divide
-from lightning_app.parallel.batches.seeds import reseed
+from lightning_app.parallel.batches.microbatches import Microbatch
 from lightning_app.parallel.batches.step import Step
-from lightning_app.parallel.entries import Entry, divert_log
+from lightning_app.parallel.counted import CountedLoss, OnCountedLoss
+from lightning_app.parallel.entries import Entry, entry_of
 from lightning_app.parallel.execution import results
 from lightning_app.parallel.execution.backward import without_nan_gradients
 from lightning_app.parallel.execution.executor import Call, returned_loss
 from lightning_app.parallel.execution.schedules import Buffer, Event, Runner
-from lightning_app.parallel.execution.shared_tracer import SharedTracer
-from lightning_app.parallel.execution.stage import Route, StageRun
+from lightning_app.parallel.execution.stage import Route, StageEnded, StageRun
+from lightning_app.parallel.execution.stand_ins import StandIns
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.placement.elsewhere import View
-from lightning_app.parallel.placement.placed_model import Backward, PlacedModel
+from lightning_app.parallel.placement.elsewhere import NotHere, View
+from lightning_app.parallel.placement.placed_model import PlacedModel
+from lightning_app.parallel.planning.plan import Obstacle
 from lightning_app.parallel.records import Records
 from lightning_app.parallel.trees import map_tensors, tensors_in
 
-_ROUTES, _RUNNERS = 512, 4  # How many to keep. A route is a few lists; a runner holds receive buffers.
+_RUNNERS = 4  # How many to keep. Each holds receive buffers.
 
-AddLogs = Callable[[Sequence[Entry], float, int], None]
-"""Takes a microbatch's entries, its fraction of the share, and its number of samples."""
+
+@dataclass
+class Attempt:
+    """One step's run through the schedule. It counts only if no rank has a ``problem``."""
+
+    step: Step
+    call: Call
+    microbatches: list[Microbatch]
+    routes: list[Route]
+    before: Records
+    targets: list[float] = field(default_factory=list)
+    """For each counted loss, the number of its targets in the whole batch."""
+    outputs: list[results.Microresult] = field(default_factory=list)
+    logs: list[tuple[list[Entry], float, int]] = field(default_factory=list)
+    """Each microbatch's entries, its fraction of the share, and its number of samples."""
+    problem: str | None = None
 
 
 class ScheduledExecutor:
-    """The stages of one rank. It traces each new shape of input once, and builds a schedule for each size of buffer."""
+    """The stages of one rank. It builds a schedule for each size of buffer."""
 
-    def __init__(self, placed: PlacedModel, add_logs: AddLogs) -> None:
+    def __init__(self, placed: PlacedModel) -> None:
         assert placed.layout.pipeline is not None and placed.stages is not None
-        self.placed, self.add_logs, self.stages = placed, add_logs, placed.stages
+        self.placed, self.stages, self.schedule = placed, placed.stages, placed.layout.pipeline.schedule
         self.module, self.plan, self.mesh = placed.module, placed.plan, placed.mesh
-        self.schedule = placed.layout.pipeline.schedule
         self.last = self.plan.stages - 1
         self.is_last = self.mesh.stage_rank == self.plan.rank_of(self.last)
         self.timeline: list[Event] = []
-        self.traced_names: set[str] = set()
-        """What this rank would log if it ran whole steps."""
-        self._routes: dict[Hashable, Route] = {}
         self._runners: dict[Hashable, Runner] = {}
         self._gradients: dict[Tensor, Tensor | None] = {}
 
-    def run(self, step: Step, call: Call, batch: Any) -> Any:
+    def run(self, attempt: Attempt) -> None:
         """Run the step on each microbatch, with its backward pass in training."""
-        placed, call = self.placed, partial(call_on_copy, call)
-        microbatches = microbatches_of(placed, step, batch)
-        done: list[results.Microresult] = []
-        with placed.as_placed(View.ZEROS), _without_fused_encoder():
+        placed, step = self.placed, attempt.step
+        with placed.as_placed(View.ZEROS), without_fused_encoder():
             if step.trains and step.is_first:
                 self.module.zero_grad()
-            routes = self._find_routes(step, call, microbatches)
-            records = Records(self.module)
-            runner = self._runner(routes, len(microbatches), step.trains)
+            if self.is_last and step.counts_targets:
+                self._count_targets(attempt)
+            runner = self._runner(attempt.routes, len(attempt.microbatches), step.trains)
             stays_gathered = placed.root and step.trains and not placed.layout.reshards
             with placed.root.one_exchange() if placed.root and stays_gathered else nullcontext():
-                runner.run(partial(self._work, step, call, microbatches, routes, done))
+                runner.run(partial(self._work, attempt))
             placed.free()
-            if step.trains:
-                self.timeline = list(runner.events)
+        if step.trains:
+            self.timeline = list(runner.events)
+
+    def finish(self, attempt: Attempt) -> Any:
+        """The step's output on all stages, once its run is known to count."""
+        step, before = attempt.step, attempt.before
+        if step.trains:
+            with self.placed.as_placed():
                 self.stages.align_gradients()
                 # Lightning zeroes the gradients between the step and its backward pass, which has happened already.
                 for parameter in self.module.parameters():
                     self._gradients[parameter], parameter.grad = parameter.grad, None
-        if not self.is_last:
-            records.undo()  # Whatever the beginning of the step recorded, the last stage has recorded too.
-        elif not step.share.rows:
-            records.undo_filler()
-        merge = partial(results.merge, done, records.additions(), step.method)
+        merge = partial(results.merge, attempt.outputs, before.metric_updates(), step.method)
         report = self.mesh.pipeline.result_of(self.plan.rank_of(self.last), merge)
-        return results.replay(self.module, report, self.is_last, step.trains)
+        if before.metrics and not (self.is_last and step.counts):  # The last stage has recorded all that any has.
+            before.empty_metric_updates(report.metrics)
+        return results.output_of(report, self.placed.device, step.trains)
 
-    def backward(self, step: Step, roots: list[Tensor], backward: Backward) -> None:
+    def backward(self, step: Step) -> None:
         """The schedule has run the backward passes, so only their gradients are left to exchange."""
         with self.placed.as_placed():
             while self._gradients:
                 parameter, gradient = self._gradients.popitem()
                 parameter.grad = gradient
             if step.is_last:
-                self.placed.exchange_stage_gradients()
+                self.placed.exchange_gradients()
 
-    def _work(
-        self,
-        step: Step,
-        call: Call,
-        microbatches: list[Microbatch],
-        routes: list[Route],
-        done: list[results.Microresult],
-        stage: int,
-        index: int,
-        received: Tensor,
-    ) -> Tensor:
+    def _work(self, attempt: Attempt, stage: int, index: int, received: Tensor) -> Tensor:
         """One forward pass. Returns what the stage sends on or, on the last stage, the loss."""
-        data, rows, fraction = microbatches[index]
-        if not rows:  # An empty microbatch only keeps the schedule in step.
-            return received.new_zeros(0)
-        run, entries = StageRun(routes[index], stage, received, (*step.own_seed, index)), list[Entry]()
-        with Patches() as patches:
-            divert_log(self.module, lambda entry: entries.append(results.frozen(self.module, entry)), patches)
-            output = self.placed.run_step(run, partial(call, data))
-        # What a middle stage logs may come from stand-ins.
-        if stage == self.last or (stage == 0 and not self.is_last):
-            self.add_logs(entries, fraction, rows)
-        if stage == self.last:
-            done.append(results.Microresult(output, rows, fraction))
-            values = self._loss(step, output, fraction) if step.trains else None
-        else:
-            values = torch.cat([received.new_zeros(0, dtype=routes[index].dtype(stage + 1)), *run.outgoing()])
+        values, root = None, self.placed.root
+        # An empty microbatch only keeps the schedule in step. So does any after a problem, unless shards wait for it.
+        if attempt.microbatches[index].rows and (attempt.problem is None or root):
+            try:
+                values = self._forward(attempt, stage, index, received)
+            except (Obstacle, NotHere) as error:
+                if root and self.mesh.replicas.size > 1:
+                    raise UserError(
+                        f"Sharded stages cannot overlap in this step, because {error}. Set whole_batch."
+                    ) from None
+                attempt.problem = (
+                    str(error) if isinstance(error, Obstacle) else "a layer uses a weight of another stage"
+                )
         if values is None:
             return received.new_zeros(0)
-        return self.placed.root.prepare_backward([values])[0] if self.placed.root and step.trains else values
+        return root.prepare_backward([values])[0] if root and attempt.step.trains else values
+
+    def _forward(self, attempt: Attempt, stage: int, index: int, received: Tensor) -> Tensor | None:
+        step, (_, rows, fraction), route = attempt.step, attempt.microbatches[index], attempt.routes[index]
+        stand_ins, entries, totals = self._stand_ins(), list[Entry](), iter(attempt.targets)
+        part_of_batch = fraction * step.share.rows / step.share.total
+
+        def over_batch(loss: CountedLoss) -> Tensor:
+            if (total := next(totals, None)) is None:
+                raise Obstacle("it computes a cross-entropy in some steps only")
+            if not (total and part_of_batch):
+                return loss.compute()
+            count = loss.count()
+            scaled = loss.mean(count) * (count / total / part_of_batch)
+            stand_ins.weighed[id(scaled)] = scaled
+            return scaled
+
+        def log(name: str, value: Any, *args: Any, **options: Any) -> None:
+            entry = entry_of(name, value, *args, **options)._replace(is_weighed=id(value) in stand_ins.weighed)
+            entries.append(results.frozen(self.module, entry))
+
+        run = StageRun(route, stage, received, (*step.own_seed, index), stand_ins)
+        output = self._call(
+            attempt, run, index, log, over_batch if stage == self.last and step.counts_targets else None
+        )
+        # What a middle stage logs may come from stand-ins.
+        if stage == self.last or (stage == 0 and not self.is_last):
+            attempt.logs.append((entries, fraction, rows))
+        if stage == self.last:
+            states = [metric.metric_state for metric in attempt.before.metrics.values()]
+            stand_ins.require_real((output, entries, states), "its loss, a logged value or a metric")
+            attempt.outputs.append(results.Microresult(output, rows, fraction))
+        attempt.problem = attempt.problem or stand_ins.misuse
+        if stage == self.last:
+            return self._loss(step, output, fraction) if step.trains else None
+        return torch.cat([received.new_zeros(0, dtype=route.dtype(stage + 1)), *run.outgoing(received.device)])
+
+    def _call(
+        self,
+        attempt: Attempt,
+        run: StageRun,
+        index: int,
+        log: Callable[..., None],
+        on_loss: Callable[[CountedLoss], Tensor] | None,
+    ) -> Any:
+        # Each stage runs the step's beginning again, so a step that changes its batch in place gets a copy.
+        batch = map_tensors(Tensor.clone, attempt.microbatches[index].data)
+
+        def call() -> Any:
+            with OnCountedLoss(on_loss) if on_loss else nullcontext():
+                return attempt.call(batch)
+
+        with Patches() as patches, self.placed.alone():
+            patches.set(self.module, "log", log)
+            return self.placed.run_step(run, call)
 
     def _loss(self, step: Step, output: Any, fraction: float) -> Tensor | None:
         if output is None:
@@ -135,28 +191,36 @@ class ScheduledExecutor:
             without_nan_gradients([loss])
         return loss if weight or self.placed.root else None
 
-    def _find_routes(self, step: Step, call: Call, microbatches: list[Microbatch]) -> list[Route]:
-        """The route of each microbatch that has samples. The ranks of a pipeline see the same shapes."""
-        kind = (step.method, step.loader, tuple(child.training for child in self.module.modules()))
-        batches = [microbatch.data for microbatch in microbatches if microbatch.rows]
-        keys = [(kind, *((tensor.shape, tensor.dtype) for tensor in tensors_in(data))) for data in batches]
-        if (
-            self.placed.root
-        ):  # A trace gathers weights, so a replica whose shapes are known has to keep the others company.
-            new = len(set(keys) - self._routes.keys())
-            for _ in range(max(self.mesh.replicas.meet("beginning a step", new)) - new):
-                self._trace(step, call, batches[0])
-        self._routes |= {key: self._routes.pop(key) for key in keys if key in self._routes}
-        traces = (partial(self._trace, step, call, data) for data in batches)
-        return [_cached(self._routes, key, trace, _ROUTES) for key, trace in zip(keys, traces, strict=True)]
+    def _count_targets(self, attempt: Attempt) -> None:
+        """The first microbatch's backward pass needs the number of targets in all of them."""
+        own = [self._targets_of(attempt, index) for index in range(len(attempt.routes))]
+        replicas = self.mesh.replicas.meet("counting a batch's targets", own if attempt.step.counts else [])
+        counts = [microbatch for replica in replicas for microbatch in replica]
+        if len(set(map(len, counts))) > 1:
+            attempt.problem = "it computes a cross-entropy for some samples only"
+        else:
+            attempt.targets = [sum(loss) for loss in zip(*counts, strict=True)]
 
-    def _trace(self, step: Step, call: Call, data: Any) -> Route:
-        reseed(*step.own_seed)
-        tracer = SharedTracer(self.placed)
-        trace = self.placed.run_step(tracer.run, partial(call, data))
-        self.placed.free()
-        self.traced_names |= trace.logged
-        return Route(self.module, trace, tracer.stages, self.plan)
+    def _targets_of(self, attempt: Attempt, index: int) -> list[float]:
+        route, fields, counts = attempt.routes[index], tensors_in(attempt.microbatches[index].data), list[float]()
+        if all(loss.field is not None for loss in route.losses):
+            return [float((fields[loss.field or 0] != loss.ignored).sum()) for loss in route.losses]
+
+        def count(loss: CountedLoss) -> Tensor:
+            counts.append(loss.count())
+            if len(counts) == len(route.losses):
+                raise StageEnded
+            return loss.compute()
+
+        # The step makes its targets itself. So it runs as far as its losses, with stand-ins for its networks.
+        run = StageRun(route, self.last, None, (*attempt.step.own_seed, index), self._stand_ins())
+        with torch.no_grad(), suppress(Obstacle):
+            self._call(attempt, run, index, lambda *args, **options: None, count)
+        attempt.before.restore()
+        return counts
+
+    def _stand_ins(self) -> StandIns:
+        return StandIns(self.placed.device, lambda: self.placed.is_gathering)
 
     def _runner(self, routes: list[Route], microbatches: int, training: bool) -> Runner:
         cuts = tuple(
@@ -170,7 +234,7 @@ class ScheduledExecutor:
         build = partial(
             Runner, self.schedule, stages, cuts, microbatches, training, self.placed.device, self.mesh.pipeline
         )
-        return _cached(self._runners, (cuts, microbatches, training, trainable), build, _RUNNERS)
+        return cached(self._runners, (cuts, microbatches, training, trainable), build, _RUNNERS)
 
     def _trained_on(self, stage: int) -> list[nn.Parameter]:
         """The tensors at which the stage's gradients arrive."""
@@ -180,18 +244,8 @@ class ScheduledExecutor:
         return own + [parameter for parameter in gathered if parameter is not None]
 
 
-def microbatches_of(placed: PlacedModel, step: Step, batch: Any) -> list[Microbatch]:
-    stated = getattr(placed.module, "batch_weight", None) if step.method != "predict_step" else None
-    return divide(batch, step.share, placed.layout, (lambda part: float(stated(part))) if stated else None)
-
-
-def call_on_copy(call: Call, data: Any) -> Any:
-    """Each stage runs the step's beginning again, so a step that changes its batch in place gets a copy."""
-    return call(map_tensors(Tensor.clone, data))
-
-
 @contextmanager
-def _without_fused_encoder() -> Iterator[None]:
+def without_fused_encoder() -> Iterator[None]:
     """In evaluation, torch's TransformerEncoderLayer would run as one kernel and call none of its submodules."""
     enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
@@ -201,7 +255,7 @@ def _without_fused_encoder() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
-def _cached(cache: dict[Hashable, Any], key: Hashable, build: Callable[[], Any], size: int) -> Any:
+def cached(cache: dict[Hashable, Any], key: Hashable, build: Callable[[], Any], size: int) -> Any:
     """Keep the ``size`` latest used values. The ranks of a pipeline see the same keys, so they build together."""
     cache[key] = cache.pop(key) if key in cache else build()
     if len(cache) > size:

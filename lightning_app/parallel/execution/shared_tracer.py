@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from lightning_app.parallel.batches.seeds import remember_random_state
+from lightning_app.parallel.packing import Packed
 from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.parallel.planning.blocks import ancestors
+from lightning_app.parallel.planning.plan import Obstacle
 from lightning_app.parallel.planning.tracing import Call, Tracer
-from lightning_app.parallel.trees import map_tensors
 
 
 class SharedTracer(Tracer):
@@ -26,14 +27,28 @@ class SharedTracer(Tracer):
     def is_users_code(self) -> bool:
         return super().is_users_code() and not self.placed.is_gathering
 
-    def compute(self, call: Call, run: Callable[[], Any], arguments: tuple[Any, Any]) -> Any:
+    def compute(self, call: Call, run: Callable[[], Packed], arguments: tuple[Any, Any]) -> Packed:
         self.stages.append(self.plan.stage_of(call.name, self.stages[-1] if self.stages else 0))
 
         def answer() -> Any:
             restore = remember_random_state()  # Draws between blocks must stay the same on all ranks.
-            output = run()
+            try:
+                output = run()
+            except Exception as error:
+                raise (
+                    error if isinstance(error, Obstacle) else Obstacle(f"{call.name} cannot be traced ({error})")
+                ) from None
             restore()
-            return map_tensors(Tensor.cpu, output), call.needs
+            if output.local:
+                raise Obstacle(f"the output of {call.name} cannot be sent to another rank")
+            return (
+                output.form,
+                [(tensor.cpu(), tensor.is_cpu) for tensor in output.tensors],
+                call.needs,
+                self.trace.losses,
+            )
 
-        output, call.needs = self.placed.mesh.pipeline.result_of(self.plan.rank_of(self.stages[-1]), answer)
-        return output
+        form, tensors, call.needs, self.trace.losses = self.placed.mesh.pipeline.result_of(
+            self.plan.rank_of(self.stages[-1]), answer
+        )
+        return Packed(form, [tensor if is_cpu else tensor.to(self.device) for tensor, is_cpu in tensors], [])

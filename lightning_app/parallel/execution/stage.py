@@ -8,13 +8,14 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from lightning_app.errors import UserError
 from lightning_app.parallel.batches.seeds import reseed
+from lightning_app.parallel.execution.stand_ins import StandIns
+from lightning_app.parallel.packing import pack
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.planning.blocks import Output, Slot, fill_slots, intercept
-from lightning_app.parallel.planning.plan import Plan
+from lightning_app.parallel.placement.elsewhere import View, seen_as
+from lightning_app.parallel.planning.blocks import Output, Slot, intercept
+from lightning_app.parallel.planning.plan import Obstacle, Plan
 from lightning_app.parallel.planning.tracing import Inner, Trace
-from lightning_app.parallel.trees import map_tensors
 
 
 class Route:
@@ -37,11 +38,18 @@ class Route:
             for source in sorted(needs, key=str):
                 if isinstance(source, Output):
                     for receiver in range(stages[source.call] + 1, stage + 1):
-                        self.crossing[receiver][source] = self.calls[source.call].slots[source.number]
+                        self.crossing[receiver][source] = slot = self.calls[source.call].slots[source.number]
+                        if slot.dtype.is_complex:
+                            raise Obstacle(f"the output of {self.calls[source.call].name} is complex")
                 elif isinstance(source, Inner) and stages[source.call] != stage:
-                    raise _unplanned(f"a tensor that {self.calls[source.call].name} does not return")
+                    raise Obstacle(f"it uses a tensor that {self.calls[source.call].name} does not return")
                 elif source in parameters and plan.rank_of(stage) not in plan.ranks_holding(str(source)):
-                    raise _unplanned(f"the parameter {source}")
+                    raise Obstacle(f"it uses the weight {source} outside its stage")
+        self.losses = trace.losses
+        if any(loss.block is not None and stages[loss.block] < plan.stages - 1 for loss in self.losses):
+            raise Obstacle("it computes a cross-entropy before the last stage")
+        self.caches: set[str] = set()
+        """The attributes in which the step keeps tensors that do not depend on its samples."""
 
     def size(self, stage: int) -> int:
         return sum(slot.shape.numel() for slot in self.crossing[stage].values())
@@ -54,17 +62,21 @@ class Route:
         return reduce(torch.promote_types, kinds) if kinds else torch.bfloat16
 
 
-class _StageEnded(BaseException):
+class StageEnded(BaseException):
     """Leaves the user's step. It is no ``Exception``, so that the step's own handlers let it pass."""
 
 
 class StageRun:
-    """Runs the module's step on one microbatch as ``stage`` sees it."""
+    """Runs the module's step on one microbatch as ``stage`` sees it. With nothing ``received``, only its losses."""
 
-    def __init__(self, route: Route, stage: int, received: Tensor, seed: tuple[int, ...]) -> None:
-        self.route, self.stage, self.seed, self.device = route, stage, seed, received.device
-        slots = route.crossing[stage]
-        pieces = received[: route.size(stage)].split([slot.shape.numel() for slot in slots.values()]) if slots else ()
+    def __init__(
+        self, route: Route, stage: int, received: Tensor | None, seed: tuple[int, ...], stand_ins: StandIns
+    ) -> None:
+        self.route, self.stage, self.seed, self.stand_ins = route, stage, seed, stand_ins
+        self.is_dry = received is None
+        slots = {} if received is None else route.crossing[stage]
+        sizes = [slot.shape.numel() for slot in slots.values()]
+        pieces = received[: sum(sizes)].split(sizes) if received is not None and slots else ()
         self.values = {key: slot.unflatten(piece) for (key, slot), piece in zip(slots.items(), pieces, strict=True)}
         self._next, self._inside = 0, False
 
@@ -72,7 +84,7 @@ class StageRun:
         """Return the step's output on the last stage, and None on the others."""
         reseed(*self.seed)
         try:
-            with Patches() as patches:
+            with Patches() as patches, self.stand_ins:
                 intercept(self.route.blocks, self._block, patches)
                 later = (
                     call.name for call, at in zip(self.route.calls, self.route.stages, strict=True) if at > self.stage
@@ -81,14 +93,14 @@ class StageRun:
                     hook = self.route.blocks[end].register_forward_pre_hook(partial(self._end, end), prepend=True)
                     patches.on_undo(hook.remove)
                 output = step()
-        except _StageEnded:
+        except StageEnded:
             return None
         if self._next != len(self.route.calls):
-            raise _other_path("nothing more", self.route.calls[self._next].name)
+            raise Obstacle(f"it calls {self.route.calls[self._next].name} in some steps only")
         return output
 
-    def outgoing(self) -> list[Tensor]:
-        return [slot.flatten(self.values[key]) for key, slot in self.route.crossing[self.stage + 1].items()]
+    def outgoing(self, device: torch.device) -> list[Tensor]:
+        return [slot.flatten(self.values[key]).to(device) for key, slot in self.route.crossing[self.stage + 1].items()]
 
     def _end(self, name: str, *hook_arguments: Any) -> None:
         calls, index = self.route.calls, self._next
@@ -98,58 +110,47 @@ class StageRun:
             and calls[index].name == name
             and self.route.stages[index] > self.stage
         ):
-            raise _StageEnded
+            raise StageEnded
 
     def _block(self, name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._inside:
             return forward(*args, **kwargs)
         index, calls = self._next, self.route.calls
         if index == len(calls) or calls[index].name != name:
-            raise _other_path(name, calls[index].name if index < len(calls) else "nothing more")
+            raise Obstacle(f"it calls {name} in some steps only")
         self._next += 1
         if self.route.stages[index] > self.stage:  # The step has called its forward method directly.
-            raise _StageEnded
-        if self.route.stages[index] < self.stage:
-            output = fill_slots(calls[index].form, lambda slot: self._answer(index, slot))
-        else:
-            self._inside = True
-            output = forward(*args, **kwargs)
-            self._inside = False
-            self._keep(index, output)
+            raise StageEnded
+        is_needed = any(loss.block == index for loss in self.route.losses) if self.is_dry else True
+        with self.stand_ins.paused():
+            if self.route.stages[index] < self.stage or not is_needed:
+                form = calls[index].form
+                assert form is not None
+                output = form.unpack([self._answer(index, slot) for slot in calls[index].slots])
+            else:
+                self.stand_ins.require_real((args, kwargs), f"the input of {name}")
+                self._inside = True
+                with seen_as(View.PLANNED):
+                    output = forward(*args, **kwargs)
+                self._inside = False
+                self._keep(index, output)
         # Random draws between blocks must agree among the stages, although only one of them ran this block.
         reseed(*self.seed, index)
         return output
 
     def _answer(self, index: int, slot: Slot) -> Tensor:
-        value = self.values.get(Output(index, slot.number))
-        return slot.zeros(self.device) if value is None else value.to(slot.dtype, copy=True)
+        value, device = self.values.get(Output(index, slot.number)), self.stand_ins.device
+        return (
+            self.stand_ins.add(slot.zeros(device))
+            if value is None
+            else value.to(slot.home(device), slot.dtype, copy=True)
+        )
 
     def _keep(self, index: int, output: Any) -> None:
-        slots = iter(self.route.calls[index].slots)
-
-        def keep(tensor: Tensor) -> Tensor:
-            slot = next(slots)
-            if Output(index, slot.number) in self.route.crossing[self.stage + 1]:
-                if tensor.shape != slot.shape:
-                    raise UserError(
-                        f"The shape of the output of {self.route.calls[index].name} depends on the values of its "
-                        "input, so it cannot cross a cut. Set split_at to another place, or use ddp or fsdp."
-                    )
-                self.values[Output(index, slot.number)] = tensor.clone()  # The step may go on to change it in place.
-            return tensor
-
-        map_tensors(keep, output)
-
-
-def _other_path(called: str, expected: str) -> UserError:
-    return UserError(
-        f"The step called {called} where it called {expected} before, on inputs of the same shape. A pipeline needs "
-        "the same layers in the same order. Move the branch inside one submodule, or use ddp or fsdp."
-    )
-
-
-def _unplanned(what: str) -> UserError:
-    return UserError(
-        f"This step needs {what} on a stage that does not have it. Use it only inside the network and alike in all "
-        "steps, set split_at to another place, or use ddp or fsdp."
-    )
+        call = self.route.calls[index]
+        sent = [slot for slot in call.slots if Output(index, slot.number) in self.route.crossing[self.stage + 1]]
+        tensors = packed.tensors if sent and (packed := pack(output)) else []
+        for slot in sent:
+            if len(tensors) != len(call.slots) or tensors[slot.number].shape != slot.shape:
+                raise Obstacle(f"the shape of the output of {call.name} depends on the values of its input")
+            self.values[Output(index, slot.number)] = tensors[slot.number].clone()  # The step may change it in place.

@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.group import REQUEST, unsharded
+from lightning_app.parallel.group import FOR_WEIGHTS, unsharded
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.operations import name_of_operation
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.elsewhere import View, bring_back, needs_values, seen_as, send_away
 from lightning_app.parallel.placement.stages import Stages
-from lightning_app.parallel.trees import tensors_in
+from lightning_app.parallel.trees import map_tensors, tensors_in
 
 _BUFFERS, _WHICH_GRADIENTS = "the buffers", "which weights have gradients"  # These are small, and any rank may ask.
 _GRADIENT = ".grad"
@@ -42,6 +43,8 @@ class Borrowing(TorchFunctionMode):
         super().__init__()
         self.mesh, self.name_of, self.is_gathering = mesh, name_of, is_gathering
         self.paused = True
+        self.in_step = False
+        """Whether the code is a step in lock step, whose backward pass has to reach each weight on one rank only."""
         self._in_hook = False
         self._parameters: dict[str, Tensor] = {}
         self._gradients: dict[str, Tensor] = {}
@@ -55,7 +58,7 @@ class Borrowing(TorchFunctionMode):
         self.stages, self._parameters = stages, dict(stages.module.named_parameters())
         with seen_as(View.GUARDED):
             self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
-        self.mesh.world.on_request = self._answer
+        self.mesh.world.servers[FOR_WEIGHTS] = self._answer
         patches.on_undo(self._stop_serving)
 
     @contextmanager
@@ -85,9 +88,20 @@ class Borrowing(TorchFunctionMode):
         finally:
             self.paused = before
 
+    @contextmanager
+    def in_block(self, has_buffers: bool) -> Iterator[None]:
+        """Around a block that its own stage runs alone."""
+        before, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = before
+            if has_buffers:
+                self._borrowed.pop(_BUFFERS, None)
+
     def before_layer(self, layer: nn.Module, *hook_arguments: Any) -> None:
         """FSDP gathers a layer's weights before any operation uses them. A rank that is alone must learn so first."""
-        if not (self.paused or self.is_gathering()):
+        if not (self.paused or self.in_step or self.is_gathering()):
             self._use(self._names_of(layer.parameters()), stays=torch.is_grad_enabled())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -95,10 +109,33 @@ class Borrowing(TorchFunctionMode):
         if not (self.paused or self.is_gathering()) and needs_values(name := name_of_operation(func)):
             if name == "equal" and len(args) == 2 and args[0].shape != args[1].shape:
                 return False  # BaseFinetuning compares every pair of weights.
-            if names := self._names_of(tensors_in((args, kwargs))):
-                stays = name == "grad__set__" or (torch.is_grad_enabled() and name not in _ALIASES)
-                self._use([_WHICH_GRADIENTS] if name == "grad__get__" else names, stays)
+            clears_gradient = name == "grad__set__" and args[1] is None
+            if name not in ("backward", "grad") and not clears_gradient:
+                args, kwargs = self._prepare(name, args, kwargs)
         return func(*args, **kwargs)
+
+    def _prepare(self, operation: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if not (names := self._names_of(tensors_in((args, kwargs)))):
+            return args, kwargs
+        if operation == "grad__get__":
+            self._use([_WHICH_GRADIENTS], stays=False)
+            if self.in_step and names[0] + _GRADIENT in self._gradients:  # A step may keep it past a backward pass.
+                self._use([names[0] + _GRADIENT], stays=True)
+            return args, kwargs
+        differentiated = torch.is_grad_enabled() and operation not in _ALIASES and not operation.endswith("__set__")
+        self._use(names, stays=operation == "grad__set__" or (differentiated and not self.in_step))
+        return map_tensors(self._for_graph, (args, kwargs)) if differentiated and self.in_step else (args, kwargs)
+
+    def _for_graph(self, tensor: Tensor) -> Tensor:
+        """All ranks compute the same gradient for it, and only the first of the weight's own ranks keeps that."""
+        name = self.name_of(tensor)
+        if name is None or not tensor.requires_grad or self._holders(name)[0] == self.mesh.stage_rank:
+            return tensor
+        return (
+            tensor.detach().clone().requires_grad_()
+            if isinstance(tensor, DTensor)
+            else tensor.detach().requires_grad_()
+        )
 
     def _names_of(self, tensors: Iterable[Tensor]) -> list[str]:
         found = (self._other_names.get(id(tensor)) or self.name_of(tensor) for tensor in tensors)
@@ -108,7 +145,7 @@ class Borrowing(TorchFunctionMode):
         self.paused = True
         try:
             while wanted := [name for name in names if name not in self._borrowed or self._is_sharded(name)]:
-                requests = self.mesh.world.meet(REQUEST, wanted)
+                requests = self.mesh.world.meet(FOR_WEIGHTS, wanted)
                 if all(request == wanted for request in requests) and not {_BUFFERS, _WHICH_GRADIENTS} & set(wanted):
                     self._borrow([name for name in wanted if name not in self._borrowed], names)
                     break
@@ -116,7 +153,7 @@ class Borrowing(TorchFunctionMode):
                     break
         finally:
             self.paused = False
-        self._borrowed |= {name: True for name in names if stays and name in self._borrowed and name in self._shapes}
+        self._borrowed |= {name: True for name in names if stays and name in self._borrowed}
 
     def _answer(self, requests: list[list[str] | None]) -> bool:
         """For ranks that want different things, or none. Returns whether this rank has its own and can go on."""
@@ -217,4 +254,5 @@ class Borrowing(TorchFunctionMode):
 
     def _stop_serving(self) -> None:
         self._give_all_back()
-        self.mesh.world.on_request, self._parameters, self._other_names = None, {}, {}
+        self._parameters, self._other_names = {}, {}
+        del self.mesh.world.servers[FOR_WEIGHTS]

@@ -32,6 +32,10 @@ _WITHOUT_VALUES |= {f"new_{kind}" for kind in ("empty", "zeros", "ones", "full",
 _GRADIENT = {"grad__get__", "grad__set__"}
 
 
+class NotHere(UserError):
+    """A weight of another stage was used."""
+
+
 class View(Enum):
     """What code sees of such a parameter."""
 
@@ -109,7 +113,7 @@ def _zeros(parameter: Tensor) -> Tensor:
 
 
 def _not_here(parameter: Tensor) -> UserError:
-    return UserError(
+    return NotHere(
         f"{_forms[parameter].name} is on another stage of the pipeline. To use it here, let all ranks enter "
         "`with trainer.strategy.whole_model():` first. After a run that has failed, load its checkpoint instead."
     )

@@ -48,9 +48,11 @@ class PlacedModel:
         """FSDP's outermost unit, if the weights are sharded."""
         self.has_begun = False
         """Whether a step has run."""
+        self.runs_alone = False
+        """Whether a step is running without the other ranks beside it: in a trace, or on one stage of a schedule."""
         self._of_plan = Patches()
         self._weights = WholeWeights(self.device, self._meet) if self.layout.sharding else None
-        self._borrowing = Borrowing(mesh, self.name_of, lambda: self.is_gathering) if mesh.pipeline.size > 1 else None
+        self.borrowing = Borrowing(mesh, self.name_of, lambda: self.is_gathering) if mesh.pipeline.size > 1 else None
         self._averager: GradientAverager | None = None
         self._originals: dict[str, nn.Parameter] = {}
         self._names: dict[int, str] = {}
@@ -73,6 +75,9 @@ class PlacedModel:
         self._has_buffers = any(True for _ in module.buffers())
         self.move_all_but_parameters() if layout.splits_model else module.to(self.device)
         mesh.world.broadcast([*module.parameters(), *module.buffers()])
+        for layer in module.modules():
+            if type(layer) is nn.SyncBatchNorm:  # torch's own refuses CPUs. The executors synchronise it.
+                patches.set(layer, "forward", partial(torch_internals.BatchNorm.forward, layer))
         self.stages = stages = Stages(module, plan, mesh) if layout.pipeline else None
         weights = self._weights
         contexts = (lambda: (nullcontext(), weights.active())) if weights else lambda: (nullcontext(), nullcontext())
@@ -92,8 +97,8 @@ class PlacedModel:
         elif stages:
             stages.move_to_device()
         self._names = {id(parameter): name for name, parameter in module.named_parameters()}
-        if stages and self._borrowing:
-            self._lend_to_hooks(self._borrowing, stages)
+        if stages and self.borrowing:
+            self._lend_to_hooks(self.borrowing, stages)
 
     def move_all_but_parameters(self) -> None:
         """Move buffers and the states of metrics to the device."""
@@ -155,10 +160,9 @@ class PlacedModel:
                 parameter.grad = gradients.get(name)
 
     def is_out_of_date(self) -> bool:
-        """Whether the user's code has added or replaced parameters since a pipeline was planned."""
-        return any(
-            self.name_of(p) != name or name not in self.plan.holders for name, p in self.module.named_parameters()
-        )
+        """Whether the user's code has added or replaced parameters since the plan was made."""
+        planned = self.plan.holders if self.stages else self._originals
+        return any(self.name_of(p) != name or name not in planned for name, p in self.module.named_parameters())
 
     def _remove_plan(self) -> None:
         if self.root:
@@ -191,18 +195,22 @@ class PlacedModel:
 
     def run_step(self, function: Callable[..., Any], *args: Any) -> Any:
         """Run a step, or a stage's part of one. The root unit stays gathered until a backward pass or ``free``."""
-        self.has_begun = True
-        if self.root is None:
+        if (root := self.root) is None:
             return function(*args)
-        self.root.gather()
-        return self.root.run(function, *args)
+        root.gather()
+        outer, root.in_step = root.in_step, True
+        try:
+            return root.run(function, *args)
+        finally:
+            root.in_step = outer
 
     def run_hook(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Run code that all ranks run outside a step. It can use any weight or gradient as if the model were whole."""
+        """Run code that all ranks run. It can use any weight or gradient as if the model were whole."""
 
         def borrowing() -> Any:
-            view = seen_as(View.GUARDED if self.has_begun else View.PLANNED)
-            with view, self._borrowing.active() if self._borrowing else nullcontext():
+            in_step = self.borrowing is not None and self.borrowing.in_step
+            view = seen_as(View.GUARDED if self.has_begun and not in_step else View.PLANNED)
+            with view, self.borrowing.active() if self.borrowing else nullcontext():
                 return hook(*args, **kwargs)
 
         return self.root.run(borrowing) if self.root else borrowing()
@@ -213,10 +221,18 @@ class PlacedModel:
         with ExitStack() as stack:
             if self._weights:
                 stack.enter_context(self._weights.pause())
-            if self._borrowing:
-                stack.enter_context(self._borrowing.pause())
+            if self.borrowing:
+                stack.enter_context(self.borrowing.pause())
             stack.enter_context(seen_as(view))
             yield
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        before, self.runs_alone = self.runs_alone, True
+        try:
+            yield
+        finally:
+            self.runs_alone = before
 
     def free(self) -> None:
         """Free the gathered weights that no backward pass has freed."""
@@ -224,29 +240,39 @@ class PlacedModel:
             self.root.free()
 
     def _meet(self) -> None:
-        if self.root and not self._borrowing:  # Otherwise the ranks have met to borrow the weight.
+        if self.root and not self.borrowing:  # Otherwise the ranks have met to borrow the weight.
             with self.root.weights.pause():
                 self.mesh.world.meet("using weights that fsdp has to gather from all ranks")
 
     # Gradients and buffers
 
-    def backward(self, roots: list[Tensor], backward: Backward, exchange: bool) -> None:
-        """Run a backward pass through a model in one stage. With ``exchange``, or if sharded, average the gradients."""
-        if self.root:
-            return self.root.backward(roots, backward)
-        if not exchange or self.mesh.replicas.size == 1:
-            return backward(roots)
-        if self._averager is None:
-            self._averager = GradientAverager(self.module, self.mesh.replicas, not self.module.automatic_optimization)
-        self._averager.run(partial(backward, roots))
+    def backward(self, roots: list[Tensor], backward: Backward, exchange: bool, overlap: bool) -> None:
+        """Run a backward pass. With ``exchange``, or if the weights are sharded, average the gradients.
 
-    def exchange_stage_gradients(self) -> None:
-        """After a pipeline's backward passes: average over the replicas, unless FSDP has, and add up tied weights'."""
-        assert self.stages is not None
+        With ``overlap``, torch's DDP does so during the pass, which must then have no collectives of its own.
+        """
+        replicas = self.mesh.replicas
+        with self.as_placed() if self.layout.splits_model else nullcontext():
+            if self.stages:
+                self.stages.keep_one_sum()
+            if self.root:
+                self.root.backward(roots, backward)
+            elif exchange and overlap and replicas.size > 1 and not self.stages:
+                if self._averager is None:
+                    self._averager = GradientAverager(self.module, replicas, not self.module.automatic_optimization)
+                return self._averager.run(partial(backward, roots))
+            else:
+                backward(roots)
+            if exchange:
+                self.exchange_gradients()
+
+    def exchange_gradients(self) -> None:
+        """Average over the replicas, unless FSDP has, and add up the gradients of weights that several stages hold."""
         if self.root is None:
-            own = [parameter for parameter in self.module.parameters() if parameter not in self.stages.elsewhere]
+            own = [parameter for parameter in self.module.parameters() if not isinstance(parameter, Elsewhere)]
             self.mesh.replicas.sum_gradients(own, divisor=self.mesh.replicas.size)
-        self.stages.sum_tied_gradients()
+        if self.stages:
+            self.stages.sum_tied_gradients()
 
     @torch.no_grad()
     def clip_by_norm(self, parameters: Sequence[Tensor], limit: float) -> None:

@@ -12,8 +12,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from lightning_app.parallel.group import FOR_UNIT, Group
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.shard_access import WholeWeights
+from lightning_app.parallel.placement.uneven_units import UnevenUnits
+from lightning_app.parallel.torch_internals import is_in_backward
 
 
 class Root(nn.Module):
@@ -29,7 +32,10 @@ class Root(nn.Module):
         self.module, self.weights = module, weights
         self.units: Sequence[nn.Module] = ()
         self.is_gathered = False
+        self.uneven: UnevenUnits | None = None
+        self.in_step = False
         self._running = False
+        self._pairings: list[Callable[[], None]] = []
         self._pauses: list[bool] = []
 
     def forward(self, function: Callable[[], Any]) -> Any:
@@ -42,9 +48,10 @@ class Root(nn.Module):
         inside = {layer for unit in units for layer in unit.modules()}
         handles = []
         for unit in units:
+            self._pairings.append(partial(self._pair, [slot for layer in unit.modules() for slot in slots[layer]]))
             handles += [
                 unit.register_forward_pre_hook(self._pause, prepend=True),
-                unit.register_forward_pre_hook(partial(self._pair, [s for m in unit.modules() for s in slots[m]])),
+                unit.register_forward_pre_hook(self._pairings[-1]),
                 unit.register_forward_pre_hook(self._resume),
                 unit.register_forward_hook(self._pause, prepend=True),
                 unit.register_forward_hook(self._resume),
@@ -57,6 +64,36 @@ class Root(nn.Module):
         self.gather()
         self._pair([slot for own in slots.values() for slot in own])
         self.free()
+
+    def allow_uneven_use(self, group: Group, reshards: bool, patches: Patches) -> None:
+        """Let the ranks of ``group`` use different weights in a step."""
+        units = [self, *(layer for layer in self.module.modules() if layer in self.units)]
+        owners = {id(p): number for number, unit in enumerate(units) for p in unit.parameters()}  # The innermost wins.
+        shards = [[p for p in unit.parameters() if owners[id(p)] == n] for n, unit in enumerate(units)]
+        self.uneven = uneven = UnevenUnits(group, units, shards, self.weights.copies, reshards, self._after_pinning)
+
+        def before_forward(number: int, *hook_arguments: Any) -> None:
+            if self.in_step and not self.weights.paused and not is_in_backward():
+                with self.weights.pause():
+                    uneven.before_forward(number)
+
+        def serve(requests: list[int | None]) -> None:
+            with self.weights.pause():
+                uneven.serve(requests)
+
+        for number, unit in enumerate(units[1:], 1):
+            patches.on_undo(unit.register_forward_pre_hook(partial(before_forward, number), prepend=True).remove)
+        group.servers[FOR_UNIT] = serve
+        patches.on_undo(partial(group.servers.pop, FOR_UNIT))
+
+    def keep_gathered(self) -> None:
+        """Before ``torch.autograd.grad``, which FSDP would take for the step's backward pass."""
+        if self.uneven and self.in_step:
+            self.uneven.pin(range(len(self.uneven.units)))
+
+    def _after_pinning(self) -> None:
+        for pair in self._pairings:
+            pair()
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run the user's code. What it gathers is freed again, unless the root was gathered already."""
@@ -83,7 +120,11 @@ class Root(nn.Module):
 
     def backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
         with self.weights.pause():
+            if self.uneven:
+                self.uneven.before_backward(roots)
             backward(self.prepare_backward(roots))
+            if self.uneven and self.uneven.after_backward():
+                self._scatter_gradients()
         self.is_gathered = False
 
     @contextmanager
@@ -92,7 +133,15 @@ class Root(nn.Module):
         self._exchange_after_backward(False)
         yield
         self._exchange_after_backward(True)
-        self.backward([torch.zeros((), device=self.weights.device, requires_grad=True)], torch.autograd.backward)
+        self._scatter_gradients()
+        self.is_gathered = False
+
+    def _scatter_gradients(self) -> None:
+        """At the end of any backward pass, FSDP scatters the gradients that it finds."""
+        with self.weights.pause():
+            torch.autograd.backward(
+                self.prepare_backward([torch.zeros((), device=self.weights.device, requires_grad=True)])
+            )
 
     def _exchange_after_backward(self, exchange: bool) -> None:
         assert isinstance(self, FSDPModule)
@@ -102,6 +151,8 @@ class Root(nn.Module):
     def free(self) -> None:
         """Free gathered weights that no backward pass will free."""
         with self.weights.pause():
+            if self.uneven:
+                self.uneven.unpin()
             for unit in (self, *self.units):
                 assert isinstance(unit, FSDPModule)
                 unit.reshard()
@@ -113,11 +164,11 @@ class Root(nn.Module):
             self.gather()
 
     def _pair(self, slots: list[tuple[nn.Module, str, DTensor]], *hook_arguments: Any) -> None:
-        """FSDP makes a gathered parameter once, so this is needed only the first time."""
-        while slots:
-            layer, name, shard = slots.pop()
+        """FSDP makes a gathered parameter once, so each slot is needed only until that is seen."""
+        for layer, name, shard in slots:
             if not isinstance(current := getattr(layer, name), DTensor):
                 self.weights.copies.add_gathered(shard, current)
+        slots[:] = [slot for slot in slots if self.weights.copies.gathered(slot[2]) is None]
 
     def _pause(self, *hook_arguments: Any) -> None:
         self._pauses.append(self.weights.paused)

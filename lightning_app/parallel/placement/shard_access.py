@@ -57,6 +57,7 @@ class WholeWeights(TorchFunctionMode):
         super().__init__()
         self.device, self.meet = device, meet
         self.paused = False
+        self.before_grad: Callable[[], None] = lambda: None
         self.copies = Copies()
         self.written = torch.zeros(2, dtype=torch.float64, device=device)
         """The sum and the norm of all that was written back. Each rank keeps a slice, so they must write the same."""
@@ -141,6 +142,7 @@ class WholeWeights(TorchFunctionMode):
     def _grad(self, func: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(tensor, DTensor) for tensor in inputs):
             raise UserError("Under fsdp, torch.autograd.grad cannot reach sharded weights. Call backward, or use ddp.")
+        self.before_grad()
         return func(outputs, inputs, *args, **kwargs)
 
     def _one_by_one(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

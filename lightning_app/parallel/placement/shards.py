@@ -58,6 +58,9 @@ def shard(
             if isinstance(parameter, DTensor):
                 weights.copies.add_original(parameter, originals[name])
         root.watch(units, patches)
+    if not mesh.layout.pipeline:
+        root.allow_uneven_use(mesh.replicas, mesh.layout.reshards, patches)
+    weights.before_grad = root.keep_gathered
     for unit in units:
         patches.set(unit, "__deepcopy__", _refuse_copy)
     return root

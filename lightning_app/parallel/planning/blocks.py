@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.trees import map_instances
 
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -18,6 +17,7 @@ class Slot:
 
     def __init__(self, tensor: Tensor, number: int) -> None:
         self.number, self.shape, self.dtype = number, tensor.shape, tensor.dtype
+        self.is_cpu = tensor.is_cpu
         self.order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
 
     def flatten(self, tensor: Tensor) -> Tensor:
@@ -27,12 +27,15 @@ class Slot:
         stored = values.view([self.shape[dimension] for dimension in self.order])
         return stored.permute([self.order.index(dimension) for dimension in range(len(self.order))])
 
+    def home(self, device: torch.device) -> torch.device:
+        """Some outputs, such as the lengths of a packed sequence, stay on the CPU."""
+        return torch.device("cpu") if self.is_cpu else device
+
+    def empty(self, device: torch.device) -> Tensor:
+        return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device=self.home(device))
+
     def zeros(self, device: torch.device) -> Tensor:
-        return self.unflatten(torch.zeros(self.shape.numel(), dtype=self.dtype, device=device))
-
-
-def fill_slots(form: Any, value: Callable[[Slot], Any]) -> Any:
-    return map_instances(Slot, value, form)
+        return self.unflatten(torch.zeros(self.shape.numel(), dtype=self.dtype, device=self.home(device)))
 
 
 class Output(NamedTuple):

@@ -1,6 +1,7 @@
 """Placing the cuts, by name or so that the slowest or largest stage is as small as it can be."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -10,35 +11,64 @@ from torchmetrics import Metric
 from lightning_app.errors import UserError
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.planning.blocks import ancestors, count_parameters, is_within, worth_opening
-from lightning_app.parallel.planning.plan import Plan, Stage, stage_after
+from lightning_app.parallel.planning.plan import Obstacle, Plan, Stage, stage_after
 from lightning_app.parallel.planning.timing import LocalTracer
-from lightning_app.parallel.planning.tracing import Trace
+from lightning_app.parallel.planning.tracing import Call, Trace, Tracer
 
 _TIMINGS, _TIMING_SECONDS = 4, 1.5
 
 
 def plan_stages(
     module: LightningModule,
-    step: Callable[[], object],
+    step: Callable[[Tracer], Trace],
     device: torch.device,
     layout: Layout,
     cuts: Sequence[str] | None,
 ) -> Plan:
-    """Plan on one rank, which runs ``step`` a few times with one block at a time on ``device``.
+    """Plan on one rank, which traces ``step`` a few times with one block at a time on ``device``.
 
     Blocks are timed only if their times decide the cuts.
     """
     assert layout.pipeline is not None
-    stages, timed = layout.stages, cuts is None and layout.pipeline.balance == "time"
+    timed = cuts is None and layout.pipeline.balance == "time"
+    return _plan(module, lambda opened, timed: _trace(module, opened, step, device, timed), layout, cuts, timed)
+
+
+def plan_by_memory(module: LightningModule, layout: Layout, cuts: Sequence[str] | None, obstacle: str) -> Plan:
+    """For stages that go in lock step, which is right wherever a weight lies. Blocks are in the module's order."""
+    names = {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+    of_metrics = ancestors(weights_of_metrics(module))
+
+    def list_blocks(opened: Collection[str], timed: bool) -> Trace:
+        return Trace(
+            [
+                Call(name, {names[id(tensor)] for tensor in (*layer.parameters(), *layer.buffers())})
+                for name, layer in module.named_modules()
+                if name not in opened and ancestors([name]) <= set(opened) and name not in of_metrics
+                if count_parameters(layer) or name in (cuts or ())
+            ]
+        )
+
+    return replace(_plan(module, list_blocks, layout, cuts, timed=False), obstacle=obstacle)
+
+
+def _plan(
+    module: LightningModule,
+    trace_with: Callable[[Collection[str], bool], Trace],
+    layout: Layout,
+    cuts: Sequence[str] | None,
+    timed: bool,
+) -> Plan:
+    stages = layout.stages
     opened = worth_opening(module, stages) | ancestors(cuts or [])
-    fine = _trace(module, opened, step, device, timed)
+    fine = trace_with(opened, timed)
     if cuts is None and len(_places(module, fine)) < stages - 1:
         everything = {name for name, m in module.named_modules() if any(count_parameters(c) for c in m.children())}
-        fine = _trace(module, opened | everything, step, device, timed)
+        fine = trace_with(opened | everything, timed)
     cuts = _choose_cuts(module, fine, stages, timed) if cuts is None else _check_cuts(fine, cuts)
 
     # From here on a block is as large as the cuts allow, which keeps the code between blocks small.
-    trace = _trace(module, ancestors(cuts), step, device, timed=False)
+    trace = trace_with(ancestors(cuts), False)
     holders = _find_holders(module, trace, _stages_of(trace, cuts), stages - 1)
 
     def cost(stage: int) -> Stage:
@@ -64,13 +94,13 @@ def best_split(costs: Sequence[float], places: Sequence[int], stages: int) -> li
 
 
 def _trace(
-    module: LightningModule, opened: Collection[str], step: Callable[[], object], device: torch.device, timed: bool
+    module: LightningModule, opened: Collection[str], step: Callable[[Tracer], Trace], device: torch.device, timed: bool
 ) -> Trace:
     """If ``timed``, with each block's best time of a few runs. The first run also pays for warming up."""
-    trace = LocalTracer(module, opened, device, timed).run(step)
+    trace = step(LocalTracer(module, opened, device, timed))
     spent = sum(call.seconds for call in trace.calls)
     for _ in range(0 if not timed else _TIMINGS - 1 if spent < _TIMING_SECONDS else 1):
-        again = LocalTracer(module, opened, device, timed=True).run(step)
+        again = step(LocalTracer(module, opened, device, timed=True))
         for call, repeat in zip(trace.calls, again.calls, strict=False):
             call.seconds = min(call.seconds, repeat.seconds)
     return trace
@@ -91,10 +121,11 @@ def _choose_cuts(module: LightningModule, trace: Trace, stages: int, timed: bool
     places = _places(module, trace)
     if len(places) < stages - 1:
         blocks = ", ".join(dict.fromkeys(call.name for call in trace.calls)) or "none"
-        reasons = "".join(f" No cut can fall where {reason}." for reason in dict.fromkeys(trace.inseparable.values()))
+        if trace.inseparable:
+            raise Obstacle(next(iter(trace.inseparable.values())))
         raise UserError(
             f"The model cannot be cut into {stages} stages, only into {len(places) + 1}: a stage begins at a layer "
-            f"with weights, and the step calls these layers: {blocks}.{reasons} Use fewer stages, build the network "
+            f"with weights, and the step calls these layers: {blocks}. Use fewer stages, build the network "
             "from more submodules, or use fsdp."
         )
     costs = [call.seconds if timed else _size(module, call.name) for call in trace.calls]
@@ -129,7 +160,7 @@ def _check_cuts(trace: Trace, cuts: Sequence[str]) -> list[str]:
     for cut in cuts:
         index = next((index for index, name in enumerate(names) if is_within(name, cut)), None)
         if index in trace.inseparable:
-            raise UserError(f"The model cannot be cut before {cut}: {trace.inseparable[index]}. Choose another cut.")
+            raise Obstacle(trace.inseparable[index])
         if not index or index in firsts:
             cause = "the step never calls it" if index is None else "that would leave a stage empty"
             valid = ", ".join(name for name in dict.fromkeys(names) if name != names[0])
@@ -162,10 +193,7 @@ def _find_holders(module: LightningModule, trace: Trace, stages: list[int], last
     parameters = dict(module.named_parameters())
     for name in sorted(trace.used_outside & parameters.keys()):
         if name in users and last not in users[name] and name in trace.final_needs:
-            raise UserError(
-                f"The step uses the parameter {name} outside the network, but it lives on stage {min(users[name])} "
-                "and the loss on the last. For a weight penalty use the optimizer's weight_decay; or use ddp or fsdp."
-            )
+            raise Obstacle(f"it uses the weight {name} outside its layer")
     for name in (source for source in trace.final_needs if isinstance(source, str)):
         if name in parameters or name not in users:
             users.setdefault(name, set()).add(last)

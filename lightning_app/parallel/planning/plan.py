@@ -8,6 +8,10 @@ from lightning_app.errors import UserError
 from lightning_app.parallel.planning.blocks import is_within
 
 
+class Obstacle(UserError):
+    """A pipeline's stages cannot overlap in a step. The message is the reason, such as "it calls the network twice"."""
+
+
 @dataclass(frozen=True)
 class Stage:
     blocks: tuple[str, ...]
@@ -32,6 +36,8 @@ class Plan:
     """The submodules whose weights are gathered just while they run, inner ones first."""
     recomputed: tuple[str, ...] = ()
     """The submodules whose activations are computed again in the backward pass."""
+    obstacle: str | None = None
+    """Why the stages cannot overlap in any step."""
 
     @property
     def stages(self) -> int:
@@ -54,10 +60,7 @@ class Plan:
                 return stage
         if any(current in holders for holders in needed):
             return current
-        raise UserError(
-            f"This step calls {block} later than the training step does, after the stage that holds it. "
-            "Call the layers in one order in all steps, or use ddp or fsdp."
-        )
+        raise Obstacle(f"it calls {block} after the stage that holds it")
 
     @cached_property
     def _holders_within(self) -> dict[str, list[frozenset[int]]]:

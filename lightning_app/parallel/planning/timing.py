@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from lightning_app.parallel.packing import Packed
 from lightning_app.parallel.planning.tracing import Call, Tracer
 from lightning_app.parallel.trees import map_leaves, map_tensors, tensors_in
 
@@ -21,7 +22,7 @@ class LocalTracer(Tracer):
         super().__init__(module, opened, device)
         self.timed = timed
 
-    def compute(self, call: Call, run: Callable[[], Any], arguments: tuple[Any, Any]) -> Any:
+    def compute(self, call: Call, run: Callable[[], Packed], arguments: tuple[Any, Any]) -> Packed:
         block = self.modules[call.name]
         # A coarse block can be a whole stage, but no more.
         homes = {parameter: parameter.data for parameter in block.parameters()}

@@ -1,6 +1,7 @@
 """Running a step once to learn which blocks it calls, and which tensors and weights each of them needs."""
 
-from collections.abc import Callable, Collection
+import inspect
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -12,17 +13,22 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
-from lightning_app.errors import UserError
+from lightning_app.parallel.counted import counted_loss
 from lightning_app.parallel.entries import Entry, divert_log
+from lightning_app.parallel.operations import (
+    READS,
+    WeightWrites,
+    has_users_hooks_inside,
+    is_in_place,
+    name_of_operation,
+)
+from lightning_app.parallel.packing import Packed, pack
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.planning.blocks import Output, Slot, count_parameters, intercept
-from lightning_app.parallel.records import Records
-from lightning_app.parallel.snapshot import Snapshot
+from lightning_app.parallel.planning.plan import Obstacle
+from lightning_app.parallel.snapshot import Change, Snapshot
+from lightning_app.parallel.torch_internals import write_count
 from lightning_app.parallel.trees import map_tensors, tensors_in
-
-# Operations that hand a tensor's values to Python, which may then branch on them.
-_READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
-_READS |= {"__bool__", "__int__", "__float__", "__index__", "__array__"}
 
 
 class Inner(NamedTuple):
@@ -39,12 +45,22 @@ Source = Output | Inner | str
 class Call:
     name: str
     needs: set[Source]
-    form: Any = None
-    """What the block returned, with a ``Slot`` for each tensor."""
+    form: Packed | None = None
+    """What the block returned, without its tensors."""
     slots: list[Slot] = field(default_factory=list)
     seconds: float = 0.0
     begins: str = ""
     """The largest opened module whose first call this is. A cut before it need not open that module."""
+
+
+class LossCall(NamedTuple):
+    """A mean over targets that do not all count alike."""
+
+    block: int | None
+    """The call that it is part of."""
+    field: int | None
+    """The tensor of the batch that holds its targets, if that and ``ignored`` are all that their number depends on."""
+    ignored: int
 
 
 @dataclass
@@ -57,6 +73,9 @@ class Trace:
     inseparable: dict[int, str] = field(default_factory=dict)
     """The calls that cannot begin a stage, each with the reason."""
     logged: set[str] = field(default_factory=set)
+    losses: list[LossCall] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    """What the step has changed besides metrics."""
 
 
 class Tracer(TorchFunctionMode):
@@ -79,8 +98,10 @@ class Tracer(TorchFunctionMode):
         self._networks: set[str] = set()
         self._read: set[Source] = set()
         self._glue_seconds = 0.0
+        self._writes = WeightWrites()
+        self._batch: list[Tensor] = []
 
-    def compute(self, call: Call, run: Callable[[], Any], arguments: tuple[Any, Any]) -> Any:
+    def compute(self, call: Call, run: Callable[[], Packed], arguments: tuple[Any, Any]) -> Packed:
         """Return the block's output. ``run`` computes it here."""
         raise NotImplementedError
 
@@ -91,23 +112,26 @@ class Tracer(TorchFunctionMode):
     def is_users_code(self) -> bool:
         return not self.paused
 
-    def run(self, step: Callable[[], Any]) -> Trace:
-        """Trace ``step``, and take back whatever it did to the module."""
-        records, snapshot = Records(self.module), Snapshot(self.module)
-        logged: list[Entry] = []
+    def run(self, call: Callable[[Any], Any], batch: Any, others: Sequence[Any] = ()) -> Trace:
+        """Trace a step on a copy of ``batch``, and take back whatever it did to the module and to ``others``.
+
+        Raises:
+            Obstacle: If a pipeline's stages could not overlap in this step.
+        """
+        snapshot, logged = Snapshot(self.module, *others), list[Entry]()
         hooked = {name: child for name, child in self.modules.items() if not isinstance(child, Metric)}
+        self._writes, batch = WeightWrites(snapshot.uncopied), map_tensors(Tensor.clone, batch)
+        self._batch = tensors_in(batch)
         try:
             with Patches() as patches:
                 divert_log(self.module, logged.append, patches)
                 intercept(hooked, self._enter, patches)
                 with torch.no_grad(), self:
-                    output = step()
+                    output = call(batch)
             self.trace.logged = {entry.name for entry in logged}
-            states = [metric.metric_state for metric in records.metrics.values()]
-            results = self._sources_of((output, logged, records.additions().lists, states))
-            # A buffer that is only read belongs to its block; one that the step has written needs what went into it.
-            written = {source for buffer in self.module.buffers() for source in self._written(buffer)}
-            self.trace.final_needs |= results | self._read | {s for s in written if not isinstance(s, Inner)}
+            self.trace.changes = [change for change in snapshot.changes() if change.place.metric is None]
+            states = [metric.metric_state for metric in snapshot.metrics.values()]
+            self.trace.final_needs |= self._sources_of((output, logged, states)) | self._read
         finally:
             snapshot.restore()
         self._close_scope("the step", 0)
@@ -132,38 +156,41 @@ class Tracer(TorchFunctionMode):
 
     def _require_first_call(self, name: str) -> None:
         if name in self._networks:
-            raise UserError(
-                f"The step calls {f'self.{name}' if name else 'self'}(...) twice, and a pipeline passes a batch "
-                "through its network once. Concatenate the inputs and split the output, or use ddp or fsdp."
-            )
+            raise Obstacle(f"it calls {f'self.{name}' if name else 'self'}(...) more than once")
         self._networks.add(name)
 
     def _block(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if has_users_hooks_inside(self.modules[name]):
+            raise Obstacle(f"a layer inside {name} has a forward hook")
+        if _is_inside_autograd_function():
+            raise Obstacle(f"it calls {name} inside an autograd function, as reentrant checkpointing does")
         call = Call(name, self._sources_of((args, kwargs)) | self._read)
         call.seconds, self._glue_seconds = 2 * self._glue_seconds, 0.0  # Twice, for its backward pass.
         self.trace.calls.append(call)
         index = len(self.trace.calls) - 1
 
-        def run() -> Any:
+        def run() -> Packed:
             self._current, self.paused = call, False
             try:
                 output = forward(*args, **kwargs)
             finally:
                 self._current, self.paused = None, True
-            call.needs |= self._sources_of(output) - {Inner(index)}
-            return output
+            if (packed := pack(output)) is None:
+                raise Obstacle(f"the output of {name} cannot be sent to another rank")
+            call.needs |= self._sources_of(packed.tensors) - {Inner(index)}
+            return packed
 
         def adopt(tensor: Tensor) -> Tensor:
-            fresh = tensor.to(self.device, copy=True)  # A storage of its own, even if the block returned its input.
+            fresh = tensor.clone()  # A storage of its own, even if the block returned its input.
             self._mark(fresh, {Output(index, len(call.slots))})
             call.slots.append(Slot(fresh, len(call.slots)))
             return fresh
 
         self.paused = True
         try:
-            output = map_tensors(adopt, self.compute(call, run, (args, kwargs)))
-            slots = iter(call.slots)
-            call.form = map_tensors(lambda _: next(slots), output)
+            packed = self.compute(call, run, (args, kwargs))
+            output = packed.unpack(list(map(adopt, packed.tensors)))
+            call.form = packed._replace(tensors=[])
         finally:
             self.paused = False
         return output
@@ -172,6 +199,7 @@ class Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self.is_users_code():
             return func(*args, **kwargs)
+        self._look_for_obstacles(func, args, kwargs)
         name, sources = getattr(func, "__name__", ""), self._sources_of((args, kwargs))
         weights = set(filter(None, map(self.name_of, tensors_in((args, kwargs)))))
         if weights and name == "__get__" and func.__self__ is Tensor.device:
@@ -181,25 +209,46 @@ class Tracer(TorchFunctionMode):
         start = perf_counter()
         result = func(*args, **kwargs)
         seconds = perf_counter() - start
+        self._writes.note(name_of_operation(func), args, result)
         made = tensors_in(args[0] if name == "__setitem__" else result)
-        if not made and name not in _READS:
+        if not made and name not in READS:
             return result  # A question about shape, type or device.
         if self._current:
             index = len(self.trace.calls) - 1
             self._current.needs |= sources - {Inner(index)}
-            inputs = set() if _is_in_place(name, kwargs) else {_storage(t) for t in tensors_in((args, kwargs))}
-            made, sources = [t for t in made if _storage(t) not in inputs], {Inner(index)}
+            inputs = set() if is_in_place(name, kwargs) else {storage_of(t) for t in tensors_in((args, kwargs))}
+            made, sources = [t for t in made if storage_of(t) not in inputs], {Inner(index)}
         else:
             self._note_glue(name, sources, weights, seconds)
         for tensor in made:
             self._mark(tensor, sources)
         return result
 
+    def _look_for_obstacles(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if self._writes.is_write(name_of_operation(func), args, kwargs):
+            raise Obstacle("it changes weights")
+        if func is torch.autograd.grad or func is Tensor.backward:
+            raise Obstacle("it runs a backward pass of its own")
+        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+            raise Obstacle("it communicates with other ranks")
+        if loss := counted_loss(func, args, kwargs):
+            if any(not isinstance(source, str) for source in self._sources_of((loss.target, loss.weight))):
+                raise Obstacle("the targets of its loss come from the network")
+            fields = (
+                number
+                for number, tensor in enumerate(self._batch)
+                if storage_of(tensor) is storage_of(loss.target) and tensor.numel() == loss.target.numel()
+            )
+            field = next(fields, None) if loss.weight is None and not write_count(loss.target) else None
+            self.trace.losses.append(
+                LossCall(len(self.trace.calls) - 1 if self._current else None, field, loss.ignored)
+            )
+
     def _note_glue(self, name: str, sources: set[Source], weights: set[str], seconds: float) -> None:
         self._glue_seconds += seconds
         if len(self._scopes) == 1:
             self.trace.used_outside |= weights
-        if name in _READS:
+        if name in READS:
             self._read |= sources
             if not all(isinstance(source, str) for source in sources):
                 self._scopes[-1].append(len(self.trace.calls))
@@ -229,18 +278,22 @@ class Tracer(TorchFunctionMode):
         return found
 
     def _written(self, tensor: Tensor) -> set[Source]:
-        return self._sources.get(_storage(tensor), set())
+        return self._sources.get(storage_of(tensor), set())
 
     def _mark(self, tensor: Tensor, sources: Collection[Source]) -> None:
-        self._sources[_storage(tensor)] = self._written(tensor).union(sources)
+        self._sources[storage_of(tensor)] = self._written(tensor).union(sources)
 
 
-def _storage(tensor: Tensor) -> torch.UntypedStorage:
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
     """torch keeps one Python object for a storage as long as the storage lives, so it can be a weak key."""
     dense = tensor if tensor.layout == torch.strided and not tensor.is_nested else tensor.values()
     return dense.untyped_storage()
 
 
-def _is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
-    special = name == "__setitem__" or (name.startswith("__i") and name != "__invert__")
-    return special or (name.endswith("_") and not name.endswith("__")) or bool(kwargs.get("inplace"))
+def _is_inside_autograd_function() -> bool:
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not Tracer.run.__code__:
+        if frame.f_globals.get("__name__") == "torch.autograd.function":
+            return True
+        frame = frame.f_back
+    return False

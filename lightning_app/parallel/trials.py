@@ -1,0 +1,140 @@
+"""Running the user's code to learn something about it, with no effect on the run and with no randomness."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_app.parallel.batches.seeds import remember_random_state, reseed
+from lightning_app.parallel.operations import WeightWrites, name_of_operation
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.snapshot import Snapshot
+from lightning_app.parallel.torch_internals import BatchNorm
+from lightning_app.parallel.trees import tensors_in
+
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
+_DRAWS = {"rand", "rand_like", "uniform_", "randn", "randn_like", "normal", "normal_", "randint", "randint_like"}
+_DRAWS |= {"bernoulli", "bernoulli_", "exponential_"}
+_MOST_DRAWS = 1000  # Code that draws until it likes the result must come to an end.
+
+
+def dropout_rates(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The rates that layers keep: Dropout's ``p``, an LSTM's or attention's ``dropout``, a ``drop_prob``."""
+    for layer in module.modules():
+        drops = any(word in type(layer).__name__ for word in ("Drop", "StochasticDepth"))
+        for name, value in list(vars(layer).items()):
+            if isinstance(value, float) and value and ("drop" in name or (drops and name == "p")):
+                yield layer, name
+
+
+class Trial(TorchFunctionMode):
+    """Skips writes to weights, and gives each sample the same draws whatever batch it is in."""
+
+    def __init__(self, state: Snapshot) -> None:
+        super().__init__()
+        self.state = state
+        self.writes_weights = self.has_hidden_inputs = False
+        self._draws = 0
+        self._writes = WeightWrites(state.uncopied)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of_operation(func), kwargs or {}
+        if self._writes.is_write(name, args, kwargs) and not _is_fsdp():
+            self.writes_weights = True
+            if not name.startswith("embedding"):
+                return args[0] if args and not name.endswith(("__set__", "__setitem__")) else None
+            kwargs = kwargs | {"max_norm": None}
+        if name in _DROPOUTS:
+            return args[0] if args else kwargs["input"]
+        if name == "scaled_dot_product_attention" and "dropout_p" in kwargs:
+            kwargs = kwargs | {"dropout_p": 0.0}
+        if name == "gumbel_softmax":
+            return args[0].softmax(kwargs["dim"])
+        if not torch.is_grad_enabled() and not name.endswith("__get__"):
+            self.has_hidden_inputs |= any(tensor.grad_fn is not None for tensor in tensors_in((args, kwargs)))
+        result = func(*args, **kwargs)
+        self._writes.note(name, args, result)
+        if name == "multinomial" and args[0].ndim == 2:
+            return (
+                args[0]
+                .topk(min(result.shape[1], args[0].shape[1]))
+                .indices.repeat(1, result.shape[1])[:, : result.shape[1]]
+            )
+        if name in _DRAWS and self._draws < _MOST_DRAWS:
+            self._draws += 1
+            return result.copy_(_fixed_draw(name, args, kwargs, result))
+        return result
+
+
+@contextmanager
+def trial(module: nn.Module, *others: Any) -> Iterator[Trial]:
+    """Inside the block, dropout is off and BatchNorm uses its running statistics. Afterwards all is as it was."""
+    with Patches() as patches:
+        patches.on_undo(remember_random_state())
+        for layer, name in list(dropout_rates(module)):
+            patches.set(layer, name, 0.0)
+        for layer in module.modules():
+            if isinstance(layer, BatchNorm) and layer.training:
+                patches.set(layer, "training", False)
+        state = Snapshot(module, *others)
+        patches.on_undo(state.restore)
+        reseed(0)
+        with full_precision(), Trial(state) as mode:
+            yield mode
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """A GPU may round float32 products to ten bits, differently for each batch size."""
+    convolutions, products = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(products)
+
+
+def tolerance_for(tensor: Tensor) -> float:
+    """How far, relative to its largest element, rounding may move a result when the batch has another size."""
+    halved = tensor.dtype in (torch.float16, torch.bfloat16) or (tensor.is_cuda and torch.is_autocast_enabled("cuda"))
+    if halved or (tensor.is_cpu and torch.is_autocast_enabled("cpu")):
+        return 5e-2
+    return 2e-5
+
+
+def _fixed_draw(name: str, args: Any, kwargs: dict[str, Any], like: Tensor) -> Tensor:
+    """The draws vary along the last dimension of a matrix, and along no other, since any of those may hold samples."""
+    positions = torch.arange(like.shape[-1]) if like.ndim > 1 else torch.tensor(0)
+    uniform = ((0.37 + 0.618034 * positions) % 1).clamp(0.01, 0.99).to(like.device)
+    given = [*args[1:], None, None]
+    if name.startswith("bernoulli"):
+        chance = kwargs.get("p", given[0] if given[0] is not None else args[0] if name == "bernoulli" else 0.5)
+        return uniform < chance
+    if name.startswith("randint"):
+        bounds = [*(a for a in args if isinstance(a, int)), *(kwargs[key] for key in ("low", "high") if key in kwargs)]
+        low, high = [0, *bounds][-2:]
+        return low + (uniform * (high - low)).long()
+    if name == "uniform_":
+        low, high = given[0] or kwargs.get("a", 0), given[1] if given[1] is not None else kwargs.get("b", 1)
+        return low + uniform * (high - low)
+    if name in ("normal", "normal_"):
+        mean, std = (*args[name == "normal_" :], None, None)[:2]
+        mean, std = kwargs.get("mean", 0 if mean is None else mean), kwargs.get("std", 1 if std is None else std)
+        return mean + std * (3 * uniform - 1.5)
+    return 3 * uniform - 1.5 if name.startswith("randn") else uniform
+
+
+def _is_fsdp() -> bool:
+    """FSDP fills its gathered parameters in place."""
+    frame = inspect.currentframe()
+    for _ in range(6):
+        frame = frame and frame.f_back
+        if frame and frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
+            return True
+    return False

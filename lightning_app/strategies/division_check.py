@@ -1,0 +1,214 @@
+"""Finding out whether a step's results depend on how its batch is divided.
+
+Before the first real step, the step runs as a trial on a few samples of its batch and on two parts of those. If the
+parts' results, merged as the ranks would merge them, are not the whole's, the run says so.
+"""
+
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_app.parallel.batches.loading import Delivery
+from lightning_app.parallel.batches.shares import Share
+from lightning_app.parallel.batches.step import Step
+from lightning_app.parallel.counted import CountedLoss, OnCountedLoss
+from lightning_app.parallel.entries import Entry, divert_log
+from lightning_app.parallel.execution.backward import OnBackward
+from lightning_app.parallel.execution.executor import Call, Executor, returned_loss
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.snapshot import Snapshot
+from lightning_app.parallel.trees import map_instances
+from lightning_app.parallel.trials import Trial, trial
+from lightning_app.strategies.division_results import (
+    LOSS,
+    Seen,
+    differences,
+    is_alike,
+    kept,
+    totals_of,
+    with_step_value,
+)
+from lightning_app.strategies.feeding import Feed, deliveries_in, unchanged
+
+_FEWEST, _MOST = 8, 32  # samples
+
+Counting = Literal["off", "scaled", "whole"]
+"""What a part's cross-entropy gives: its own mean, that mean scaled as in a pipeline, or the whole's as under ddp."""
+
+
+class Findings(NamedTuple):
+    counts_targets: bool
+    is_checked: bool = False
+    counters: frozenset[str] = frozenset()
+    by_replicas: tuple[str, ...] = ()
+    """What depends on the division, where each replica runs the step once."""
+    by_microbatches: tuple[str, ...] = ()
+    failure: str | None = None
+
+
+class _AtBackward(BaseException):
+    """Ends a step that optimizes manually, at its first loss."""
+
+
+class DivisionCheck:
+    """All ranks run it together, on the same samples."""
+
+    def __init__(self, feed: Feed, executor: Executor, step: Step, call: Call, others: list[Any]) -> None:
+        self.feed, self.executor, self.step, self.call, self.others = feed, executor, step, call, others
+        self.module, self.world = feed.trainer.lightning_module, feed.mesh.world
+        self.may_count = not hasattr(self.module, "batch_weight")
+        self.gathers = False
+
+    def run(self, batch: Any) -> Findings:
+        """``batch`` is this rank's share, which serves if the samples cannot be fetched again."""
+        failure = "its batch cannot be cut"
+        for make_parts in (self._fetch_parts, partial(self._cut_parts, batch)):
+            parts = self.world.broadcast_object(_or_none(make_parts) if self.world.rank == 0 else None)
+            for with_gradients in (False, True) if parts else ():
+                try:
+                    findings = self._examine(partial(self._observe, with_gradients), parts)
+                except Exception as error:
+                    findings, failure = None, f"it raised {error!r} on a few of its samples"
+                if all(ranks := self.world.meet("checking a step", findings)):
+                    return ranks[0]
+        return Findings(self.may_count, failure=failure)
+
+    def _shares(self, total: int) -> list[Share]:
+        """Unequal parts show more faults, but several loaders must be divided alike."""
+        rows = min(total, max(_FEWEST, min(self.step.share.rows, _MOST)))
+        if len(deliveries_in(self.feed.delivered)) > 1:
+            rows, first = rows - rows % 2, rows // 2
+        else:
+            first = max(rows * 3 // 8, min(2, rows // 2))
+        return [Share(0, rows, total), Share(0, first, total), Share(first, rows, total)]
+
+    def _fetch_parts(self) -> Any:
+        def fetch(delivery: Delivery) -> _Parts:
+            with unchanged(delivery.loader.loader):
+                return _Parts(delivery.source.parts(self._shares(delivery.share.total), lambda: Trial(Snapshot())))
+
+        fetched = map_instances(Delivery, fetch, self.feed.delivered)
+        parts = enumerate(self._shares(self.step.share.total))
+        return [(map_instances(_Parts, partial(_Parts.pick, number=i), fetched), s.rows, True) for i, s in parts]
+
+    def _cut_parts(self, batch: Any) -> Any:
+        if (rows := self.step.form.rows(batch) or 0) < 2:
+            return None
+        batch = map_instances(Tensor, Tensor.cpu, batch)
+        return [(self.step.form.take(batch, share), share.rows, False) for share in self._shares(rows)]
+
+    def _examine(self, observe: Callable[..., Seen], parts: list[Any]) -> Findings:
+        whole = observe(parts[0], "off", None)
+        if self.gathers:  # The step puts the ranks' samples together by itself, which no trial on one part can show.
+            return Findings(self.may_count and bool(whole.losses), is_checked=True)
+
+        def divided(counting: Counting) -> list[Seen]:
+            return [observe(part, counting, whole) for part in parts[1:]]
+
+        counts = self.may_count and bool(whole.losses)
+        scaled = divided("scaled" if counts else "off")
+        if counts and any(len(seen.losses) != len(whole.losses) for seen in scaled):  # One call for each sample.
+            counts, scaled = False, divided("off")
+        by_microbatches, state = differences(whole, scaled), kept(whole, scaled)
+        by_replicas = by_microbatches + state
+        if by_replicas and counts:
+            plain, as_whole = divided("off"), divided("whole")
+            if len(differences(whole, plain)) < len(by_microbatches) and (
+                LOSS in by_microbatches or whole.loss is None
+            ):
+                counts, by_microbatches, state = False, differences(whole, plain), kept(whole, plain)
+                by_replicas = by_microbatches + state
+            else:
+                by_microbatches = differences(whole, scaled, plain)
+                others = [name for name in differences(whole, as_whole) + kept(whole, as_whole) if name != LOSS]
+                by_replicas = [LOSS] * (LOSS in by_microbatches) + others
+        if by_replicas or by_microbatches:  # A time, for instance, differs from any run to the next.
+            again = observe(parts[0], "off", None)
+            unsteady = set(differences(whole, [again]) + kept(whole, [again])) - {LOSS}
+            by_replicas, by_microbatches = (
+                [n for n in names if n not in unsteady] for names in (by_replicas, by_microbatches)
+            )
+        counters = (
+            path for path, change in whole.changes.items() if all(is_alike(change, s.changes.get(path)) for s in scaled)
+        )
+        return Findings(counts, True, frozenset(counters), tuple(by_replicas), tuple(by_microbatches))
+
+    def _observe(self, with_gradients: bool, part: Any, counting: Counting, whole: Seen | None) -> Seen:
+        (batch, rows, is_from_loader), module, trainer = part, self.module, self.feed.trainer
+        logs, losses, seen = list[Entry](), list[tuple[float, Tensor]](), list[Seen]()
+
+        def on_loss(loss: CountedLoss) -> Tensor:
+            count = loss.count()
+            losses.append((count, mean := loss.compute()))
+            if whole is None or counting == "off" or len(losses) > len(whole.losses):
+                return mean
+            total, value = whole.losses[len(losses) - 1]
+            return (
+                value.clone()
+                if counting == "whole" or not total
+                else loss.mean(count) * (count / total * whole.rows / rows)
+            )
+
+        def end(roots: Any, *args: Any, **kwargs: Any) -> None:
+            raise _AtBackward(roots[0] if isinstance(roots, list) else roots)
+
+        def gathers(tensor: Tensor) -> Tensor:
+            self.gathers = True
+            return tensor[None]
+
+        def step_optimizer(optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> None:
+            closure()
+            end(None)
+
+        def run(batch: Any) -> None:
+            with Patches() as patches:
+                divert_log(module, lambda entry: logs.append(with_step_value(entry, self.step)), patches)
+                patches.set(module, "manual_backward", end)
+                patches.set(trainer.strategy, "optimizer_step", step_optimizer)
+                patches.set(trainer.strategy, "all_gather", lambda tensor, *args, **kwargs: gathers(tensor))
+                patches.on_undo(partial(setattr, trainer, "should_stop", trainer.should_stop))
+                with trial(module, *self.others) as watch, OnCountedLoss(on_loss), OnBackward(end):
+                    weight = float(module.batch_weight(batch)) if not self.may_count else rows  # type: ignore[operator]
+                    before = totals_of(watch.state)
+                    try:
+                        loss = returned_loss(self.call(batch))
+                    except _AtBackward as ended:
+                        loss = ended.args[0]
+                    totals = {
+                        path: (now[0] - before[path][0], None if now[1] is None else now[1] - before[path][1])
+                        for path, now in totals_of(watch.state).items()
+                    }
+                    changes = {c.place.path: c for c in watch.state.changes() if c.place.metric is None}
+            is_loss = self.step.trains and isinstance(loss, Tensor) and loss.numel() == 1
+            seen.append(Seen(weight, rows, loss.detach() if is_loss else None, logs, totals, changes, losses))
+
+        batch = map_instances(Tensor, Tensor.clone, batch)
+        with torch.set_grad_enabled(with_gradients):
+            with trial(module):
+                device = self.feed.mesh.device
+                batch = (
+                    self.feed.on_device(batch, self.step.loader)
+                    if is_from_loader
+                    else map_instances(Tensor, lambda t: t.to(device), batch)
+                )
+            self.executor.run_undivided(run, batch)
+        return seen[0]
+
+
+class _Parts:
+    def __init__(self, batches: list[Any]) -> None:
+        self.batches = batches
+
+    def pick(self, number: int) -> Any:
+        return self.batches[number]
+
+
+def _or_none(function: Callable[[], Any]) -> Any:
+    with suppress(Exception):
+        return pickle.loads(pickle.dumps(function()))
+    return None
