@@ -73,7 +73,8 @@ class Group:
                 raise UserError(
                     f"The ranks have taken different paths: rank 0 is {messages[0][0]}, and rank {rank} is {other}. "
                     "Code that needs the other ranks must run on all of them, so move it out of conditions on the "
-                    "rank or on the data, such as `if trainer.is_global_zero`."
+                    "rank or on the data, such as `if trainer.is_global_zero`. For one rank to use split weights, "
+                    "let all enter `with trainer.strategy.whole_model():` first."
                 )
         return [payload for _, payload in messages]
 

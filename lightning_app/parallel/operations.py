@@ -110,3 +110,9 @@ def graph_nodes(roots: Iterable[Tensor]) -> set[Any]:
             nodes.add(node)
             unvisited += [following for following, _ in node.next_functions]
     return nodes
+
+
+class Gathering:
+    """Whether the code that is running is FSDP's own, or ours around it. Modes that watch user code let it pass."""
+
+    now = False

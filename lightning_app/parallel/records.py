@@ -31,15 +31,16 @@ class Records(Snapshot):
             if metric.update_count > self._counts[path]
         }
 
-    def empty_metric_updates(self, updates: MetricUpdates) -> None:
+    def empty_metric_updates(self, updates: MetricUpdates, kept: Collection[str] = ()) -> None:
         """Take back what went into the metrics, and mark those in ``updates`` as updated with no samples.
 
         To sync a list state, all ranks need entries of one type and number.
         """
+        undone = {id(metric) for path, metric in self.metrics.items() if path not in kept}
         for change in self.changes():
-            if change.place.metric is not None and change.undo:
+            if id(change.place.metric) in undone and change.undo:
                 change.undo()
-        for path, states in updates.items():
+        for path, states in ((path, states) for path, states in updates.items() if path not in kept):
             metric = self.metrics[path]
             set_update_count(metric, metric.update_count + 1)
             for key, items in states.items():
@@ -50,7 +51,7 @@ class Records(Snapshot):
 
         Tensors with no rows stay in lists, so that ``torch.cat`` of a rank's list still works.
         """
-        self.empty_metric_updates(self.metric_updates())
+        self.empty_metric_updates(self.metric_updates(), kept)
         for change in self.changes():
             if change.place.metric is not None or change.place.path in kept or not change.undo:
                 continue

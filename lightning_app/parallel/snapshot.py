@@ -3,7 +3,7 @@
 import io
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from logging import Logger
@@ -61,39 +61,49 @@ class Snapshot:
             methods of a root's class use.
         largest_array: Larger tensors and arrays are not copied, unless they are a metric's.
         by_value: Compare tensors, which waits for a GPU. Otherwise go by torch's count of their changes.
+        skipped: Objects to leave out, with all that only they lead to.
     """
 
-    def __init__(self, *roots: Any, largest_array: int = 1 << 24, by_value: bool = True) -> None:
+    def __init__(
+        self, *roots: Any, largest_array: int = 1 << 24, by_value: bool = True, skipped: Iterable[Any] = ()
+    ) -> None:
         self.largest_array, self.by_value = largest_array, by_value
         self.holds_stream = False
         """Whether an iterator was found, whose position cannot be taken back."""
         self.metrics: dict[str, Metric] = {}
         self.uncopied: list[Tensor] = []
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {id(item): item for item in skipped}
         self._comparisons: list[Callable[[], Iterator[Change]]] = []
-        for number, root in enumerate(roots):
-            self._visit(root, Place(f"{type(root).__name__} {number}" if number else ""), _DEPTH)
-        for root in roots:
-            for name, value in _class_variables(root):
-                self._visit(value, Place(name), _DEPTH)
+        with torch_internals.without_modes():
+            for number, root in enumerate(roots):
+                self._visit(root, Place(f"{type(root).__name__}[{number}]" if number else ""), _DEPTH)
+            for root in roots:
+                for name, value in _class_variables(root):
+                    self._visit(value, Place(name), _DEPTH)
 
     def changes(self) -> list[Change]:
-        return [change for compare in self._comparisons for change in compare()]
+        with torch_internals.without_modes():
+            return [change for compare in self._comparisons for change in compare()]
 
     def restore(self) -> None:
-        for change in self.changes():
-            if change.undo:
-                change.undo()
+        with torch_internals.without_modes():
+            for change in self.changes():
+                if change.undo:
+                    change.undo()
 
     def _visit(self, item: Any, place: Place, depth: int) -> None:
         if type(item) in _PLAIN or not depth or id(item) in self._seen:
             return
         self._seen[id(item)] = item
         self.holds_stream |= isinstance(item, Iterator)
-        if isinstance(item, _OPAQUE) or type(item).__module__.startswith(_MACHINERY) or is_patch(item):
-            return
         if isinstance(item, nn.Module):
             return self._visit_layer(item, place)
+        if (
+            isinstance(item, _OPAQUE)
+            or (type(item).__module__.startswith(_MACHINERY) and not isinstance(item, tuple))
+            or is_patch(item)
+        ):
+            return
         if comparison := self._comparison(item, place):
             self._comparisons.append(comparison)
         for key, part in _parts(item):

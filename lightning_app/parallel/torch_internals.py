@@ -77,6 +77,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def without_modes() -> Any:
+    """A context in which no ``TorchFunctionMode`` sees any operation."""
+    return torch._C.DisableTorchFunction()
+
+
 def innermost_mode() -> Any:
     return torch.overrides._get_current_function_mode()
 

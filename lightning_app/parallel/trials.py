@@ -1,6 +1,5 @@
 """Running the user's code to learn something about it, with no effect on the run and with no randomness."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_app.parallel.batches.seeds import remember_random_state, reseed
-from lightning_app.parallel.operations import WeightWrites, name_of_operation
+from lightning_app.parallel.operations import Gathering, WeightWrites, name_of_operation
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.snapshot import Snapshot
 from lightning_app.parallel.torch_internals import BatchNorm
@@ -43,7 +42,9 @@ class Trial(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of_operation(func), kwargs or {}
-        if self._writes.is_write(name, args, kwargs) and not _is_fsdp():
+        if Gathering.now:
+            return func(*args, **kwargs)
+        if self._writes.is_write(name, args, kwargs):
             self.writes_weights = True
             if not name.startswith("embedding"):
                 return args[0] if args and not name.endswith(("__set__", "__setitem__")) else None
@@ -128,13 +129,3 @@ def _fixed_draw(name: str, args: Any, kwargs: dict[str, Any], like: Tensor) -> T
         mean, std = kwargs.get("mean", 0 if mean is None else mean), kwargs.get("std", 1 if std is None else std)
         return mean + std * (3 * uniform - 1.5)
     return 3 * uniform - 1.5 if name.startswith("randn") else uniform
-
-
-def _is_fsdp() -> bool:
-    """FSDP fills its gathered parameters in place."""
-    frame = inspect.currentframe()
-    for _ in range(6):
-        frame = frame and frame.f_back
-        if frame and frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
-            return True
-    return False

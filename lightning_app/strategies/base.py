@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from lightning_app.parallel.execution.executor import Call
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.placement.joining import is_split, make_whole
+from lightning_app.parallel.placement.joining import is_split, join_what_was_left
 from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.parallel.trees import map_tensors
 from lightning_app.processes import rendezvous, tuning
@@ -124,12 +124,15 @@ class GlobalBatchStrategy(PortableCheckpoints):
         """
         if not (self._is_connected and self.placed.is_split):
             yield
+            if self._is_connected and not self.placed.layout.splits_model and self.placed.is_placed:
+                self.world.meet("leaving whole_model()")
+                self.world.broadcast([*self.module.parameters(), *self.module.buffers()])
             return
         self.steps.require_no_graph("whole_model()")
         self.world.meet("entering whole_model()")
+        self.placing.forget_executor()  # In case the block raises, and the user's code goes on.
         with self.placed.whole(self.optimizers, torch.device(device or self.root_device)):
             yield
-            self.world.meet("leaving whole_model()")
         self.placing.renew_executor()
 
     # Setting up and tearing down
@@ -154,8 +157,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self.feed = Feed(trainer, self.mesh, lambda: self.seed, self.say_once)
         self.signals, self.run_state = StopSignals(), RunState(trainer, self.mesh, self.patches)
         self._first_step, self._is_connected = None, True
-        if is_split(self.module):  # By a run that has failed.
-            make_whole(self.module, self.world, self.root_device, {})
+        join_what_was_left(self.module, self.world, self.root_device)
         internals.take_over(trainer, self.patches, self._on_sigterm)
         internals.wrap_epochs(trainer, self.patches, self._begin_epoch, self._end_epoch)
         internals.wrap_loading(trainer, self.patches, self._build_loaders)
@@ -191,6 +193,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
         if layout.splits_model:
             self.patches.wrap(trainer, "save_checkpoint", self._as_placed)
             self.patches.set(self.precision_plugin, "clip_grad_by_norm", self._clip_by_norm)
+        for logger in filter(internals.draws_graph, trainer.loggers) if layout.splits_model else ():
+            self.patches.wrap(logger, "log_graph", self._on_whole_model)
         if fitting:
             self.setup_optimizers(trainer)
             checks.notice_batch_norm(module, layout, bool(layout.pipeline) and not placed.plan.obstacle, self.say_once)
@@ -206,6 +210,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
         placed.adopt(self.optimizers)
         for optimizer in self.optimizers if placed.layout.splits_model else ():
             self.patches.wrap(optimizer, "step", self._step_optimizer)
+            # A scheduler that is built later, as the Tuner's is, expects a bound method.
+            vars(optimizer.step)["__func__"] = partialmethod(lambda _, step, *a, **k: step(*a, **k), optimizer.step)
             self.patches.wrap(optimizer, "zero_grad", self._as_placed)
 
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:
@@ -352,6 +358,10 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     def _clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
         self.placed.clip_by_norm([p for group in optimizer.param_groups for p in group["params"]], limit)
+
+    def _on_whole_model(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.whole_model():
+            return function(*args, **kwargs)
 
     def _as_placed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.placed.as_placed():

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from lightning_app.parallel.batches.loading import Delivery
-from lightning_app.parallel.batches.shares import Share
+from lightning_app.parallel.batches.shares import Share, count_rows
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.counted import CountedLoss, OnCountedLoss
 from lightning_app.parallel.entries import Entry, divert_log
 from lightning_app.parallel.execution.backward import OnBackward
 from lightning_app.parallel.execution.executor import Call, Executor, returned_loss
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.snapshot import Snapshot
+from lightning_app.parallel.snapshot import Snapshot, same
 from lightning_app.parallel.trees import map_instances
 from lightning_app.parallel.trials import Trial, trial
 from lightning_app.strategies.division_results import (
@@ -133,10 +133,19 @@ class DivisionCheck:
             by_replicas, by_microbatches = (
                 [n for n in names if n not in unsteady] for names in (by_replicas, by_microbatches)
             )
-        counters = (
-            path for path, change in whole.changes.items() if all(is_alike(change, s.changes.get(path)) for s in scaled)
+        # What all parts change alike, a rank with a filler sample must change too.
+        runs = divided("whole") if counts and (whole.changes or whole.totals) else scaled
+        counters = {
+            path for path, change in whole.changes.items() if all(is_alike(change, s.changes.get(path)) for s in runs)
+        }
+        counters |= {
+            path for path, added in whole.totals.items() if all(same(added, s.totals[path], 1e-4) for s in runs)
+        }
+        sizes = [count_rows(batch) or 0 for batch, *_ in parts]
+        dropped = ["the number of samples that collate_fn keeps"] * (
+            sizes[0] == sum(sizes[1:]) < whole.rows and parts[0][2]
         )
-        return Findings(counts, True, frozenset(counters), tuple(by_replicas), tuple(by_microbatches))
+        return Findings(counts, True, frozenset(counters), (*by_replicas, *dropped), (*by_microbatches, *dropped))
 
     def _observe(self, with_gradients: bool, part: Any, counting: Counting, whole: Seen | None) -> Seen:
         (batch, rows, is_from_loader), module, trainer = part, self.module, self.feed.trainer

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
@@ -15,7 +16,7 @@ from lightning_app.parallel.batches.fingerprints import fingerprint
 from lightning_app.parallel.batches.forms import Form, Indivisible, learn_form
 from lightning_app.parallel.batches.loading import Delivery, Position, SharedLoader
 from lightning_app.parallel.batches.seeds import Draw, reseed
-from lightning_app.parallel.batches.shares import Share
+from lightning_app.parallel.batches.shares import Share, count_rows
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.snapshot import Snapshot
@@ -45,7 +46,7 @@ class Feed:
         self.step = Step("", Share(0, 1, 1), 1.0)
         self.batches_in_loop = 0
         self.peeked: dict[int, SharedLoader] = {}
-        """Loaders whose first pass has begun, by the ``id`` of their data set."""
+        """Loaders whose first pass has begun, by the ``id`` of the user's loader."""
         self.delivered: Any = None
         """The current batch as its loaders gave it."""
         self._is_arriving = self._is_whole = False
@@ -63,7 +64,7 @@ class Feed:
         """Wrap a loader for Lightning's loop, and check that it is the same on all ranks."""
         loader = _unwrapped(loader)  # A CombinedLoader keeps the wrapped loaders of an earlier epoch.
         shared, mesh = self.share(loader), self.mesh
-        if (peeked := self.peeked.pop(id(getattr(loader, "dataset", loader)), None)) is not None:
+        if (peeked := self.peeked.pop(id(loader), None)) is not None:
             shared.begun, peeked.begun = peeked.begun, None
         sampler = shared.own_sampler
         if self.layout.whole_batch and self.layout.replicas > 1 and (sampler or checks.may_differ_by_rank(loader)):
@@ -110,6 +111,8 @@ class Feed:
         if self._has_transfer_hooks:  # They may augment on the device.
             reseed(*step.own_seed, Draw.TRANSFER)
         batch = move()
+        if step.is_whole and 0 < (rows := count_rows(batch) or 0) < step.share.total:  # A collate_fn may drop samples.
+            self.step = replace(step, share=Share(0, rows, rows))
         firsts = [delivery for delivery in deliveries_in(self.delivered) if delivery.fingerprint is not None]
         if firsts and self.mesh.world.size > 1:
             self.check_first_batch(batch, firsts)
@@ -201,11 +204,21 @@ def deliveries_in(delivered: Any) -> list[Delivery]:
 @contextmanager
 def unchanged(loader: Any) -> Iterator[None]:
     """Takes back what fetching does to a loader's own state, such as its data set's generator."""
-    state = Snapshot(loader, getattr(loader, "dataset", None), largest_array=LARGEST_STATE)
+    state = state_of(loader)
     try:
         yield
     finally:
-        state.restore()
+        for part in state:
+            part.restore()
+
+
+def state_of(loader: Any) -> tuple[Snapshot, Snapshot]:
+    """A sampler may shuffle a long array of indices in place."""
+    dataset, samplers = (
+        getattr(loader, "dataset", None),
+        (getattr(loader, name, None) for name in ("sampler", "batch_sampler")),
+    )
+    return Snapshot(loader, dataset, largest_array=LARGEST_STATE), Snapshot(*samplers, skipped=[dataset])
 
 
 def _all_of(share: Share) -> Share:

@@ -33,6 +33,7 @@ OTHERS = (
     "optimizer_zero_grad",
     "optimizer_step",
     "backward",
+    "on_save_checkpoint",
     "configure_gradient_clipping",
     *(f"{stage}_dataloader" for stage in ("train", "val", "test", "predict")),
     *(f"on_{stage}_end" for stage in _STAGES),

@@ -151,6 +151,10 @@ def add_epoch_values(trainer: Trainer, values: dict[str, Any]) -> dict[str, Any]
     return {key: value for key, value in values.items() if key not in results}
 
 
+def draws_graph(logger: Any) -> bool:
+    return getattr(logger, "_log_graph", False) is True
+
+
 def is_called_by_loop() -> bool:
     """For a loader's ``__iter__``: whether Lightning's loop is its caller, and not the user's code."""
     return sys._getframe(2).f_globals.get("__name__") == CombinedLoader.__module__

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
@@ -26,6 +26,12 @@ from lightning_app.parallel.snapshot import Snapshot
 from lightning_app.strategies import internals
 
 FirstStep = tuple[Step, Call, Any]
+
+
+class Groups(NamedTuple):
+    """The settings of an optimizer, without its state."""
+
+    param_groups: list[dict[str, Any]]
 
 
 class Placing:
@@ -82,6 +88,10 @@ class Placing:
                 placed.adopt(self.trainer.optimizers)
         self.is_final = not is_sanity_check
 
+    def forget_executor(self) -> None:
+        """The model is whole, and the next step is to place it again."""
+        self.executor, self.is_final = None, False
+
     def renew_executor(self) -> None:
         """After the model has been placed, or placed again."""
         placed, say_once = self.placed, self.say_once
@@ -94,7 +104,7 @@ class Placing:
     def others(self) -> list[Any]:
         """What a step may change besides its module."""
         schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
-        return [*(optimizer.param_groups for optimizer in self.trainer.optimizers), *schedulers]
+        return [*(Groups(optimizer.param_groups) for optimizer in self.trainer.optimizers), *schedulers]
 
     def _standing_obstacle(self) -> str | None:
         if self.layout.whole_batch:

@@ -60,7 +60,13 @@ def lightnings_source():
     trainer = stock_trainer()
     loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.test_loop, trainer.predict_loop)
     connectors = (trainer._signal_connector, trainer._logger_connector, trainer._accelerator_connector)
-    return source_of(L.Trainer, L.LightningModule, CombinedLoader, *map(type, (*loops, *connectors)))
+    return source_of(
+        L.pytorch.loggers.TensorBoardLogger,
+        L.Trainer,
+        L.LightningModule,
+        CombinedLoader,
+        *map(type, (*loops, *connectors)),
+    )
 
 
 def torchs_source():
@@ -69,7 +75,9 @@ def torchs_source():
     from torch.nn.modules import batchnorm
 
     modules = (_composable_state, filesystem, batchnorm, torch.serialization, torch.nn.modules.module, torch._tensor)
-    return source_of(*modules, torch._ops.OpOverload) + " ".join([*dir(torch.Tensor), *dir(torch.utils)])
+    return source_of(*modules, torch._ops.OpOverload) + " ".join(
+        [*dir(torch.Tensor), *dir(torch.utils), *dir(torch), *dir(torch._C), *dir(torch.overrides)]
+    )
 
 
 SOURCES = {

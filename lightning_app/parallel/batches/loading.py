@@ -86,7 +86,11 @@ class SharedLoader:
         """The first delivery of the next pass, if it has one. That pass will still yield it."""
         start = self.position()
         rest = self._batches(start)
-        first = list(islice(rest, 1))
+        try:
+            first = list(islice(rest, 1))
+        except Exception as error:  # The pass is to fail as it would have.
+            self.begun = start, map(_raise, [error])
+            raise
         self.begun = start, chain(first, rest)
         return first
 
@@ -219,6 +223,10 @@ def _fetcher(loader: DataLoader[Any], requests: _Requests, shield: Shield | None
         worker_init_fn=shield.starter(loader.worker_init_fn) if shield else None,
         **{name: getattr(loader, name) for name in kept},
     )
+
+
+def _raise(error: Exception) -> Delivery:
+    raise error
 
 
 def _unchanged(item: Any) -> Any:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_app.errors import UserError
 from lightning_app.parallel.group import FOR_WEIGHTS, unsharded
 from lightning_app.parallel.mesh import Mesh
-from lightning_app.parallel.operations import name_of_operation
+from lightning_app.parallel.operations import Gathering, is_in_place, name_of_operation
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.elsewhere import View, bring_back, needs_values, seen_as, send_away
 from lightning_app.parallel.placement.stages import Stages
@@ -34,14 +34,15 @@ class Borrowing(TorchFunctionMode):
     Args:
         mesh: The ranks.
         name_of: The name of a parameter in any of its forms.
-        is_gathering: Whether FSDP's own code is running.
     """
 
     stages: Stages
 
-    def __init__(self, mesh: Mesh, name_of: Callable[[Tensor], str | None], is_gathering: Callable[[], bool]) -> None:
+    def __init__(self, mesh: Mesh, name_of: Callable[[Tensor], str | None]) -> None:
         super().__init__()
-        self.mesh, self.name_of, self.is_gathering = mesh, name_of, is_gathering
+        self.mesh, self.name_of = mesh, name_of
+        self.lends_to_one = True
+        """Until a run's first step, one rank may read weights alone, for instance to save or to draw the model."""
         self.paused = True
         self.in_step = False
         """Whether the code is a step in lock step, whose backward pass has to reach each weight on one rank only."""
@@ -101,12 +102,12 @@ class Borrowing(TorchFunctionMode):
 
     def before_layer(self, layer: nn.Module, *hook_arguments: Any) -> None:
         """FSDP gathers a layer's weights before any operation uses them. A rank that is alone must learn so first."""
-        if not (self.paused or self.in_step or self.is_gathering()):
+        if not (self.paused or self.in_step or Gathering.now):
             self._use(self._names_of(layer.parameters()), stays=torch.is_grad_enabled())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not (self.paused or self.is_gathering()) and needs_values(name := name_of_operation(func)):
+        if not (self.paused or Gathering.now) and needs_values(name := name_of_operation(func)):
             if name == "equal" and len(args) == 2 and args[0].shape != args[1].shape:
                 return False  # BaseFinetuning compares every pair of weights.
             clears_gradient = name == "grad__set__" and args[1] is None
@@ -123,7 +124,8 @@ class Borrowing(TorchFunctionMode):
                 self._use([names[0] + _GRADIENT], stays=True)
             return args, kwargs
         differentiated = torch.is_grad_enabled() and operation not in _ALIASES and not operation.endswith("__set__")
-        self._use(names, stays=operation == "grad__set__" or (differentiated and not self.in_step))
+        writes = operation.endswith("__set__") or is_in_place(operation, kwargs)
+        self._use(names, operation == "grad__set__" or (differentiated and not self.in_step), writes)
         return map_tensors(self._for_graph, (args, kwargs)) if differentiated and self.in_step else (args, kwargs)
 
     def _for_graph(self, tensor: Tensor) -> Tensor:
@@ -141,23 +143,26 @@ class Borrowing(TorchFunctionMode):
         found = (self._other_names.get(id(tensor)) or self.name_of(tensor) for tensor in tensors)
         return list(dict.fromkeys(filter(None, found)))
 
-    def _use(self, names: list[str], stays: bool) -> None:
-        self.paused = True
+    def _use(self, names: list[str], stays: bool, writes: bool = False) -> None:
+        self.paused, gathering, Gathering.now = True, Gathering.now, True
         try:
             while wanted := [name for name in names if name not in self._borrowed or self._is_sharded(name)]:
-                requests = self.mesh.world.meet(FOR_WEIGHTS, wanted)
-                if all(request == wanted for request in requests) and not {_BUFFERS, _WHICH_GRADIENTS} & set(wanted):
+                requests = self.mesh.world.meet(FOR_WEIGHTS, (wanted, writes))
+                if all(request and request[0] == wanted for request in requests) and not {
+                    _BUFFERS,
+                    _WHICH_GRADIENTS,
+                } & set(wanted):
                     self._borrow([name for name in wanted if name not in self._borrowed], names)
                     break
                 if self._answer(requests):
                     break
         finally:
-            self.paused = False
+            self.paused, Gathering.now = False, gathering
         self._borrowed |= {name: True for name in names if stays and name in self._borrowed}
 
-    def _answer(self, requests: list[list[str] | None]) -> bool:
+    def _answer(self, requests: list[tuple[list[str], bool] | None]) -> bool:
         """For ranks that want different things, or none. Returns whether this rank has its own and can go on."""
-        wanted = {rank: names for rank, names in enumerate(requests) if names}
+        wanted = {rank: request[0] for rank, request in enumerate(requests) if request}
         for small, share in ((_BUFFERS, self.stages.share_buffers), (_WHICH_GRADIENTS, self._list_gradients)):
             if any(small in names for names in wanted.values()):
                 paused, self.paused = self.paused, True
@@ -168,11 +173,31 @@ class Borrowing(TorchFunctionMode):
         lacking = {rank: [name for name in names if self._lacks(rank, name)] for rank, names in wanted.items()}
         if all(lacking.values()):
             rank = min(lacking)
+            if self.lends_to_one and self.mesh.shards.size == 1 and not any(r and r[1] for r in requests):
+                return self._lend_to_one(lacking[rank], rank)
             raise UserError(
                 f"Rank {rank} uses {lacking[rank][0]}, for which it needs the other ranks, and they do not use it. Run "
                 "that code on all ranks, or let all ranks enter `with trainer.strategy.whole_model():` around it."
             )
         return lacking.get(self.mesh.world.rank) == []
+
+    @torch.no_grad()
+    def _lend_to_one(self, names: list[str], rank: int) -> bool:
+        paused, self.paused = self.paused, True
+        for name in names:
+            values = (
+                self._parameters[name].cpu() if self.mesh.world.rank == (holder := self._first_holder(name)) else None
+            )
+            values = self.mesh.world.send_object(values, holder, rank)
+            if values is not None:
+                bring_back(self._parameters[name], self.mesh.device)
+                self._parameters[name].copy_(values)
+                self._borrowed[name] = True
+        self.paused = paused
+        return False
+
+    def _first_holder(self, name: str) -> int:
+        return int(self.mesh.grid[0, self._holders(name)[0], 0])
 
     def _list_gradients(self) -> None:
         """Give each of the other stages' weights an empty gradient, if it has one there."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -12,16 +13,30 @@ from lightning_app.parallel.group import Group, unsharded
 from lightning_app.parallel.placement.elsewhere import Elsewhere, bring_back
 from lightning_app.parallel.trees import map_tensors
 
+_left_split: WeakKeyDictionary[nn.Module, tuple[Mapping[str, nn.Parameter], dict[str, int]]] = WeakKeyDictionary()
+
+
+def leave_split(module: nn.Module, originals: Mapping[str, nn.Parameter], buffers: dict[str, int]) -> None:
+    """Note for the next run the user's own parameter objects, and the rank that has each buffer's latest values."""
+    _left_split[module] = originals, buffers
+
+
+def join_what_was_left(module: nn.Module, world: Group, device: torch.device) -> None:
+    """For a module that a failed run has left split."""
+    if module in _left_split and is_split(module):
+        originals, buffers = _left_split[module]
+        make_whole(module, world, device, originals)
+        for name, buffer in module.named_buffers():
+            world.broadcast([buffer], min(buffers.get(name, 0), world.size - 1))
+    _left_split.pop(module, None)
+
 
 def is_split(module: nn.Module) -> bool:
     return any(isinstance(parameter, DTensor | Elsewhere) for parameter in module.parameters())
 
 
 def make_whole(module: nn.Module, world: Group, device: torch.device, originals: Mapping[str, nn.Parameter]) -> None:
-    """Give every rank all parameters, on the CPU. A shard gives way to its namesake in ``originals``, if there is one.
-
-    It goes by what it finds in the module, so it also serves one that a failed run has left.
-    """
+    """Give every rank all parameters, on the CPU. A shard gives way to its namesake in ``originals``, if any."""
     slots: dict[int, tuple[str, list[tuple[nn.Module, str]]]] = {}
     for name, parameter in module.named_parameters(remove_duplicate=False):
         owner, _, attribute = name.rpartition(".")

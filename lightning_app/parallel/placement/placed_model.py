@@ -20,13 +20,14 @@ from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.averaging import GradientAverager
 from lightning_app.parallel.placement.borrowing import Borrowing
 from lightning_app.parallel.placement.elsewhere import Elsewhere, View, seen_as
-from lightning_app.parallel.placement.joining import gather_entries, make_whole
+from lightning_app.parallel.placement.joining import gather_entries, leave_split, make_whole
 from lightning_app.parallel.placement.root_unit import Root
 from lightning_app.parallel.placement.shard_access import WholeWeights
 from lightning_app.parallel.placement.shard_copies import Copies
 from lightning_app.parallel.placement.shards import shard
 from lightning_app.parallel.placement.stages import Stages
 from lightning_app.parallel.planning.plan import Plan
+from lightning_app.parallel.snapshot import same
 
 Backward = Callable[[list[Tensor]], None]
 _WORTH_COLLECTING = 10_000_000  # parameters
@@ -52,13 +53,17 @@ class PlacedModel:
         """Whether a step is running without the other ranks beside it: in a trace, or on one stage of a schedule."""
         self._of_plan = Patches()
         self._weights = WholeWeights(self.device, self._meet) if self.layout.sharding else None
-        self.borrowing = Borrowing(mesh, self.name_of, lambda: self.is_gathering) if mesh.pipeline.size > 1 else None
+        self.borrowing = Borrowing(mesh, self.name_of) if mesh.pipeline.size > 1 else None
         self._averager: GradientAverager | None = None
         self._originals: dict[str, nn.Parameter] = {}
         self._names: dict[int, str] = {}
         self._has_buffers = False
 
     # Placing and releasing
+
+    @property
+    def is_placed(self) -> bool:
+        return bool(self._originals)
 
     @property
     def is_split(self) -> bool:
@@ -141,23 +146,39 @@ class PlacedModel:
     def release(self, optimizers: Iterable[Optimizer], failed: bool) -> None:
         """Take back all changes. After an error another rank may not be there to answer, so the weights stay split."""
         try:
-            self._remove_plan() if failed and self.mesh.world.size > 1 else self.join(optimizers)
+            if failed and self.mesh.world.size > 1:
+                self._remove_plan()
+                holders = {name: self.plan.ranks_holding(name)[0] for name, _ in self.module.named_buffers()}
+                leave_split(
+                    self.module, self._originals, {n: int(self.mesh.grid[0, at, 0]) for n, at in holders.items()}
+                )
+            else:
+                self.join(optimizers)
         finally:
             self.patches.undo()
 
     @contextmanager
     def whole(self, optimizers: Sequence[Optimizer], device: torch.device) -> Iterator[None]:
         """Inside the block the module is an ordinary one on ``device``. Afterwards all ranks have rank 0's weights."""
+        world = self.mesh.world
         with self.as_placed(View.GUARDED):
-            plan, gradients = self.plan, {name: p.grad for name, p in self.module.named_parameters()}
+            plan, own = self.plan, {name: parameter.grad for name, parameter in self.module.named_parameters()}
+            gradients = world.broadcast_object(self.gather({name: g for name, g in own.items() if g is not None}))
             self.join(optimizers)
-            self.module.to(device)
+            for name, parameter in self.module.to(device).named_parameters():
+                parameter.grad = gradients[name].to(device, copy=True) if name in gradients else None
             yield
-            self.module.to("cpu")
+            world.meet("leaving whole_model()")
+            now = {name: parameter.grad for name, parameter in self.module.to("cpu").named_parameters()}
+            changed = (
+                {name: g for name, g in now.items() if not same(g, gradients.get(name))} if world.rank == 0 else {}
+            )
+            changed = world.broadcast_object(changed)
             self.place(plan)
             self.adopt(optimizers)
-            for name, parameter in self.module.named_parameters():
-                parameter.grad = gradients.get(name)
+            for name, parameter in self.own_entries(dict(self.module.named_parameters())).items():
+                gradient = changed[name] if name in changed else own.get(name)
+                parameter.grad = _laid_out_like(parameter, gradient) if changed.get(name) is not None else gradient
 
     def is_out_of_date(self) -> bool:
         """Whether the user's code has added or replaced parameters since the plan was made."""
@@ -209,6 +230,8 @@ class PlacedModel:
 
         def borrowing() -> Any:
             in_step = self.borrowing is not None and self.borrowing.in_step
+            if self.borrowing:
+                self.borrowing.lends_to_one = not self.has_begun
             view = seen_as(View.GUARDED if self.has_begun and not in_step else View.PLANNED)
             with view, self.borrowing.active() if self.borrowing else nullcontext():
                 return hook(*args, **kwargs)

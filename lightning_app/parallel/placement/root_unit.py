@@ -97,6 +97,8 @@ class Root(nn.Module):
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run the user's code. What it gathers is freed again, unless the root was gathered already."""
+        if self._running and not self.weights.paused:  # A second mode would hide operations from those in between.
+            return function(*args, **kwargs)
         running, gathered, self._running = self._running, self.is_gathered, True
         try:
             with self.weights.active(), warnings.catch_warnings():

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_app.errors import UserError
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.group import local
-from lightning_app.parallel.operations import VIEWS, name_of_operation
+from lightning_app.parallel.operations import VIEWS, Gathering, name_of_operation
 from lightning_app.parallel.placement.shard_copies import Copies
 from lightning_app.parallel.trees import map_tensors, tensors_in
 
@@ -56,11 +56,18 @@ class WholeWeights(TorchFunctionMode):
     def __init__(self, device: torch.device, meet: Callable[[], None]) -> None:
         super().__init__()
         self.device, self.meet = device, meet
-        self.paused = False
         self.before_grad: Callable[[], None] = lambda: None
         self.copies = Copies()
         self.written = torch.zeros(2, dtype=torch.float64, device=device)
         """The sum and the norm of all that was written back. Each rank keeps a slice, so they must write the same."""
+
+    @property
+    def paused(self) -> bool:
+        return Gathering.now
+
+    @paused.setter
+    def paused(self, paused: bool) -> None:
+        Gathering.now = paused
 
     @contextmanager
     def pause(self, paused: bool = True) -> Iterator[None]:

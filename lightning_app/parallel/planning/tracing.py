@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
@@ -293,7 +294,7 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage:
 def _is_inside_autograd_function() -> bool:
     frame = inspect.currentframe()
     while frame and frame.f_code is not Tracer.run.__code__:
-        if frame.f_globals.get("__name__") == "torch.autograd.function":
+        if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("ctx"), FunctionCtx):
             return True
         frame = frame.f_back
     return False
