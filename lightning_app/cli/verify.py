@@ -5,6 +5,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_app.cli.job import JobCLI
 from lightning_app.console import process_rank, say
+from lightning_app.parallel.batches.seeds import remember_random_state
 from lightning_app.verification import verify
 
 
@@ -21,9 +22,12 @@ class VerifyCLI(JobCLI):
 def main(argv: list[str]) -> int:
     """Print the verdict, and return 0 if the layout matches one process and 1 if not."""
     cli = VerifyCLI("verify", argv)
+    rewind = remember_random_state()  # A job without a seed must get the same data in both runs too.
     built = [cli.build_modules()]
 
     def build() -> tuple[LightningModule, LightningDataModule | None]:
+        if not built:
+            rewind()
         model, datamodule = built.pop() if built else cli.build_modules()
         cli.load_weights(model)
         return model, datamodule

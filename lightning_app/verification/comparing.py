@@ -1,13 +1,16 @@
 """How far apart two runs' numbers are, and whether rounding explains it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-QUANTITIES = ("loss", "gradient", "weight")
+QUANTITIES = ("data", "loss", "gradient", "weight", "buffer", "logged")
+
+Logged = Mapping[str, Sequence[tuple[int, float]]]
+"""The steps and values of each name."""
 
 
 def tolerance_for(precision: str) -> float:
@@ -54,8 +57,15 @@ class Verdict:
                 worst.setdefault(found.name, found)
         return list(worst.values())[:count]
 
+    def failures(self, quantity: str) -> list[str]:
+        """The names that differ too much in ``quantity``, the worst first."""
+        return [
+            found.name for found in self.largest(quantity, len(self.differences)) if found.relative > self.tolerance
+        ]
+
     def __str__(self) -> str:
         rows = [found for quantity in QUANTITIES for found in self.largest(quantity)]
+        rows = [found for found in rows if found.quantity != "data" or found.relative]
         width = max((len(found.name) for found in rows), default=0) + 10
         lines = [*self.notes, f"  {'Largest differences':<{width}}  step   absolute   relative"]
         for found in rows:
@@ -69,7 +79,28 @@ class Verdict:
 
 def compare_losses(step: int, found: float, expected: float) -> Difference:
     # The floor is for a loss that has reached zero, where only rounding is left.
-    return _difference("loss", "", step, torch.tensor(found).double() - expected, abs(expected) + 1e-3)
+    return _difference("loss", "", step, torch.tensor(found - expected, dtype=torch.float64), abs(expected) + 1e-3)
+
+
+def compare_counts(step: int, found: Mapping[str, int], expected: Mapping[str, int]) -> Iterator[Difference]:
+    """No rounding explains a missing batch."""
+    for name, count in expected.items():
+        yield _difference("data", name, step, torch.tensor(float(found[name] - count)), 0)
+
+
+def compare_logged(found: Logged, expected: Logged, tolerance: float) -> Iterator[Difference]:
+    """Compare each name's values in the order in which they were logged. One that a side lacks fails."""
+    # In half precision, rounding can tip a prediction, which moves a small accuracy by a large part of itself.
+    floor = 1e-3 if tolerance < 1e-2 else 1.0
+    for name in sorted({*found, *expected}):
+        values, rights = found.get(name, ()), expected.get(name, ())
+        if len(values) != len(rights):
+            yield Difference("logged", name, (values or rights)[-1][0], math.inf, math.inf)
+            continue
+        for (step, value), (_, right) in zip(values, rights, strict=True):
+            gap = _gap(*torch.tensor([value, right], dtype=torch.float64))
+            rounding = 8 * torch.finfo(torch.float32).eps  # Lightning adds up float32 in any precision.
+            yield _difference("logged", name, step, gap, (abs(right) + floor) * (1 + rounding / tolerance))
 
 
 def compare_gradients(
@@ -95,11 +126,63 @@ def compare_weights(
 ) -> Iterator[Difference]:
     """Compare by name, relative to the size of the update: beside the weights themselves any error would look small."""
     for name, right in expected.items():
-        if right.is_floating_point():
-            rounding = 4 * torch.finfo(right.dtype).eps * _norm(right)
-            yield _difference(
-                "weight", name, step, found[name] - right, _norm(right - before[name]) + rounding / tolerance
-            )
+        yield _compare_state("weight", name, step, found[name], right, before.get(name), tolerance, 0.0)
+
+
+def compare_buffers(
+    step: int,
+    found: Mapping[str, Tensor],
+    expected: Mapping[str, Tensor],
+    before: Mapping[str, Tensor],
+    tolerance: float,
+) -> Iterator[Difference]:
+    """As ``compare_weights``, with a floor for the running mean of centred values, which is all rounding."""
+    for name, right in expected.items():
+        yield _compare_state("buffer", name, step, found[name], right, before.get(name), tolerance, 1e-3)
+
+
+def hold_other_samples(shares: Sequence[Sequence[Tensor]], whole: Sequence[Tensor]) -> bool:
+    """Whether the replicas' tensors are clearly not the parts of ``whole``.
+
+    Sound shares can look unlike it, for instance if each is padded to its own length. So this only explains a failure.
+    """
+    if not shares or any(len(share) != len(whole) for share in shares):
+        return False
+    for right, *parts in zip(whole, *shares, strict=True):
+        is_plain = right.ndim and right.layout == torch.strided and not right.is_nested
+        if is_plain and all(part.ndim and part.shape[1:] == right.shape[1:] for part in parts):
+            # A tensor without a row for each sample is the same in all shares.
+            candidates = (one.to(right.dtype) for one in (torch.cat(parts), parts[0]) if one.shape == right.shape)
+            if not any(torch.allclose(one, right, 1e-4, 1e-5, equal_nan=True) for one in candidates):
+                return True
+    return False
+
+
+def _compare_state(
+    quantity: str,
+    name: str,
+    step: int,
+    found: Tensor,
+    right: Tensor,
+    before: Tensor | None,
+    tolerance: float,
+    floor: float,
+) -> Difference:
+    if found.shape != right.shape:
+        return Difference(quantity, name, step, math.inf, math.inf)
+    found, right = found.to_dense(), right.to_dense()
+    if not (right.is_floating_point() or right.is_complex()):
+        return _difference(quantity, name, step, found.double() - right.double(), 0)
+    size = _norm(right.nan_to_num(0, 0, 0))  # A mask may hold infinities.
+    update = _norm(_gap(right, before.to_dense())) if before is not None and before.shape == right.shape else size
+    rounding = 4 * torch.finfo(right.dtype).eps * size
+    scale = (update if math.isfinite(update) else size) + rounding / tolerance + floor * math.sqrt(right.numel())
+    return _difference(quantity, name, step, _gap(found, right), scale)
+
+
+def _gap(found: Tensor, right: Tensor) -> Tensor:
+    """Their difference, which is zero where both have the same infinity or both are NaN."""
+    return (found - right).masked_fill((found == right) | (found.isnan() & right.isnan()), 0)
 
 
 def _norm(tensor: Tensor) -> float:

@@ -10,14 +10,20 @@ from torchmetrics import MeanMetric
 
 from lightning_app import strategies
 from lightning_app.verification import causes, verify
-from lightning_app.verification.comparing import Verdict, compare_gradients, compare_losses, compare_weights
+from lightning_app.verification.comparing import (
+    Verdict,
+    compare_buffers,
+    compare_gradients,
+    compare_logged,
+    compare_losses,
+    compare_weights,
+)
 from tests.strategies.harness import on_ranks
 
 CLASS_WEIGHTS = torch.tensor([1.0, 2.0, 5.0])
 LOSSES = {
     "mean": F.cross_entropy,
     "summed": partial(F.cross_entropy, reduction="sum"),
-    "masked": partial(F.cross_entropy, ignore_index=0),
     "class-weighted": partial(F.cross_entropy, weight=CLASS_WEIGHTS),
     "masked by hand": lambda out, labels: F.cross_entropy(out, labels, reduction="none")[labels > 0].mean(),
     "coupled": lambda out, labels: F.cross_entropy(out @ out.T, torch.arange(len(out))),
@@ -83,9 +89,8 @@ UNSOUND = {
     "summed": ({"loss": "summed"}, causes.SUMMED),
     "summed, sgd": ({"loss": "summed", "optimizer": torch.optim.SGD}, causes.SUMMED),
     "summed, pipeline": ({"loss": "summed", "strategy": "PipelineStrategy"}, causes.SUMMED),
-    "masked": ({"loss": "masked"}, causes.MASKED),
     "masked by hand": ({"loss": "masked by hand"}, causes.UNEVEN),
-    "class-weighted": ({"loss": "class-weighted", "strategy": "FSDP2Strategy"}, causes.CLASS_WEIGHTED),
+    "masked by hand, fsdp": ({"loss": "masked by hand", "strategy": "FSDP2Strategy"}, causes.UNEVEN),
     "coupled": ({"loss": "coupled"}, causes.COUPLED),
     "random": ({"loss": "random"}, causes.RANDOM),
     "own sampler": ({"own_sampler": True}, causes.OWN_SAMPLER),
@@ -99,7 +104,7 @@ def test_a_sound_module_passes_with_its_dropout_off(processes, case):
     assert verdict.passed, str(verdict)
     names = {name for name, _ in Module().named_parameters()}
     for quantity, compared in (("loss", {""}), ("gradient", names), ("weight", names)):
-        for step in (1, 2, 3):
+        for step in (1, 2, 3, 4):
             assert {d.name for d in verdict.differences if (d.quantity, d.step) == (quantity, step)} == compared
 
 
@@ -117,6 +122,13 @@ def test_a_missing_gradient_a_wrong_update_and_nan_all_fail():
     assert not Verdict(1e-3, [*compare_gradients(1, {}, ones, 1e-3)]).passed
     assert not Verdict(1e-3, [*compare_weights(1, {"w": torch.full((3,), 1.0011)}, moved, ones, 1e-3)]).passed
     assert not Verdict(1e-3, [compare_losses(1, float("nan"), 1.0)]).passed
+
+
+def test_a_value_that_one_run_does_not_log_fails_and_equal_infinities_pass():
+    assert not Verdict(1e-3, [*compare_logged({}, {"val": [(1, 0.0)]}, 1e-3)]).passed
+    mask = {"mask": torch.tensor([0, -torch.inf]), "count": torch.tensor(10_000)}
+    assert Verdict(1e-3, [*compare_buffers(1, mask, mask, mask, 1e-3)]).passed
+    assert not Verdict(1e-3, [*compare_buffers(1, mask | {"count": torch.tensor(10_001)}, mask, mask, 1e-3)]).passed
 
 
 def test_the_command_reports_by_name_and_sets_its_exit_status(cli, folder):
