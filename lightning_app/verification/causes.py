@@ -55,6 +55,14 @@ STATE = f"a step or hook changes weights, buffers or other state from the sample
 LOGGED = (
     f"what is logged as {{}} depends on how the batch is divided, or is computed from one rank's samples. Set {_WHOLE}."
 )
+UNREPEATABLE = (
+    "the step gives another result when it is run again, so it keeps state or draws random numbers from a generator "
+    f"of its own. Set {_WHOLE}, and seed any such generator."
+)
+DIVIDED = (
+    f"the step gives another loss or gradient on the shares of a batch than on the whole of it. Set {_WHOLE}. If it "
+    "still differs, look for code that reads the rank or the world size."
+)
 UNKNOWN = (
     f"none was found. If the step's result depends on how the batch is divided, {_WHOLE} mends it. Otherwise look for "
     "code that reads the rank or the world size."
@@ -95,6 +103,9 @@ def find_causes(verdict: Verdict, plain: Trainer, follower: Follower) -> list[st
         causes = [STATE]
     if not (causes or step_differs) and (names := verdict.failures("logged")):
         causes = [LOGGED.format(", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else ""))]
+    if not causes and step_differs:
+        resized = follower.record.has_resized_shares and _why_other_samples(plain, loaders) == COLLATED
+        causes = [COLLATED if resized else DIVIDED]
     return causes or [UNKNOWN]
 
 
@@ -151,7 +162,7 @@ def _probe(module: LightningModule, batch: Any, tolerance: float) -> list[str]:
 
         if not is_whole(again):
             drew_on_gpu = random_state[-1] is not None and not random_state[-1].equal(get_random_state()[-1])
-            return [RANDOM if has_drawn_since(random_state) or drew_on_gpu else STATE]
+            return [RANDOM if has_drawn_since(random_state) or drew_on_gpu else UNREPEATABLE]
         first, second = (_gradient(module, half) for half in halves)
 
     weigh = getattr(module, "batch_weight", count_rows)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 QUANTITIES = ("data", "loss", "gradient", "weight", "buffer", "logged")
+_HALF_PRECISION = 1e-2
 
 Logged = Mapping[str, Sequence[tuple[int, float]]]
 """The steps and values of each name."""
@@ -22,7 +23,7 @@ def tolerance_for(precision: str) -> float:
         return 1e-8
     if precision.startswith("32"):
         return 1e-3
-    return 1e-2 if precision.startswith("16") else 5e-2
+    return _HALF_PRECISION if precision.startswith("16") else 5e-2
 
 
 @dataclass(frozen=True)
@@ -47,21 +48,27 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
-        return bool(self.differences) and all(found.relative <= self.tolerance for found in self.differences)
+        return bool(self.differences) and all(map(self.allows, self.differences))
+
+    def allows(self, found: Difference) -> bool:
+        """Logged values get a tenth of the tolerance, unless that is as wide as half precision's.
+
+        A tipped ReLU hardly moves them, and a wrong one, such as a mean of the shares' roots, is often nearly right.
+        """
+        is_strict = found.quantity == "logged" and self.tolerance < _HALF_PRECISION
+        return found.relative <= (self.tolerance / 10 if is_strict else self.tolerance)
 
     def largest(self, quantity: str, count: int = 5) -> list[Difference]:
         """The ``count`` names that differ most in ``quantity``, each at its worst step."""
         worst: dict[str, Difference] = {}
-        for found in sorted(self.differences, key=lambda found: -found.relative):
+        for found in sorted(self.differences, key=lambda found: (-found.relative, -found.step)):
             if found.quantity == quantity:
                 worst.setdefault(found.name, found)
         return list(worst.values())[:count]
 
     def failures(self, quantity: str) -> list[str]:
         """The names that differ too much in ``quantity``, the worst first."""
-        return [
-            found.name for found in self.largest(quantity, len(self.differences)) if found.relative > self.tolerance
-        ]
+        return [found.name for found in self.largest(quantity, len(self.differences)) if not self.allows(found)]
 
     def __str__(self) -> str:
         rows = [found for quantity in QUANTITIES for found in self.largest(quantity)]
@@ -69,7 +76,7 @@ class Verdict:
         width = max((len(found.name) for found in rows), default=0) + 10
         lines = [*self.notes, f"  {'Largest differences':<{width}}  step   absolute   relative"]
         for found in rows:
-            mark = "" if found.relative <= self.tolerance else "  too large"
+            mark = "" if self.allows(found) else "  too large"
             label = f"{found.quantity:<9} {found.name}"
             lines.append(f"  {label:<{width}}  {found.step:>4}  {found.absolute:>9.1e}  {found.relative:>9.1e}{mark}")
         lines += [f"Likely cause: {cause}" for cause in self.causes]
@@ -91,7 +98,7 @@ def compare_counts(step: int, found: Mapping[str, int], expected: Mapping[str, i
 def compare_logged(found: Logged, expected: Logged, tolerance: float) -> Iterator[Difference]:
     """Compare each name's values in the order in which they were logged. One that a side lacks fails."""
     # In half precision, rounding can tip a prediction, which moves a small accuracy by a large part of itself.
-    floor = 1e-3 if tolerance < 1e-2 else 1.0
+    floor = 1e-2 if tolerance < _HALF_PRECISION else 1.0
     for name in sorted({*found, *expected}):
         values, rights = found.get(name, ()), expected.get(name, ())
         if len(values) != len(rights):
@@ -99,7 +106,7 @@ def compare_logged(found: Logged, expected: Logged, tolerance: float) -> Iterato
             continue
         for (step, value), (_, right) in zip(values, rights, strict=True):
             gap = _gap(*torch.tensor([value, right], dtype=torch.float64))
-            rounding = 8 * torch.finfo(torch.float32).eps  # Lightning adds up float32 in any precision.
+            rounding = 40 * torch.finfo(torch.float32).eps  # Lightning adds up float32 in any precision.
             yield _difference("logged", name, step, gap, (abs(right) + floor) * (1 + rounding / tolerance))
 
 
@@ -152,10 +159,13 @@ def hold_other_samples(shares: Sequence[Sequence[Tensor]], whole: Sequence[Tenso
         is_plain = right.ndim and right.layout == torch.strided and not right.is_nested
         if is_plain and all(part.ndim and part.shape[1:] == right.shape[1:] for part in parts):
             # A tensor without a row for each sample is the same in all shares.
-            candidates = (one.to(right.dtype) for one in (torch.cat(parts), parts[0]) if one.shape == right.shape)
-            if not any(torch.allclose(one, right, 1e-4, 1e-5, equal_nan=True) for one in candidates):
+            if not (_is_close(torch.cat(parts), right) or all(_is_close(part, right) for part in parts)):
                 return True
     return False
+
+
+def _is_close(found: Tensor, right: Tensor) -> bool:
+    return found.shape == right.shape and torch.allclose(found.to(right.dtype), right, 1e-4, 1e-5, equal_nan=True)
 
 
 def _compare_state(

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_app.parallel.batches.fingerprints import fingerprint
 from lightning_app.parallel.batches.seeds import get_random_state, set_random_state
+from lightning_app.parallel.batches.shares import count_rows
 from lightning_app.parallel.execution.executor import returned_loss
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.trees import map_tensors, tensors_in
@@ -182,6 +183,8 @@ class Recorder(Run):
         super().__init__(steps, folder)
         self.strategy = strategy
         self.whole_batch = bool(getattr(strategy, "whole_batch", False))
+        self.has_resized_shares = False
+        """Whether a share has reached the step with more or fewer samples than were fetched for it."""
         self.random_states: dict[Place, tuple[Any, ...]] = {}
         self.batches: dict[Place, Batch] = {}
         self.weights: dict[Place, dict[str, Any]] = {}
@@ -193,8 +196,11 @@ class Recorder(Run):
         own = [tensor.detach().to("cpu", copy=True) for tensor in tensors_in(batch)]
         shares = [own]
         if not self.whole_batch:
-            shares = self.strategy.placed.mesh.replicas.all_gather_object(own if self.strategy.share.rows else None)
-        self.batches[self.place] = Batch([share for share in shares if share is not None])
+            message = own, self.strategy.share.rows, count_rows(batch)
+            replicas = [one for one in self.strategy.placed.mesh.replicas.all_gather_object(message) if one[1]]
+            shares = [tensors for tensors, _, _ in replicas]
+            self.has_resized_shares |= any(rows not in (None, fetched) for _, fetched, rows in replicas)
+        self.batches[self.place] = Batch(shares)
 
     def at_weights(self, module: LightningModule) -> None:
         self.weights[self.place] = map_tensors(torch.clone, self.strategy.full_state_dict())

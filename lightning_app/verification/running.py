@@ -108,7 +108,7 @@ def _judge(job: _Job, record: Recorder, tolerance: float) -> Verdict:
     verdict = Verdict(tolerance, follower.differences, notes=[_describe(record, device)])
     verdict.differences += comparing.compare_counts(record.steps_done, record.counts, follower.counts)
     logged = list(comparing.compare_logged(record.logger.values, follower.logger.values, tolerance))
-    if verdict.passed and (suspects := {found.name for found in logged if found.relative > tolerance}):
+    if verdict.passed and (suspects := {found.name for found in logged if not verdict.allows(found)}):
         # Times and speeds differ between any two runs, which a second plain run shows.
         again = _follow(job, record, tolerance, device)[1].logger.values
         repeated = comparing.compare_logged(again, follower.logger.values, tolerance)

@@ -49,7 +49,7 @@ class Module(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(self.net(batch[0]), batch[1])
-        self.mean(loss.detach())
+        self.mean(loss.detach(), self.batch_weight(batch) if hasattr(self, "batch_weight") else len(batch[1]))
         self.log("loss", self.mean, on_epoch=True, on_step=False)
         return loss
 
@@ -124,8 +124,9 @@ def test_a_missing_gradient_a_wrong_update_and_nan_all_fail():
     assert not Verdict(1e-3, [compare_losses(1, float("nan"), 1.0)]).passed
 
 
-def test_a_value_that_one_run_does_not_log_fails_and_equal_infinities_pass():
+def test_a_missing_or_nearly_right_value_fails_and_equal_infinities_pass():
     assert not Verdict(1e-3, [*compare_logged({}, {"val": [(1, 0.0)]}, 1e-3)]).passed
+    assert not Verdict(1e-3, [*compare_logged({"rms": [(1, 1.0005)]}, {"rms": [(1, 1.0)]}, 1e-3)]).passed
     mask = {"mask": torch.tensor([0, -torch.inf]), "count": torch.tensor(10_000)}
     assert Verdict(1e-3, [*compare_buffers(1, mask, mask, mask, 1e-3)]).passed
     assert not Verdict(1e-3, [*compare_buffers(1, mask | {"count": torch.tensor(10_001)}, mask, mask, 1e-3)]).passed
@@ -136,9 +137,9 @@ def test_the_command_reports_by_name_and_sets_its_exit_status(cli, folder):
     assert (result.err, result.warnings) == ("", [])
     assert all(text in result.out for text in ("4 steps", "dropout turned off", "model.layers.0.weight", "PASSED"))
     (folder / "noisy.py").write_text(
-        "import torch, mine\n"
+        "import random, mine\n"
         "class Noisy(mine.Regression):\n"
-        "    def forward(self, rows): return self.net(rows + torch.randn_like(rows))\n"
+        "    def forward(self, rows): return self.net(rows + random.SystemRandom().random())\n"
     )
     assert "random numbers" in cli("verify --config own.yaml --model noisy.Noisy", status=1).out
     assert not (folder / "runs").exists()

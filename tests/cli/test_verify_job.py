@@ -86,6 +86,10 @@ class _AveragesInputs(_Small):
 
 
 class _LogsSpread(_Small):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__()
+
     def validation_step(self, batch, batch_idx):
         self.log("spread", self(batch[0]).square().mean(0).sqrt().max(), logger=False)
 
