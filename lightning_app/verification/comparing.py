@@ -157,10 +157,11 @@ def hold_other_samples(shares: Sequence[Sequence[Tensor]], whole: Sequence[Tenso
         return False
     for right, *parts in zip(whole, *shares, strict=True):
         is_plain = right.ndim and right.layout == torch.strided and not right.is_nested
-        if is_plain and all(part.ndim and part.shape[1:] == right.shape[1:] for part in parts):
-            # A tensor without a row for each sample is the same in all shares.
-            if not (_is_close(torch.cat(parts), right) or all(_is_close(part, right) for part in parts)):
-                return True
+        if not (is_plain and all(part.ndim and part.shape[1:] == right.shape[1:] for part in parts)):
+            continue
+        # A tensor without a row for each sample is the same in all shares.
+        if not (_is_close(torch.cat(parts), right) or all(_is_close(part, right) for part in parts)):
+            return True
     return False
 
 
