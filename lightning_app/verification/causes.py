@@ -97,7 +97,7 @@ def find_causes(verdict: Verdict, plain: Trainer, follower: Follower) -> list[st
     causes = [BATCH_NORM] if buffers & norms.keys() or (step_differs and untracked) else []
     if step_differs:
         for layer in norms.values():  # So that they hide no second cause.
-            layer.forward = lambda inputs: inputs  # type: ignore[method-assign]
+            layer.forward = lambda input: input  # type: ignore[method-assign]
         causes += _causes_in_step(module, follower.training_batches, tolerance)
     if not causes and (buffers or (verdict.failures("weight") and not step_differs)):
         causes = [STATE]

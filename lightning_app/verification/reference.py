@@ -23,7 +23,7 @@ def first_rank_alone() -> Iterator[None]:
     """
     with ExitStack() as undo:
         if dist.is_initialized() and dist.get_world_size() > 1:
-            group = dist.new_group([0])
+            group: Any = dist.new_group([0])
             if dist.get_rank() == 0:
                 counts = {name: os.environ[name] for name in _PROCESS_COUNTS if name in os.environ}
                 undo.callback(dist.destroy_process_group, group)
