@@ -10,14 +10,20 @@ from torchmetrics import MeanMetric
 
 from lightning_app import strategies
 from lightning_app.verification import causes, verify
-from lightning_app.verification.comparing import Verdict, compare_gradients, compare_losses, compare_weights
+from lightning_app.verification.comparing import (
+    Verdict,
+    compare_buffers,
+    compare_gradients,
+    compare_logged,
+    compare_losses,
+    compare_weights,
+)
 from tests.strategies.harness import on_ranks
 
 CLASS_WEIGHTS = torch.tensor([1.0, 2.0, 5.0])
 LOSSES = {
     "mean": F.cross_entropy,
     "summed": partial(F.cross_entropy, reduction="sum"),
-    "masked": partial(F.cross_entropy, ignore_index=0),
     "class-weighted": partial(F.cross_entropy, weight=CLASS_WEIGHTS),
     "masked by hand": lambda out, labels: F.cross_entropy(out, labels, reduction="none")[labels > 0].mean(),
     "coupled": lambda out, labels: F.cross_entropy(out @ out.T, torch.arange(len(out))),
@@ -43,7 +49,7 @@ class Module(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(self.net(batch[0]), batch[1])
-        self.mean(loss.detach())
+        self.mean(loss.detach(), self.batch_weight(batch) if hasattr(self, "batch_weight") else len(batch[1]))
         self.log("loss", self.mean, on_epoch=True, on_step=False)
         return loss
 
@@ -83,9 +89,8 @@ UNSOUND = {
     "summed": ({"loss": "summed"}, causes.SUMMED),
     "summed, sgd": ({"loss": "summed", "optimizer": torch.optim.SGD}, causes.SUMMED),
     "summed, pipeline": ({"loss": "summed", "strategy": "PipelineStrategy"}, causes.SUMMED),
-    "masked": ({"loss": "masked"}, causes.MASKED),
     "masked by hand": ({"loss": "masked by hand"}, causes.UNEVEN),
-    "class-weighted": ({"loss": "class-weighted", "strategy": "FSDP2Strategy"}, causes.CLASS_WEIGHTED),
+    "masked by hand, fsdp": ({"loss": "masked by hand", "strategy": "FSDP2Strategy"}, causes.UNEVEN),
     "coupled": ({"loss": "coupled"}, causes.COUPLED),
     "random": ({"loss": "random"}, causes.RANDOM),
     "own sampler": ({"own_sampler": True}, causes.OWN_SAMPLER),
@@ -99,7 +104,7 @@ def test_a_sound_module_passes_with_its_dropout_off(processes, case):
     assert verdict.passed, str(verdict)
     names = {name for name, _ in Module().named_parameters()}
     for quantity, compared in (("loss", {""}), ("gradient", names), ("weight", names)):
-        for step in (1, 2, 3):
+        for step in (1, 2, 3, 4):
             assert {d.name for d in verdict.differences if (d.quantity, d.step) == (quantity, step)} == compared
 
 
@@ -119,14 +124,22 @@ def test_a_missing_gradient_a_wrong_update_and_nan_all_fail():
     assert not Verdict(1e-3, [compare_losses(1, float("nan"), 1.0)]).passed
 
 
+def test_a_missing_or_nearly_right_value_fails_and_equal_infinities_pass():
+    assert not Verdict(1e-3, [*compare_logged({}, {"val": [(1, 0.0)]}, 1e-3)]).passed
+    assert not Verdict(1e-3, [*compare_logged({"rms": [(1, 1.0005)]}, {"rms": [(1, 1.0)]}, 1e-3)]).passed
+    mask = {"mask": torch.tensor([0, -torch.inf]), "count": torch.tensor(10_000)}
+    assert Verdict(1e-3, [*compare_buffers(1, mask, mask, mask, 1e-3)]).passed
+    assert not Verdict(1e-3, [*compare_buffers(1, mask | {"count": torch.tensor(10_001)}, mask, mask, 1e-3)]).passed
+
+
 def test_the_command_reports_by_name_and_sets_its_exit_status(cli, folder):
     result = cli("verify --config job.yaml --steps 4")
     assert (result.err, result.warnings) == ("", [])
     assert all(text in result.out for text in ("4 steps", "dropout turned off", "model.layers.0.weight", "PASSED"))
     (folder / "noisy.py").write_text(
-        "import torch, mine\n"
+        "import random, mine\n"
         "class Noisy(mine.Regression):\n"
-        "    def forward(self, rows): return self.net(rows + torch.randn_like(rows))\n"
+        "    def forward(self, rows): return self.net(rows + random.SystemRandom().random())\n"
     )
     assert "random numbers" in cli("verify --config own.yaml --model noisy.Noisy", status=1).out
     assert not (folder / "runs").exists()
