@@ -37,7 +37,7 @@ class Trial(TorchFunctionMode):
         super().__init__()
         self.state = state
         self.writes_weights = self.has_hidden_inputs = False
-        self._draws = 0
+        self._draws, self._seed = 0, torch.initial_seed()
         self._writes = WeightWrites(state.uncopied)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,7 +65,9 @@ class Trial(TorchFunctionMode):
                 .topk(min(result.shape[1], args[0].shape[1]))
                 .indices.repeat(1, result.shape[1])[:, : result.shape[1]]
             )
-        if name in _DRAWS and self._draws < _MOST_DRAWS:
+        # A generator that the code seeds itself gives all ranks the same draws, so those do depend on the division.
+        is_ours = name in _DRAWS and kwargs.get("generator") is None and torch.initial_seed() == self._seed
+        if is_ours and self._draws < _MOST_DRAWS:
             self._draws += 1
             return result.copy_(_fixed_draw(name, args, kwargs, result))
         return result

@@ -197,7 +197,7 @@ def _merge(parts: list[_Part], total_rows: int | None, largest_batch: int) -> tu
     elif None not in stated:
         size = sum(stated)  # type: ignore[arg-type]
         # Lightning asks for batch_size=len(batch) where it cannot tell. That must not overrule batch_weight.
-        if (total_rows is None or stated != [part.rows for part in parts]) and not parts[0].is_weighed:
+        if (total_rows is None or stated != [part.rows for part in parts]) and not any(p.is_weighed for p in parts):
             weights = stated  # type: ignore[assignment]
     if len(parts) < 2:
         return parts[0].value if parts else None, size

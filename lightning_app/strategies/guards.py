@@ -82,7 +82,8 @@ def require_equal_replicas(ranks: Sequence[tuple[dict[Any, Checksum], list[float
                     "stops, and no checkpoint is replaced. Likely causes: code that changes weights or gradients on "
                     "one rank only, from the rank's own samples (as Embedding's max_norm or an assignment to .grad "
                     "does), or with random numbers drawn inside a step; or a layer that is added during a run under "
-                    "fsdp or a pipeline. Make such a change the same on all ranks, for example in on_train_batch_end."
+                    "fsdp or a pipeline. Make such a change the same on all ranks, for example in "
+                    "on_train_batch_end, or set whole_batch."
                 )
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
@@ -98,10 +99,13 @@ class Steps:
         if step.trains:
             automatic, loss = self.module.automatic_optimization, returned_loss(output)
             if automatic and output is None and self.layout.processes > 1:
-                raise UserError(
-                    "training_step returned None, which Lightning does not allow on several processes. To skip "
-                    "samples, call the network and return 0 * output.sum()."
-                )
+                if self.executor.divides(step):
+                    raise UserError(
+                        "training_step returned None for a part of a batch, which Lightning does not allow on several "
+                        "processes. Set whole_batch, or call the network and return 0 * output.sum()."
+                    )
+                # All ranks skip this batch. Lightning wants a loss, and this one gives no weight a gradient.
+                output = loss = torch.zeros((), device=self.placed.device, requires_grad=True).clone()
             is_finite = not (step.loss_scale and isinstance(loss, Tensor)) or math.isfinite(loss.detach().sum())
             is_constant = automatic and isinstance(loss, Tensor) and loss.grad_fn is None
             self.logs.remark = is_constant, step.loss_scale > 0, is_finite

@@ -214,3 +214,26 @@ class PeeksAtLoader(Case):
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if self.trainer.is_global_zero:
             next(iter(self.trainer.train_dataloader))
+
+
+class TimeFirstStream(Case):
+    """As many time steps as samples, so that no size tells them apart."""
+
+    class Sequences(IterableDataset):
+        def __iter__(self):
+            return iter(draw(16, 8, 16))
+
+    def __init__(self):
+        super().__init__()
+        self.rnn = torch.nn.GRU(16, 16)
+
+    def train_dataloader(self):
+        return DataLoader(self.Sequences(), 8, collate_fn=torch.nn.utils.rnn.pad_sequence)
+
+    def loss(self, batch):
+        return F.mse_loss(self(self.rnn(batch)[0]), batch[..., :4])
+
+
+class TwoUnevenRegressions(TwoUnevenLoaders):
+    def loss(self, batch):
+        return sum(F.mse_loss(self(x), x[:, :4]) for x, _ in batch.values())

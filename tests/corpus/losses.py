@@ -162,3 +162,44 @@ class CountsSteps(Case):
     def loss(self, batch):
         self.steps += 1
         return super().loss(batch) * min(1, self.steps / 10)
+
+
+class RootMeanSquareLoss(Case):
+    def loss(self, batch):
+        return F.mse_loss(self(batch[0]), 3 * batch[0][:, :4] ** 3).sqrt()
+
+
+class Contrastive(Case):
+    def loss(self, batch):
+        z = F.normalize(self(batch[0]), dim=1)
+        return F.cross_entropy(z @ z.T, torch.arange(len(z)))
+
+
+class LogsLossWithItsTargets(IgnoredLabels):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("train", loss, on_epoch=True, batch_size=int((batch[1] != -100).sum()))
+        return loss
+
+
+class IgnoresLabelsOfALaterBatch(Case):
+    def train_dataloader(self):
+        x, y = points()
+        return batches(x, y.masked_fill((torch.arange(37) > 16) & (torch.arange(37) < 27), -100))
+
+
+class CrossEntropyOfEachSample(Case):
+    """Each sample counts alike, however many targets it has."""
+
+    def train_dataloader(self):
+        x, y = points(32)
+        return batches(x, torch.stack([y, y.masked_fill(torch.arange(32) % 16 < 7, -100)], 1))
+
+    def loss(self, batch):
+        losses = [F.cross_entropy(torch.stack([z, 2 * z]), y) for z, y in zip(self(batch[0]), batch[1], strict=True)]
+        return torch.stack(losses).mean()
+
+
+class GathersUnevenShares(GatheredContrastive):
+    def train_dataloader(self):
+        return batches(*points(21))

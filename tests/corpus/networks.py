@@ -343,3 +343,38 @@ class Mixtral(Llama):
     def build(self):
         options = {"num_key_value_heads": 2, "num_local_experts": 3, "router_aux_loss_coef": 1.0}
         return transformer("Mixtral", "ForCausalLM", output_router_logits=True, **options)
+
+
+class SynchronisedBatchNorm(Case):
+    """Its batches have uneven shares, and a share of one sample."""
+
+    trainer_options = {"sync_batchnorm": True}
+
+    def build(self):
+        return nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16, eps=0.1), *mlp())
+
+    def train_dataloader(self):
+        return batches(*points(18), size=15)
+
+
+class CheckpointedBatchNorm(SynchronisedBatchNorm):
+    def forward(self, x):
+        return checkpoint(self.net, x, use_reentrant=False)
+
+
+class SmallExperts(Experts):
+    """They are too small for units of their own."""
+
+    strategy_options = {"fsdp": {"min_params": 10**7}}
+
+
+class ReturnsDistribution(Case):
+    class Policy(nn.Linear):
+        def forward(self, x):
+            return torch.distributions.Normal(super().forward(x), 1.0)
+
+    def build(self):
+        return nn.Sequential(*mlp(16, 8), self.Policy(8, 4))
+
+    def loss(self, batch):
+        return -self(batch[0]).log_prob(batch[0][:, :4]).mean()

@@ -13,7 +13,7 @@ import torch
 
 from lightning_app import UserError
 from lightning_app.strategies import DDPStrategy, FSDP2Strategy, PipelineStrategy
-from tests.corpus import loaders, logged, losses, networks, optimization, weights  # noqa: F401
+from tests.corpus import habits, loaders, logged, losses, networks, optimization, weights  # noqa: F401
 from tests.corpus.case import ALL, CASES
 from tests.corpus.running import observe
 from tests.pretend_device.device import PretendAccelerator

@@ -1,5 +1,6 @@
 """Code that reads or writes weights outside their layers, in steps, in hooks and after the run."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -226,3 +227,22 @@ class MasksGradients(Case):
 
     def on_train_epoch_end(self):
         self.handle.remove()
+
+
+class CopiesWholeModelOnFirstRank(Case):
+    def on_train_epoch_end(self):
+        with getattr(self.trainer.strategy, "whole_model", contextlib.nullcontext)():
+            if self.trainer.is_global_zero:
+                self.copied = {name: value.clone() for name, value in self.state_dict().items()}
+                self.net[0].weight.data.mul_(0.5)
+            nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+    def run(self, trainer):
+        trainer.fit(self)
+        return trainer.strategy.broadcast(getattr(self, "copied", None))
+
+
+class SavesInitialWeightsOnFirstRank(Case):
+    def on_fit_start(self):
+        if self.trainer.is_global_zero and not hasattr(self.net[0].weight, "to_local"):
+            torch.save(self.state_dict(), io.BytesIO())

@@ -90,8 +90,7 @@ class Samples(NamedTuple):
         if type(samples) is not list or len(samples) != shares[0].rows:  # The data set collates them itself.
             return [self._collate(self._fetch(self.request.indices, share)) for share in shares]
         start = shares[0].start
-        with collating():
-            return [self._collate(samples[share.start - start : share.stop - start]) for share in shares]
+        return [self._collate(samples[share.start - start : share.stop - start], collating) for share in shares]
 
     def examples(self) -> tuple[Any, Any]:
         first = self.request.indices[:1]
@@ -105,9 +104,10 @@ class Samples(NamedTuple):
         fetcher = ShareFetcher(self.loader.dataset, self.loader.collate_fn)
         return fetcher.samples(Request(indices, share, self.request.position))
 
-    def _collate(self, samples: Any) -> Any:
+    def _collate(self, samples: Any, collating: Context = nullcontext) -> Any:
         reseed(Draw.FETCH, *self.request.position)
-        return self.loader.collate_fn(copied(samples) if type(samples) is list else samples)
+        with collating():
+            return self.loader.collate_fn(copied(samples) if type(samples) is list else samples)
 
 
 class WholeBatch(NamedTuple):

@@ -13,7 +13,7 @@ from lightning_app.parallel.batches.seeds import Draw, reseed
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.execution import batch_norm
 from lightning_app.parallel.execution.backward import without_nan_gradients
-from lightning_app.parallel.execution.dividing import Divider
+from lightning_app.parallel.execution.dividing import Divider, WholeWeightGradients
 from lightning_app.parallel.execution.executor import Call
 from lightning_app.parallel.execution.targets import TargetsOfReplicas
 from lightning_app.parallel.patches import Patches
@@ -100,7 +100,9 @@ class DirectExecutor:
             self._intercept_blocks(patches, for_backward)
             if step.is_whole and self.mesh.replicas.size > 1:
                 self._divider.install(patches, for_backward)
-            yield
+            may_ask = step.is_whole and step.trains and not (for_backward or self.placed.layout.splits_model)
+            with WholeWeightGradients(self.mesh.replicas) if may_ask else nullcontext():
+                yield
 
     def _batch_norms_to_synchronise(self, step: Step) -> list[nn.Module]:
         """All of them if that was asked for, or if a share has fewer than the two samples that BatchNorm needs."""

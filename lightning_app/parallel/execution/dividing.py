@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from lightning_app.parallel.batches.seeds import get_random_state, has_drawn_since, reseed, set_random_state
 from lightning_app.parallel.batches.shares import Share
-from lightning_app.parallel.execution.autograd import Tie, concatenate, with_mean_gradient
+from lightning_app.parallel.execution.autograd import SumOverRanks, Tie, concatenate, with_mean_gradient
 from lightning_app.parallel.execution.calls import CallHandler, call_with
 from lightning_app.parallel.execution.division_rules import NoRule, Rule, find_rule
+from lightning_app.parallel.group import Group
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.operations import has_users_hooks_inside
 from lightning_app.parallel.packing import Packed, pack
@@ -121,3 +123,22 @@ def _fit(shapes: list[tuple[int, ...]], first: list[tuple[int, ...]], rule: Rule
         return False
     triples = zip(shapes, first, rule.outputs, strict=True)
     return all(size == other[i] for own, other, at in triples for i, size in enumerate(own) if i != at)
+
+
+class WholeWeightGradients(TorchFunctionMode):
+    """``torch.autograd.grad`` would give each replica its own term of a weight's gradient. This takes their mean."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self.group = group
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func is not torch.autograd.grad:
+            return result
+        return tuple(
+            SumOverRanks.apply(gradient, self.group) / self.group.size
+            if gradient is not None and isinstance(given, nn.Parameter)
+            else gradient
+            for gradient, given in zip(result, args[1], strict=True)
+        )

@@ -59,7 +59,13 @@ class _Blocks(CallHandler):
         self.placed, self.group = placed, placed.mesh.pipeline
         self.anchor = torch.empty(0, device=placed.device, requires_grad=True)
         """Every block's output depends on it, so that all ranks take part in its backward pass."""
+        self._handovers: list[Handover] = []
         self._owners: dict[Hashable, int | None] = {}
+
+    def install(self, patches: Patches, for_backward: bool) -> None:
+        while self._handovers and not for_backward:  # Those of the step before.
+            self._handovers.pop().ties.clear()
+        super().install(patches, for_backward)
 
     def handle(self, name: str, forward: Callable[..., Any], inputs: Packed, kind: Hashable) -> tuple[Any] | None:
         layer, borrowing = self.layers[name], self.placed.borrowing
@@ -95,6 +101,7 @@ class _Blocks(CallHandler):
 
     def _run_on(self, owner: int, name: str, forward: Callable[..., Any], inputs: Packed, tensors: list[Tensor]) -> Any:
         handover, output, about = Handover(self.group, owner, self.anchor), None, None
+        self._handovers.append(handover)
         tensors = handover.to_owner(tensors)
         if self.group.rank == owner:
             before = get_random_state()
@@ -127,8 +134,7 @@ class _ThroughAllStages(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.autograd.grad and any(isinstance(tensor, torch.nn.Parameter) for tensor in args[1]):
             raise UserError(
-                "Under a pipeline, torch.autograd.grad cannot reach the weights of other stages. Call backward, or use "
-                "ddp with whole_batch."
+                "Under a pipeline, torch.autograd.grad cannot reach the weights of other stages. Call backward instead."
             )
         if func in (Tensor.backward, torch.autograd.backward) and (inputs := kwargs.get("inputs")) is not None:
             kwargs = kwargs | {"inputs": [*([inputs] if isinstance(inputs, Tensor) else inputs), self.anchor]}

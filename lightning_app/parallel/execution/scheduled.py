@@ -184,7 +184,7 @@ class ScheduledExecutor:
 
     def _loss(self, step: Step, output: Any, fraction: float) -> Tensor | None:
         if output is None:
-            raise UserError("Under a pipeline, training_step must return a loss for every batch, not None.")
+            raise Obstacle("it returns no loss for a microbatch")
         weight = fraction * step.loss_scale / step.accumulated_batches
         loss = (returned_loss(output) * weight).reshape(1)
         if not weight and self.placed.root:  # The ranks that share this stage wait for its backward pass.

@@ -291,9 +291,9 @@ class PlacedModel:
 
     def exchange_gradients(self) -> None:
         """Average over the replicas, unless FSDP has, and add up the gradients of weights that several stages hold."""
-        if self.root is None:
-            own = [parameter for parameter in self.module.parameters() if not isinstance(parameter, Elsewhere)]
-            self.mesh.replicas.sum_gradients(own, divisor=self.mesh.replicas.size)
+        own = [parameter for parameter in self.module.parameters() if not isinstance(parameter, Elsewhere)]
+        unsharded = [parameter for parameter in own if parameter.ndim == 0] if self.root else own
+        self.mesh.replicas.sum_gradients(unsharded, divisor=self.mesh.replicas.size)
         if self.stages:
             self.stages.sum_tied_gradients()
 

@@ -148,7 +148,7 @@ class WholeWeights(TorchFunctionMode):
 
     def _grad(self, func: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(tensor, DTensor) for tensor in inputs):
-            raise UserError("Under fsdp, torch.autograd.grad cannot reach sharded weights. Call backward, or use ddp.")
+            raise UserError("Under fsdp, torch.autograd.grad cannot reach sharded weights. Call backward instead.")
         self.before_grad()
         return func(outputs, inputs, *args, **kwargs)
 
@@ -224,15 +224,17 @@ class WholeWeights(TorchFunctionMode):
         if not isinstance(tensor, DTensor):
             return tensor
         mesh = tensor.device_mesh
-        if not all(placement.is_replicate() for placement in tensor.placements):
+        is_split = not all(placement.is_replicate() for placement in tensor.placements)
+        if is_split:
             self.meet()
         # Each rank's gradient is for its own rows. A sum and a division, since gloo has no averaging reduction.
         moved: Any = tensor.to(self.device)
-        whole = moved.full_tensor(grad_placements=[Partial()] * mesh.ndim)
+        # A scalar parameter, which some ranks may not use, gets its average after the backward pass.
+        whole = moved.full_tensor(grad_placements=[Partial()] * mesh.ndim) if is_split else moved.to_local()
         if whole.untyped_storage() is local(tensor).untyped_storage() or not whole.is_contiguous():
             whole = whole.clone(memory_format=torch.contiguous_format)
         if whole.requires_grad:
-            whole.register_hook(lambda gradient: gradient / mesh.size())
+            whole.register_hook(lambda gradient: gradient / mesh.size() if is_split else gradient)
             original = self.copies.original(tensor)
             for hook in torch_internals.gradient_hooks(original) if original is not None else ():
                 whole.register_hook(hook)

@@ -121,6 +121,8 @@ def _choose_cuts(module: LightningModule, trace: Trace, stages: int, timed: bool
     places = _places(module, trace)
     if len(places) < stages - 1:
         blocks = ", ".join(dict.fromkeys(call.name for call in trace.calls)) or "none"
+        if not trace.calls and count_parameters(module):
+            raise Obstacle("it calls no layer for a microbatch")
         if trace.inseparable:
             raise Obstacle(next(iter(trace.inseparable.values())))
         raise UserError(
