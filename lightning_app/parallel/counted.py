@@ -20,7 +20,7 @@ class CountedLoss(NamedTuple):
     ignored: int
     compute: Callable[..., Tensor]
 
-    def count(self) -> float:
+    def counted(self) -> float:
         """What the mean divides by."""
         counted = self.target != self.ignored
         return float(counted.sum() if self.weight is None else self.weight[self.target[counted].long()].sum())

@@ -188,7 +188,9 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self.count_metrics_once(module, *trainer.callbacks)  # type: ignore[attr-defined]
         owners = hooks.owners_on_all_ranks(trainer, self.world)
         self.steps = Steps(self.feed, self.placing, logs, self.signals, self.check_division)
-        wrap_hooks(trainer, owners, placed, logs, lambda: self.feed.step, self.patches)
+        wrap_hooks(
+            trainer, owners, placed, logs, lambda: self.feed.step, self.patches, self.check_division, self.say_once
+        )
         self.patches.wrap(self.precision_plugin, "convert_input", lambda convert, batch: convert(self.feed.open(batch)))
         if layout.splits_model:
             self.patches.wrap(trainer, "save_checkpoint", self._as_placed)

@@ -75,7 +75,9 @@ class DivisionCheck:
                 except Exception as error:
                     findings, failure = None, f"it raised {error!r} on a few of its samples"
                 if all(ranks := self.world.meet("checking a step", findings)):
-                    return ranks[0]
+                    return ranks[0]._replace(
+                        by_replicas=tuple(dict.fromkeys(n for own in ranks for n in own.by_replicas))
+                    )
         return Findings(self.may_count, failure=failure)
 
     def _shares(self, total: int) -> list[Share]:
@@ -110,13 +112,17 @@ class DivisionCheck:
         def divided(counting: Counting) -> list[Seen]:
             return [observe(part, counting, whole) for part in parts[1:]]
 
+        def on_any_rank(condition: Any) -> bool:
+            """All ranks must run the same trials, although a stage's buffers change on that stage only."""
+            return any(self.world.meet("choosing the next trial", bool(condition)))
+
         counts = self.may_count and bool(whole.losses)
         scaled = divided("scaled" if counts else "off")
         if counts and any(len(seen.losses) != len(whole.losses) for seen in scaled):  # One call for each sample.
             counts, scaled = False, divided("off")
         by_microbatches, state = differences(whole, scaled), kept(whole, scaled)
         by_replicas = by_microbatches + state
-        if by_replicas and counts:
+        if counts and on_any_rank(by_replicas):
             plain, as_whole = divided("off"), divided("whole")
             if len(differences(whole, plain)) < len(by_microbatches) and (
                 LOSS in by_microbatches or whole.loss is None
@@ -127,14 +133,14 @@ class DivisionCheck:
                 by_microbatches = differences(whole, scaled, plain)
                 others = [name for name in differences(whole, as_whole) + kept(whole, as_whole) if name != LOSS]
                 by_replicas = [LOSS] * (LOSS in by_microbatches) + others
-        if by_replicas or by_microbatches:  # A time, for instance, differs from any run to the next.
+        if on_any_rank(by_replicas or by_microbatches):  # A time, say, differs from any run to the next.
             again = observe(parts[0], "off", None)
             unsteady = set(differences(whole, [again]) + kept(whole, [again])) - {LOSS}
             by_replicas, by_microbatches = (
                 [n for n in names if n not in unsteady] for names in (by_replicas, by_microbatches)
             )
         # What all parts change alike, a rank with a filler sample must change too.
-        runs = divided("whole") if counts and (whole.changes or whole.totals) else scaled
+        runs = divided("whole") if on_any_rank(counts and (whole.changes or whole.totals)) else scaled
         counters = {
             path for path, change in whole.changes.items() if all(is_alike(change, s.changes.get(path)) for s in runs)
         }
@@ -152,7 +158,7 @@ class DivisionCheck:
         logs, losses, seen = list[Entry](), list[tuple[float, Tensor]](), list[Seen]()
 
         def on_loss(loss: CountedLoss) -> Tensor:
-            count = loss.count()
+            count = loss.counted()
             losses.append((count, mean := loss.compute()))
             if whole is None or counting == "off" or len(losses) > len(whole.losses):
                 return mean

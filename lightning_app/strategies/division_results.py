@@ -38,7 +38,7 @@ def with_step_value(entry: Entry, step: Step) -> Entry:
     return entry._replace(value=step_value(entry.value) if on_step else None)
 
 
-def totals_of(state: Snapshot) -> dict[str, tuple[Tensor, Tensor | None]]:
+def totals_of(state: Snapshot) -> dict[str, tuple[Tensor, Any]]:
     """These metrics are often given a batch's mean, where others are given its samples."""
     totals: dict[str, tuple[Tensor, Tensor | None]] = {}
     for path, metric in state.metrics.items():
@@ -79,7 +79,7 @@ def differences(whole: Seen, parts: list[Seen], unscaled: list[Seen] | None = No
 
 def kept(whole: Seen, parts: list[Seen]) -> list[str]:
     """The lists and totals that the step fills from its samples. Each replica would have only its own."""
-    paths = (path for path, change in whole.changes.items() if _accumulates(change))
+    paths = (path for path, change in whole.changes.items() if accumulates(change))
     return [
         f"self.{path}" for path in paths if not all(is_alike(whole.changes[path], p.changes.get(path)) for p in parts)
     ]
@@ -89,7 +89,7 @@ def is_alike(one: Change, other: Change | None) -> bool:
     return other is not None and same(one.after, other.after, 1e-4)
 
 
-def _accumulates(change: Change) -> bool:
+def accumulates(change: Change) -> bool:
     """A tensor with a row for each sample, such as a carried state or a copy for a plot, is rightly a replica's own."""
     if (
         isinstance(change.after, Tensor)

@@ -8,12 +8,15 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from torch.overrides import TorchFunctionMode
 
+from lightning_app.console import SayOnce
+from lightning_app.parallel.batches.fingerprints import fingerprint
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.parallel.records import Records
 from lightning_app.parallel.trees import tensors_in
 from lightning_app.strategies import hooks, internals
+from lightning_app.strategies.division_results import accumulates
 from lightning_app.strategies.exact_logging import Logs
 from lightning_app.strategies.hooks import HookOwner, defined_hooks, package_of_hook
 
@@ -25,8 +28,12 @@ def wrap_hooks(
     logs: Logs,
     step: Callable[[], Step],
     patches: Patches,
+    checks_division: bool,
+    say_once: SayOnce,
 ) -> None:
     """The module's patches are ``placed``'s. Those of the Trainer and the callbacks go into ``patches``."""
+
+    checked: set[tuple[int, str]] = set()
 
     def patches_of(owner: HookOwner) -> Patches:
         return placed.patches if owner is placed.module else patches
@@ -41,6 +48,15 @@ def wrap_hooks(
         current, run = step() if name in hooks.IN_BATCH else None, partial(hook, *args, **kwargs)
         if current and not current.counts and name not in hooks.WITHOUT_BATCH:
             run = partial(_without_trace_of_samples, run, (args, kwargs), placed.module, owner)
+        if (
+            current
+            and not current.is_whole
+            and name not in hooks.WITHOUT_BATCH
+            and (owner_id := (id(owner), name)) not in checked
+        ):
+            checked.add(owner_id)
+            if checks_division and placed.layout.replicas > 1:
+                run = partial(_noting_own_state, run, (args, kwargs), name, owner, placed, say_once)
         return logs.collect(name, current, run)
 
     if placed.layout.splits_model:
@@ -75,4 +91,24 @@ def _without_trace_of_samples(hook: Callable[[], Any], arguments: Any, *owners: 
         output = hook()
     if uses.any:
         before.undo_filler()
+    return output
+
+
+def _noting_own_state(
+    hook: Callable[[], Any], arguments: Any, name: str, owner: HookOwner, placed: PlacedModel, say_once: SayOnce
+) -> Any:
+    """For a batch hook's first call. Say so if it looks at its samples, and keeps something else on each replica."""
+    before = Records(placed.module, owner)
+    with _Uses(arguments) as uses:
+        output = hook()
+    changes = [c for c in before.changes() if uses.any and c.place.metric is None and accumulates(c)]
+    with placed.as_placed():
+        own = {change.place.path: fingerprint(change.after) for change in changes}
+    replicas = placed.mesh.by_replica(placed.mesh.world.meet(f"past the first call of {name}", own))
+    differing = [path for kept in replicas for path in kept if len({other.get(path) for other in replicas}) > 1]
+    if differing:
+        say_once(
+            f"Notice: in {name}, {differing[0]} depends on how the batch is divided, and the hook sees only a part of "
+            "it. Set whole_batch (--trainer.strategy.whole_batch true) to get the result of one process."
+        )
     return output

@@ -8,16 +8,14 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from lightning_app.parallel.trials import dropout_rates
+
 _FUNCTIONS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout}
 
 
 def zero_dropout_rates(module: nn.Module) -> None:
-    """Zero the rates that layers keep: Dropout's ``p``, an LSTM's or attention's ``dropout``, a ``drop_prob``."""
-    for layer in module.modules():
-        drops = any(word in type(layer).__name__ for word in ("Drop", "StochasticDepth"))
-        for name, value in list(vars(layer).items()):
-            if isinstance(value, float) and ("drop" in name or (drops and name == "p")):
-                setattr(layer, name, 0.0)
+    for layer, name in list(dropout_rates(module)):
+        setattr(layer, name, 0.0)
 
 
 class NoDropout(TorchFunctionMode):

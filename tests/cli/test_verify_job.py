@@ -207,7 +207,7 @@ def test_an_announced_case_that_differs_fails_and_an_option_is_named(run_on_rank
 
 
 @pytest.mark.slow
-@corpus(lambda case: case.core and "ddp" not in {*case.announced, *case.refused, *getattr(case, "unmended", ())})
+@corpus(lambda case: case.core and "ddp" not in {*case.announced, *case.refused})
 def test_a_core_case_that_matches_passes(run_on_ranks, case):
     verdict = run_on_ranks(partial(verdict_of, case), 2)[0]
     assert verdict.passed, str(verdict)

@@ -31,20 +31,20 @@ def mlp(inputs=16, outputs=4):
     return nn.Sequential(*layers)
 
 
-def expect(*, refused=None, announced=None, unmended=None, core=False):
-    """Say where a case does not match one process. Keys are strategies, several of them separated by spaces.
+def expect(*, refused=None, announced=None, lock_step=False, core=False):
+    """Say where a case does not match one process by default. Keys are strategies, several of them separated by spaces.
 
     Args:
         refused: A pattern of the ``UserError``.
         announced: A pattern of the notice that the result may differ.
-        unmended: What goes wrong today. The test is a strict xfail.
+        lock_step: Whether a pipeline says that its stages do not overlap. The result is exact all the same.
         core: Whether the case also runs on the pretend device.
     """
 
     def mark(case):
-        for name, given in (("refused", refused), ("announced", announced), ("unmended", unmended)):
+        for name, given in (("refused", refused), ("announced", announced)):
             setattr(case, name, {one: text for names, text in (given or {}).items() for one in names.split()})
-        case.core = core
+        case.lock_step, case.core = lock_step, core
         return case
 
     return mark

@@ -20,7 +20,7 @@ from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from torchvision.ops import sigmoid_focal_loss
 
-from tests.corpus.case import Case
+from tests.corpus.case import Case, expect
 
 
 def rng(seed):
@@ -46,6 +46,7 @@ def pictures(n, channels, seed, size=8):
     return F.interpolate(coarse, size=size, mode="bilinear")
 
 
+@expect(announced={"ddp fsdp": "sync_batchnorm", "pipeline": "whole_batch"})
 class TemplateStyleBestAccuracy(Case):
     """Hydra-template classifier: model_step, metric objects, best-so-far accuracy, partial optimizer factories."""
 
@@ -103,6 +104,7 @@ class TemplateStyleBestAccuracy(Case):
         return DataLoader(TensorDataset(*blobs(21, 6, 3, 2)), batch_size=8)
 
 
+@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
 class SelfDistilledViewsWithCentre(Case):
     """DINO-like training on a list of views, with a momentum teacher, a running centre and a frozen last layer."""
 
@@ -148,6 +150,7 @@ class SelfDistilledViewsWithCentre(Case):
         return DataLoader(rows, batch_size=10)
 
 
+@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
 class RedundancyReductionTwins(Case):
     """Barlow-Twins loss over batch statistics, with a per-step warm-up and no weight decay on biases."""
 
@@ -194,6 +197,7 @@ class PatchFeatures(nn.Module):
         return features
 
 
+@expect(announced={"ddp fsdp": "whole_batch"})
 class FeaturePyramidAnomalyScores(Case):
     """Student-teacher anomaly detection whose validation step writes into its batch and tracks the score range."""
 
@@ -323,6 +327,7 @@ class QuantileDemandForecaster(Case):
         return self.loader(20, 10)
 
 
+@expect(announced={"ddp fsdp pipeline": "whole_batch"})
 class LandCoverWithIgnoredPixels(Case):
     """Satellite segmentation with class weights, ignored pixels, batch normalising hook and metric collections."""
 
@@ -388,6 +393,7 @@ class VolumeNet(nn.Module):
         return [fine, self.coarse(low)] if self.training else fine
 
 
+@expect(announced={"ddp fsdp pipeline": "whole_batch"}, lock_step=True)
 class DeeplySupervisedOrganDice(Case):
     """3D U-Net with batch Dice, deep supervision, one-volume validation batches and a hand-kept best score."""
 
@@ -453,6 +459,7 @@ class AcousticModel(nn.Module):
         return self.decoder(hidden).log_softmax(-1), length
 
 
+@expect(lock_step=True)
 class PackedSpeechRecogniser(Case):
     """CTC recogniser with padded audio, concatenated transcripts, keyword-only forward and a Noam schedule."""
 
@@ -515,6 +522,7 @@ class MessagePassing(nn.Module):
         return self.readout(pooled / torch.bincount(batch).unsqueeze(1)).squeeze(-1)
 
 
+@expect(lock_step=True)
 class MoleculePropertyFromJoinedGraphs(Case):
     """Graph regression on one disjoint-union dataclass per batch, with the loss computed in forward."""
 
@@ -568,6 +576,7 @@ class ReplayStream(IterableDataset):
             yield t, self.states[t], action, np.float32(self.states[t, action]), t % 7 == 6, self.states[t + 1]
 
 
+@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
 class PrioritisedSoftQLearning(Case):
     """Q-learning from an iterable replay buffer, with NumPy priorities and a periodically copied target network."""
 
@@ -612,6 +621,7 @@ class GaussianPolicy(nn.Module):
         return torch.distributions.Independent(torch.distributions.Normal(self.mean(obs), self.log_std.exp()), 1)
 
 
+@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
 class ClippedActorCritic(Case):
     """PPO with manual optimisation, two optimizers, two actor updates a batch and a policy returning a distribution."""
 
@@ -684,6 +694,7 @@ class ShadowWeights(L.Callback):
     on_validation_start = on_validation_end = swap
 
 
+@expect(announced={"ddp fsdp pipeline": "whole_batch"}, lock_step=True)
 class DiffusionSampledWithShadowWeights(Case):
     """Min-SNR diffusion whose callback swaps averaged weights in for a validation that runs a sampling loop."""
 
@@ -737,6 +748,7 @@ class Ranker(nn.Module):
         return self.score(torch.cat([self.users(user) * self.items(item), taste, self.items(item)], -1)).view(-1)
 
 
+@expect(lock_step=True)
 class PairwiseRankingRecommender(Case):
     """BPR recommender that regularises looked-up embeddings and validates with a retrieval metric grouped by user."""
 
@@ -789,6 +801,7 @@ class ProxyLoss(nn.Module):
         return F.cross_entropy(4 * (cosine - margin), labels)
 
 
+@expect(announced={"ddp fsdp pipeline": "whole_batch"}, lock_step=True)
 class ProxyEmbeddingWithGallery(Case):
     """Metric learning with a loss that owns weights, in-batch pairs, and gallery and query validation loaders."""
 
@@ -836,6 +849,7 @@ class ProxyEmbeddingWithGallery(Case):
         return [DataLoader(TensorDataset(*blobs(n, 8, 4, n)), batch_size=9) for n in (24, 20)]
 
 
+@expect(lock_step=True)
 class HintDistillationThroughHooks(Case):
     """Distillation that captures hidden features with forward hooks and leaves the teacher out of checkpoints."""
 
@@ -882,6 +896,7 @@ class HintDistillationThroughHooks(Case):
         return DataLoader(TensorDataset(*blobs(33, 6, 4, 23)), batch_size=7)
 
 
+@expect(announced={"ddp fsdp pipeline": "whole_batch"})
 class PartlyLabelledUncertainTasks(Case):
     """Multi-task model with learnt loss weights, NaN for missing labels and a head that some batches never use."""
 
@@ -940,6 +955,7 @@ class Translator(nn.Module):
         return self.generator(self.decoder(hidden, memory, tgt_mask=causal, memory_key_padding_mask=padding))
 
 
+@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
 class TimeMajorReversalTranslator(Case):
     """Sequence-first transformer with tied embeddings, label smoothing and token counts kept in Python numbers."""
 
@@ -1041,6 +1057,7 @@ class EntityTaggerOnTinyBert(Case):
         return self.loader(20, 27)
 
 
+@expect(lock_step=True)
 class GradientPenaltyCritic(Case):
     """WGAN-GP with toggled optimizers, a double backward through the critic and a generator step every other batch."""
 
@@ -1121,6 +1138,7 @@ class QuantisedAutoencoder(nn.Module):
         return self.decoder(z), commitment, perplexity
 
 
+@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
 class MovingAverageCodebookAutoencoder(Case):
     """VQ-VAE whose network updates codebook buffers in forward and returns scalar side losses."""
 
@@ -1167,6 +1185,7 @@ class CentreDetector(nn.Module):
         }
 
 
+@expect(announced={"ddp fsdp pipeline": "whole_batch"})
 class RaggedBoxDetector(Case):
     """Torchvision-style detector fed tuples of differently sized images and targets, returning a dict of losses."""
 
@@ -1203,6 +1222,7 @@ class ReverseGradient(torch.autograd.Function):
         return -ctx.strength * grad, None
 
 
+@expect(lock_step=True)
 class AdversarialDomainAdaptation(Case):
     """DANN on a dict of two loaders of different lengths, with gradient reversal and mid-epoch validation."""
 
@@ -1252,6 +1272,7 @@ class ThawBackbone(L.pytorch.callbacks.BaseFinetuning):
             self.unfreeze_and_add_param_group(pl_module.net, optimizer, initial_denom_lr=2)
 
 
+@expect(announced={"ddp fsdp pipeline": "whole_batch"})
 class MixupFinetuningInStages(Case):
     """Transfer learning with mixup, a channels-last BatchNorm backbone and a callback that thaws it after an epoch."""
 
@@ -1295,6 +1316,7 @@ class MixupFinetuningInStages(Case):
         return DataLoader(TensorDataset(x, x.mean((2, 3)).argmax(1)), batch_size=8)
 
 
+@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
 class HeatEquationResidual(Case):
     """Physics-informed network in double precision, taking second input derivatives in training and validation."""
 
@@ -1367,6 +1389,7 @@ class AttentionPooling(nn.Module):
         return self.risk((self.attention * tiles).sum(0))
 
 
+@expect(refused={"ddp fsdp": "Set whole_batch"}, lock_step=True)
 class SurvivalFromBagsOfTiles(Case):
     """Multiple-instance Cox model called once per bag, reading attention off the network and skipping tiny batches."""
 

@@ -19,8 +19,6 @@ from torch.utils.data import (
 
 from tests.corpus.case import Case, Evaluated, batches, draw, expect, points
 
-SPLIT_BY_RANK = {"ddp fsdp pipeline": "remove the split by rank"}
-
 
 def samples(rows=37):
     return list(zip(*points(rows), strict=True))
@@ -50,13 +48,13 @@ class StreamSplitByWorker(Case):
         return DataLoader(Stream(lambda: (get_worker_info().id, 2)), 16, num_workers=2, persistent_workers=True)
 
 
-@expect(refused=SPLIT_BY_RANK)
+@expect(refused={"ddp fsdp pipeline": "remove the split by rank"})
 class StreamSplitByRank(Case):
     def train_dataloader(self):
         return DataLoader(Stream(rank_and_size), 16)
 
 
-@expect(refused=SPLIT_BY_RANK)
+@expect(refused={"ddp fsdp pipeline": "remove the split by rank"})
 class SamplerSplitByRank(Case):
     def train_dataloader(self):
         rank, size = rank_and_size()
@@ -92,16 +90,19 @@ class _TwoLoaders(Case):
         return sum(F.cross_entropy(self(x), y) for x, y in batch.values())
 
 
+@expect(lock_step=True)
 class TwoLoaders(_TwoLoaders):
     def train_dataloader(self):
         return {"labelled": batches(*points(32)), "other": batches(*points(16, seed=3), size=8)}
 
 
+@expect(lock_step=True)
 class TwoUnevenLoaders(_TwoLoaders):
     def train_dataloader(self):
         return CombinedLoader({"a": batches(*points(32)), "b": batches(*points(6, seed=3), size=5)})
 
 
+@expect(announced={"ddp fsdp pipeline": "whole_batch"})
 class CollateDropsSamples(Case):
     def train_dataloader(self):
         return DataLoader(samples(32), 16, collate_fn=lambda rows: default_collate([r for r in rows if r[0][0] < 0.5]))
@@ -153,6 +154,7 @@ class Predicts(Evaluated):
         return trainer.predict(self, self.val_dataloader())
 
 
+@expect(lock_step=True)
 class PredictsOnGraphBatch(Evaluated):
     """A batch that is an object of its own class, as in PyTorch Geometric."""
 
@@ -183,7 +185,7 @@ class FitsThenTestsTheBest(Case):
         return trainer.test(self, batches(*points(9, seed=5)), ckpt_path="best", verbose=False)
 
 
-@expect(refused=SPLIT_BY_RANK)
+@expect(refused={"ddp fsdp pipeline": "remove the split by rank"})
 class FilesSplitByRank(Case):
     class Files:
         def __init__(self):
@@ -200,7 +202,7 @@ class FilesSplitByRank(Case):
         return DataLoader(self.Files(), 8)
 
 
-@expect(refused=SPLIT_BY_RANK)
+@expect(refused={"ddp fsdp pipeline": "remove the split by rank"})
 class SubsetByRank(Case):
     def train_dataloader(self):
         rank, size = rank_and_size()
@@ -234,6 +236,7 @@ class TimeFirstStream(Case):
         return F.mse_loss(self(self.rnn(batch)[0]), batch[..., :4])
 
 
+@expect(lock_step=True)
 class TwoUnevenRegressions(TwoUnevenLoaders):
     def loss(self, batch):
         return sum(F.mse_loss(self(x), x[:, :4]) for x, _ in batch.values())

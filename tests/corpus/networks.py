@@ -69,7 +69,7 @@ class UNet(Case):
         return 0.1 * (F.cross_entropy(full, batch["label"]) + F.cross_entropy(coarse, batch["label"][:, ::2, ::2]))
 
 
-@expect(announced={"ddp fsdp pipeline": "BatchNorm takes its statistics"})
+@expect(announced={"ddp fsdp pipeline": "sync_batchnorm"})
 class BatchNorm(Case):
     def build(self):
         return nn.Sequential(nn.BatchNorm1d(16), *mlp())
@@ -78,6 +78,7 @@ class BatchNorm(Case):
         return batches(*points(32))
 
 
+@expect(announced={"ddp fsdp pipeline": "sync_batchnorm"})
 class BatchNormShortBatch(BatchNorm):
     def train_dataloader(self):
         return batches(*points(28))
@@ -160,6 +161,7 @@ class PackedSequence(Case):
         return self.net(self.rnn(packed)[1][0][-1])
 
 
+@expect(lock_step=True)
 class CarriedState(Case):
     def __init__(self):
         super().__init__()
@@ -215,6 +217,7 @@ class Experts(Case):
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
 
 
+@expect(lock_step=True)
 class ReentrantCheckpoint(Case):
     reentrant = True
 
@@ -229,6 +232,7 @@ class OwnCheckpoint(ReentrantCheckpoint):
     reentrant = False
 
 
+@expect(lock_step=True)
 class ComplexActivations(Case):
     strategy_options = {"pipeline": {"split_at": ["net.1"]}}
 
@@ -289,7 +293,7 @@ class PaddedLlama(Llama):
         return self.net(input_ids=batch, attention_mask=real, labels=batch.masked_fill(~real, -100)).loss
 
 
-@expect(refused={"fsdp": "rank 0 is using weights", "pipeline": "whole_model"})
+@expect(refused={"fsdp pipeline": "whole_model"})
 class SavesPretrained(Llama):
     def on_train_epoch_end(self):
         if self.trainer.is_global_zero:
@@ -310,6 +314,7 @@ class SavesPretrainedAfterFit(SavesPretrained):
         super().on_train_epoch_end()
 
 
+@expect(lock_step=True)
 class Generates(Evaluated):
     def build(self):
         return transformer("Llama", "ForCausalLM")
@@ -339,12 +344,14 @@ class BertClassifier(Case):
         return self.net(**batch)[0]
 
 
+@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
 class Mixtral(Llama):
     def build(self):
         options = {"num_key_value_heads": 2, "num_local_experts": 3, "router_aux_loss_coef": 1.0}
         return transformer("Mixtral", "ForCausalLM", output_router_logits=True, **options)
 
 
+@expect(lock_step=True)
 class SynchronisedBatchNorm(Case):
     """Its batches have uneven shares, and a share of one sample."""
 
@@ -357,6 +364,7 @@ class SynchronisedBatchNorm(Case):
         return batches(*points(18), size=15)
 
 
+@expect(lock_step=True)
 class CheckpointedBatchNorm(SynchronisedBatchNorm):
     def forward(self, x):
         return checkpoint(self.net, x, use_reentrant=False)

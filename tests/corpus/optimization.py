@@ -14,7 +14,7 @@ class Plain(Validated):
     pass
 
 
-@expect(core=True)
+@expect(lock_step=True, core=True)
 class ManualBackward(Manual):
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers()
@@ -23,6 +23,7 @@ class ManualBackward(Manual):
         optimizer.step()
 
 
+@expect(lock_step=True)
 class PlainBackward(Manual):
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers(use_pl_optimizer=False)
@@ -32,6 +33,7 @@ class PlainBackward(Manual):
         optimizer.step()
 
 
+@expect(lock_step=True)
 class ManualAccumulation(Manual):
     def training_step(self, batch, batch_idx):
         self.manual_backward(self.loss(batch) / 2)
@@ -41,6 +43,7 @@ class ManualAccumulation(Manual):
             self.optimizers().zero_grad()
 
 
+@expect(lock_step=True)
 class ManualClosure(Manual):
     def training_step(self, batch, batch_idx):
         def closure():
@@ -53,7 +56,7 @@ class ManualClosure(Manual):
         self.optimizers().step(closure=closure)
 
 
-@expect(core=True)
+@expect(lock_step=True, core=True)
 class TutorialGAN(Manual):
     """Lightning's GAN tutorial, with its noise in the data so that every layout has the same."""
 
@@ -90,6 +93,7 @@ class TutorialGAN(Manual):
         return [torch.optim.SGD(part.parameters(), 0.1, momentum=0.5) for part in (self.net, self.critic)]
 
 
+@expect(lock_step=True)
 class WassersteinGAN(TutorialGAN):
     """One generator pass serves both updates, and the critic's weights are clamped in between."""
 
@@ -104,6 +108,7 @@ class WassersteinGAN(TutorialGAN):
         self.critic.requires_grad_(True)
 
 
+@expect(lock_step=True)
 class SharpnessAware(Manual):
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers()
@@ -122,6 +127,7 @@ class SharpnessAware(Manual):
         optimizer.zero_grad()
 
 
+@expect(lock_step=True)
 class TwoLossesOneGraph(Manual):
     def training_step(self, batch, batch_idx):
         logits = self(batch[0])
@@ -147,6 +153,7 @@ class LogsGradientNorms(Case):
         self.log_dict(grad_norm(self.net, norm_type=2))
 
 
+@expect(refused={"fsdp": "Adafactor averages"})
 class Adafactor(Case):
     def configure_optimizers(self):
         return torch.optim.Adafactor(self.parameters())
@@ -228,6 +235,7 @@ class Unfreezes(Case):
         return self.Thaw()
 
 
+@expect(lock_step=True)
 class FreezesInStep(Case):
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)
@@ -246,7 +254,7 @@ class UnusedHead(Case):
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
 
 
-@expect(refused={"pipeline": "the same layers in the same order"})
+@expect(lock_step=True)
 class AlternatingHeads(UnusedHead):
     def loss(self, batch):
         if self.global_step % 2:
@@ -268,7 +276,7 @@ class SparseAdam(SparseEmbedding):
         return torch.optim.SparseAdam(self.net[0].parameters(), 0.01, eps=1e-3)
 
 
-@expect(refused={"ddp fsdp pipeline": "None"})
+@expect(refused={"ddp fsdp": "Set whole_batch"}, lock_step=True)
 class SkipsBatch(Case):
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)
@@ -283,6 +291,7 @@ class FindsLearningRate(Case):
         trainer.fit(self)
 
 
+@expect(lock_step=True)
 class ZeroesThroughModule(Manual):
     """As the DCGAN tutorial, and with the parameters listed before the backward pass."""
 
@@ -300,6 +309,7 @@ class OverridesZeroGrad(Case):
         self.zero_grad()
 
 
+@expect(lock_step=True)
 class BackwardToInputs(Manual):
     def training_step(self, batch, batch_idx):
         self.optimizers().zero_grad()
@@ -307,6 +317,7 @@ class BackwardToInputs(Manual):
         self.optimizers().step()
 
 
+@expect(lock_step=True)
 class CombinesGradients(Manual):
     def training_step(self, batch, batch_idx):
         kept = []
@@ -319,6 +330,7 @@ class CombinesGradients(Manual):
         self.optimizers().step()
 
 
+@expect(refused={"ddp": "or set whole_batch", "fsdp pipeline": "Call backward instead"})
 class AssignsOwnGradients(Manual):
     def training_step(self, batch, batch_idx):
         parameters = list(self.parameters())
@@ -327,6 +339,7 @@ class AssignsOwnGradients(Manual):
         self.optimizers().step()
 
 
+@expect(lock_step=True)
 class AddsGroupInStep(Case):
     def training_step(self, batch, batch_idx):
         if self.global_step == 2:

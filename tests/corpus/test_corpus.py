@@ -20,6 +20,8 @@ from tests.pretend_device.device import PretendAccelerator
 from tests.ranks import Exited
 
 TOLERANCE = 1e-5
+SLOW = [pytest.mark.slow]
+EXHAUSTIVE = [*SLOW, pytest.mark.exhaustive]
 
 
 @functools.cache
@@ -31,11 +33,11 @@ def one_process(case):
     return expected
 
 
-def in_layout(case, layout, processes, device):
+def in_layout(case, layout, processes, device, whole_batch=False):
     """The result and the output of this rank, or its refusal."""
     kind = {"ddp": DDPStrategy, "fsdp": FSDP2Strategy, "pipeline": PipelineStrategy}[layout]
     options = {"balance": "memory"} if layout == "pipeline" else {}  # Cuts by time would change from run to run.
-    strategy = kind(timeout=90, **options, **case.strategy_options.get(layout, {}))
+    strategy = kind(timeout=90, whole_batch=whole_batch, **options, **case.strategy_options.get(layout, {}))
     accelerator = PretendAccelerator() if device == "pretend" else device
     try:
         return observe(case, strategy=strategy, accelerator=accelerator, devices=processes)[:2]
@@ -45,36 +47,52 @@ def in_layout(case, layout, processes, device):
         return Exited(error)
 
 
+def refusal_of(case, layout, whole_batch):
+    pattern = case.refused.get(layout)
+    return None if whole_batch and "whole_batch" in (pattern or "") else pattern
+
+
 def cases():
     for case, layout in itertools.product(CASES, ALL):
-        reason = case.unmended.get(layout)
-        xfail = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
-        # A known fault often costs new processes, and a pipeline's run takes as long as the other two together.
-        quick = not reason and (case.core or layout != "pipeline")
-        places = [(2, "cpu", quick)]
+        # A refusal often costs new processes, and a pipeline's run takes as long as the other two together.
+        quick = layout not in case.refused and case.__module__ != habits.__name__ and (case.core or layout == "ddp")
+        places = [(2, "cpu", False, [] if quick else SLOW)]
+        needs_option = layout in case.announced or refusal_of(case, layout, True) != case.refused.get(layout)
+        places.append((2, "cpu", True, SLOW if needs_option or (case.core and layout == "ddp") else EXHAUSTIVE))
         if case.core:
-            places.append((2, "pretend", quick and layout != "ddp"))
-        if case in (optimization.Plain, optimization.TutorialGAN, logged.LogsEachGroup, networks.ClassToken):
-            places.append((3, "cpu", False))
-        for processes, device, is_quick in places:
-            name, marks = f"{case.__name__}-{layout}-{processes}-{device}", xfail + [pytest.mark.slow] * (not is_quick)
-            yield pytest.param(case, layout, processes, device, id=name, marks=marks)
+            places.append((2, "pretend", False, [] if layout == "fsdp" else SLOW))
+        if case in (
+            optimization.Plain,
+            optimization.TutorialGAN,
+            logged.LogsEachGroup,
+            networks.ClassToken,
+            networks.Experts,
+        ):
+            places += [(3, "cpu", False, SLOW), (2, "pretend", True, SLOW)]
+        for processes, device, whole_batch, marks in places:
+            name = f"{case.__name__}-{layout}-{processes}-{device}" + "-whole" * whole_batch
+            yield pytest.param(case, layout, processes, device, whole_batch, id=name, marks=marks)
 
 
-@pytest.mark.parametrize(("case", "layout", "processes", "device"), list(cases()))
-def test_matches_one_process_or_says_why_not(run_on_ranks, case, layout, processes, device):
-    limit = {"seconds": 3} if case.unmended.get(layout, "").startswith("hangs") else {}
-    ranks = run_on_ranks(partial(in_layout, case, layout, processes, device), processes, device, **limit)
-    if layout in case.refused:
-        refusals = [result for result in ranks if result is not None]
-        assert all(isinstance(one, Exited) and re.search(case.refused[layout], one) for one in refusals), refusals
-    elif layout in case.announced:
-        assert re.search(f"Notice: .*{case.announced[layout]}", ranks[0][1])
-    else:
-        assert "Notice:" not in ranks[0][1]
-        expected = one_process(case)
-        for rank, (result, _) in enumerate(ranks):
-            for key in (key for key in expected if key != "logged" or rank == 0):
-                if expected[key] is not None:
-                    message = partial("{}, on rank {}: {}".format, key, rank)
-                    torch.testing.assert_close(result[key], expected[key], rtol=1e-4, atol=TOLERANCE, msg=message)
+@pytest.mark.parametrize(("case", "layout", "processes", "device", "whole_batch"), list(cases()))
+def test_matches_one_process_or_says_why_not(run_on_ranks, case, layout, processes, device, whole_batch):
+    ranks = run_on_ranks(partial(in_layout, case, layout, processes, device, whole_batch), processes, device)
+    refusals = [result for result in ranks if result is None or isinstance(result, Exited)]
+    if pattern := refusal_of(case, layout, whole_batch):
+        assert len(refusals) == processes and all(re.search(pattern, one) for one in refusals if one), refusals
+        return
+    assert refusals == []
+    notices = re.findall("Notice: .*", ranks[0][1])
+    in_lock_step = any("in lock step" in notice for notice in notices)
+    assert in_lock_step == (case.lock_step and layout == "pipeline" and not whole_batch)
+    notices = [notice for notice in notices if not re.search("in lock step|cannot be divided among", notice)]
+    if layout in case.announced and not whole_batch:
+        assert any(re.search(case.announced[layout], notice) for notice in notices)
+        return
+    assert notices == []
+    expected = one_process(case)
+    for rank, (result, _) in enumerate(ranks):
+        for key in (key for key in expected if key != "logged" or rank == 0):
+            if expected[key] is not None:
+                message = partial("{}, on rank {}: {}".format, key, rank)
+                torch.testing.assert_close(result[key], expected[key], rtol=1e-4, atol=TOLERANCE, msg=message)

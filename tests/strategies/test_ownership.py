@@ -7,6 +7,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 import lightning_app
@@ -127,3 +128,28 @@ def test_only_the_group_calls_collectives():
             found = re.fullmatch(r"(?:dist|torch\.distributed)\.([a-z_]+)", ast.unparse(call.func))
             if found and found[1] not in allowed:
                 assert path.name == "group.py" and "self.process_group" in ast.unparse(call), f"{path}: {found[0]}"
+
+
+class Functional(m.Base):
+    """Code between its layers, and a hook that reads every stage's weights."""
+
+    def build(self):
+        return nn.ModuleList([nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 3)])
+
+    def forward(self, x):
+        return self.net[2](self.net[1](self.net[0](x).tanh()).tanh())
+
+    def on_train_batch_end(self, *args):
+        self.size = float(
+            sum(parameter.detach().square().sum() + parameter.grad.sum() * 0 for parameter in self.parameters())
+        )
+
+
+@pytest.mark.slow
+@on_ranks(4)
+def test_sharded_stages_serve_code_between_layers_and_in_hooks(processes):
+    module, options = Functional(), {"stages": 2, "shard_size": 2, "min_params": 1, "split_at": ["net.2"]}
+    trainer_for("pipeline", processes, options, max_epochs=3).fit(module, module.loader())
+    expected = plainly_trained(Functional)
+    assert_same_weights(module.state_dict(), expected.state_dict())
+    assert module.size == pytest.approx(sum(float(p.detach().square().sum()) for p in expected.parameters()), rel=1e-4)

@@ -1,6 +1,7 @@
 """A pipeline is planned in set-up, from a batch whose taking changes nothing."""
 
 import copy
+import itertools
 import random
 from contextlib import nullcontext, redirect_stdout
 from io import StringIO
@@ -50,6 +51,17 @@ class CountsPasses:
         return iter(random.Random(self.passes).sample(range(17), 17))
 
 
+class Cycles:
+    def __init__(self):
+        self.order = itertools.cycle(range(13))
+
+    def __len__(self):
+        return 17
+
+    def __iter__(self):
+        return itertools.islice(self.order, 17)
+
+
 def hidden_stream():
     """Nothing in the data set shows that a sample can be read only once."""
     unread = list(m.Base().dataset()) * 2
@@ -68,6 +80,7 @@ LOADERS = {
     "stateful sampler": lambda: DataLoader(m.Base().dataset(), 8, sampler=CountsPasses()),
     "hidden stream": hidden_stream,
     "generator": lambda: (batch for batch in m.Base().loader()),
+    "cycle": lambda: DataLoader(m.Base().dataset(), 8, sampler=Cycles()),
     "workers": lambda: DataLoader(OwnGenerator(), 8, num_workers=1, persistent_workers=True),
 }
 
@@ -76,24 +89,28 @@ class Sees(L.Callback):
     def __init__(self):
         self.seen = []
 
-    def on_fit_start(self, trainer, module):
-        self.seen.append(torch.tensor([random.random(), np.random.rand(), torch.rand(())]))
-
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.seen.append(batch[0].flatten())
 
 
+class SeesFromTheStart(Sees):
+    def on_fit_start(self, trainer, module):
+        self.seen.append(torch.tensor([random.random(), np.random.rand(), torch.rand(())]))
+
+
 @on_ranks(1)
 @pytest.mark.parametrize("kind", LOADERS)
-def test_the_plan_precedes_the_optimizer_and_disturbs_no_batch_or_draw(processes, kind):
+@pytest.mark.parametrize("callback", [Sees, SeesFromTheStart])
+def test_the_plan_precedes_the_optimizer_and_disturbs_no_batch_or_draw(processes, kind, callback):
     def run(layout, options):
         L.seed_everything(5, verbose=False)
-        module, sees, loader = NotesCuts(), Sees(), LOADERS[kind]()
+        module, sees, loader = NotesCuts(), callback(), LOADERS[kind]()
         trainer_for(layout, processes, options, max_epochs=2, callbacks=[sees]).fit(module, loader)
         return module, torch.cat(sees.seen)
 
     module, seen = run("pipeline", {"schedule": "interleaved_1f1b"})
-    assert len(module.cuts) == 1
+    # A hook may change a stream before its first batch, so the plan then waits for that batch.
+    assert (module.cuts is None) == (callback is SeesFromTheStart and kind in ("hidden stream", "generator", "cycle"))
     assert seen.equal(run("ddp", {})[1])
 
 
@@ -134,6 +151,16 @@ def test_blocks_are_timed_only_where_their_times_decide(processes, options, time
         trainer.fit(module, module.loader())
     if trainer.is_global_zero:
         assert (any(backward_passes), "Time" in text.getvalue()) == (timed, timed)
+
+
+@on_ranks(1)
+def test_an_error_in_a_streams_first_batch_is_not_lost(processes):
+    def damaged():
+        raise OSError("bad record")
+        yield
+
+    with pytest.raises(OSError, match="bad record"):
+        trainer_for("pipeline", processes).validate(m.Base(), damaged())
 
 
 class ReadsOptimizer(m.Base):

@@ -16,17 +16,6 @@ class OneLayer(m.Base):
         return nn.Linear(6, 3)
 
 
-class Twice(m.Base):
-    def loss(self, batch):
-        return (self(batch[0]) - self(-batch[0])).square().mean()
-
-
-class Manual(m.Base):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-
 class Lazy(m.Base):
     def build(self):
         return nn.Sequential(nn.LazyLinear(8), nn.Linear(8, 3))
@@ -47,9 +36,6 @@ class OwnSampler(m.Base):
     ("layout", "options", "module_class", "message"),
     [
         ("pipeline", {}, OneLayer, "cannot be cut into 2 stages, only into 1"),
-        ("pipeline", {}, Twice, r"calls self\(...\) twice"),
-        ("pipeline", {}, m.Penalised, "uses the parameter net.0.* outside the network"),
-        ("pipeline", {}, Manual, "cannot serve manual optimization"),
         ("pipeline", {}, OwnSampler, "its own DistributedSampler"),
         ("pipeline", {"split_at": ["nowhere"]}, m.Base, "no such module. Choose from: net.0, net.2, "),
         ("pipeline", {"split_at": ["0"]}, m.Base, "would leave a stage empty"),

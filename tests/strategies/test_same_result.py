@@ -51,13 +51,16 @@ def all_cases():
     yield case(4, "pipeline", m.Base, marks=slow, stages=2, shard_size=2)
     yield case(4, "pipeline", m.Uneven, marks=slow, **sharded, reshard_after_forward=True)
     yield case(4, "pipeline", m.GPT2, marks=slow, **sharded, activation_checkpointing=True)
-    yield case(8, "pipeline", m.Tied, {"accumulate": 2, "clip_norm": 0.01}, slow, **sharded)
+    yield case(8, "pipeline", m.Tied, {"accumulate": 2, "clip_norm": 0.01}, [*slow, pytest.mark.exhaustive], **sharded)
     yield case(8, "pipeline", m.Tied, {"accumulate": 2}, slow, **sharded)
     yield case(2, "pipeline", m.Awkward, activation_checkpointing=True)
     yield case(2, "pipeline", m.Awkward, shard_size=2, min_params=1)
     yield case(3, "pipeline", m.Tied, marks=slow, shard_size=1, min_params=1)
     for schedule in ("gpipe", "interleaved_1f1b", "zero_bubble"):
         yield case(4, "pipeline", m.Tied, marks=slow, **sharded, schedule=schedule, reshard_after_forward=True)
+    yield case(4, "pipeline", m.Penalised, marks=slow, **sharded)
+    yield case(4, "pipeline", m.Tied, {"accumulate": 2}, slow, **sharded, whole_batch=True)
+    yield case(4, "pipeline", m.Awkward, marks=slow, stages=2, whole_batch=True)
     yield case(2, "pipeline", m.Branching)
     yield case(2, "pipeline", m.Uneven, microbatches=3)
     yield case(2, "pipeline", m.Awkward, split_at=["layers.2"])
@@ -66,6 +69,7 @@ def all_cases():
         for module in (m.Awkward, m.ViT, m.GPT2, m.TwoHeads, m.Pressure, m.ResNet):
             for processes, stages in ((2, 2), (3, 3), (4, 2)):
                 marks = [] if (module, processes) == (m.Awkward, 2) else slow
+                marks = marks + [pytest.mark.exhaustive] * (processes > 2 and module is not m.Awkward)
                 yield case(processes, "pipeline", module, marks=marks, schedule=schedule, stages=stages)
 
 

@@ -89,7 +89,8 @@ class PipelineExecutor:
         """The run that counts, or None if the step is to go in lock step."""
         kind, norms = (step.method, step.loader), training_batch_norms(self.module)
         if norms and (self.placed.layout.sync_batch_norm or any(isinstance(n, nn.SyncBatchNorm) for n in norms)):
-            return self._give_up(step, "BatchNorm is to see the whole batch")
+            self._give_up(step, "BatchNorm is to see the whole batch")
+            return None
         if norms and step.share.total < 2 * self.mesh.replicas.size:
             return None  # Its statistics need the samples of all replicas.
         microbatches = microbatches_of(self.placed, step, batch)
@@ -98,7 +99,8 @@ class PipelineExecutor:
             if obstacle is None and step.counts_targets and not step.is_checked:
                 several = self.mesh.world.meet("beginning a schedule", any(len(route.losses) > 1 for route in routes))
                 if any(several):
-                    return self._give_up(step, "it may compute a cross-entropy for each sample")
+                    self._give_up(step, "it may compute a cross-entropy for each sample")
+                    return None
             if obstacle is None:
                 attempt = Attempt(step, call, microbatches or [], routes, Records(self.module, *self.others()))
                 self.scheduled.run(attempt)
@@ -106,10 +108,12 @@ class PipelineExecutor:
                     return attempt
                 self._routes.clear()
             if not isinstance(obstacle, _OnlyThisStep) and (is_retry or not routes):
-                return self._give_up(step, str(obstacle))
+                self._give_up(step, str(obstacle))
+                return None
             self._setbacks[kind] += 1
             if self._setbacks[kind] > _SETBACKS:
-                return self._give_up(step, str(obstacle))
+                self._give_up(step, str(obstacle))
+                return None
             if isinstance(obstacle, _OnlyThisStep):
                 break
         return None

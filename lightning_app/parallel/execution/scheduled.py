@@ -138,7 +138,7 @@ class ScheduledExecutor:
                 raise Obstacle("it computes a cross-entropy in some steps only")
             if not (total and part_of_batch):
                 return loss.compute()
-            count = loss.count()
+            count = loss.counted()
             scaled = loss.mean(count) * (count / total / part_of_batch)
             stand_ins.weighed[id(scaled)] = scaled
             return scaled
@@ -207,7 +207,7 @@ class ScheduledExecutor:
             return [float((fields[loss.field or 0] != loss.ignored).sum()) for loss in route.losses]
 
         def count(loss: CountedLoss) -> Tensor:
-            counts.append(loss.count())
+            counts.append(loss.counted())
             if len(counts) == len(route.losses):
                 raise StageEnded
             return loss.compute()

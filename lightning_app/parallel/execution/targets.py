@@ -37,7 +37,7 @@ class TargetsOfReplicas:
             return call(batch)
 
     def _over_replicas(self, step: Step, sites: set[Hashable], loss: CountedLoss) -> Tensor:
-        count = loss.count()
+        count = loss.counted()
         mean = loss.mean(count)
         own = call_site(), step.share.rows, count if step.counts else 0.0, float(mean.detach())
         shares = self.mesh.by_replica(self.mesh.world.meet(FOR_TARGETS, own))

@@ -177,7 +177,7 @@ class PlacedModel:
             self.place(plan)
             self.adopt(optimizers)
             for name, parameter in self.own_entries(dict(self.module.named_parameters())).items():
-                gradient = changed[name] if name in changed else own.get(name)
+                gradient: Any = changed[name] if name in changed else own.get(name)
                 parameter.grad = _laid_out_like(parameter, gradient) if changed.get(name) is not None else gradient
 
     def is_out_of_date(self) -> bool:

@@ -35,7 +35,7 @@ class Root(nn.Module):
         self.uneven: UnevenUnits | None = None
         self.in_step = False
         self._running = False
-        self._pairings: list[Callable[[], None]] = []
+        self._pairings: list[Callable[..., None]] = []
         self._pauses: list[bool] = []
 
     def forward(self, function: Callable[[], Any]) -> Any:
