@@ -31,6 +31,7 @@ class Transport(Protocol):
 
     def carries(self, vector: Tensor) -> bool: ...
     def gather(self, vector: Tensor) -> Tensor: ...
+    def gather_bytes(self, packet: bytes) -> list[bytes]: ...
     def close(self) -> None: ...
 
 
@@ -188,7 +189,11 @@ class Group:
 
     def _swap(self, message: bytes) -> list[tuple[str, Any]]:
         packet = (_HEADER.pack(_MAGIC, len(message)) + message)[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
-        packets = self.all_gather(torch.frombuffer(bytearray(packet), dtype=torch.uint8)).numpy()
+        if self.transport:
+            packets = self.transport.gather_bytes(packet)
+        else:
+            rows = self.all_gather(torch.frombuffer(bytearray(packet), dtype=torch.uint8))
+            packets = [row.tobytes() for row in rows.numpy()]
         headers = [_HEADER.unpack_from(packet) for packet in packets]
         if any(magic != _MAGIC for magic, _ in headers):
             own = pickle.loads(message)

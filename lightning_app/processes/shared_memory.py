@@ -9,6 +9,7 @@ import os
 import select
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,8 +18,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from lightning_app.processes.cores import available_cores
+
 CAPACITY = 1 << 20  # The most bytes that a rank can send at once.
 _MOST_RANKS = 8  # Each rank reads every other's tensor. Beyond that, gloo's ring does less work.
+_BUSY_WAIT = 0.005  # Seconds. A core that has gone to sleep wakes late and with cold caches.
 
 
 class SharedMemory:
@@ -28,11 +32,12 @@ class SharedMemory:
     """
 
     def __init__(self, folder: Path, rank: int, size: int, timeout: float) -> None:
-        self.rank, self.timeout, self.turn = rank, timeout, 0
+        self.rank, self.size, self.timeout, self.turn = rank, size, timeout, 0
+        self.busy_wait = _BUSY_WAIT if size <= available_cores() else 0.0
         self.others = [other for other in range(size) if other != rank]
         with (folder / "slots").open("r+b") as file:
-            self.slots = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
-        self.slots = self.slots.view(2, size, CAPACITY)
+            self.memory = mmap.mmap(file.fileno(), 0)
+        self.slots = torch.frombuffer(self.memory, dtype=torch.uint8).view(2, size, CAPACITY)
         self.inbox = [os.open(folder / f"{other}-{self.rank}", os.O_RDONLY | os.O_NONBLOCK) for other in self.others]
         self.outbox: list[int] = []
 
@@ -67,20 +72,34 @@ class SharedMemory:
         self.turn = 1 - self.turn
         rows = self.slots[self.turn, :, : vector.nbytes].view(vector.dtype)
         rows[self.rank] = vector
-        for pipe in self.outbox:
-            with suppress(BrokenPipeError):  # Reading from that rank reports it.
-                os.write(pipe, b".")
-        for other, pipe in zip(self.others, self.inbox, strict=True):
-            self._wait(other, pipe)
+        self._wait_for_all()
         return rows
+
+    def gather_bytes(self, packet: bytes) -> list[bytes]:
+        """Every rank's ``packet``. All must be of one length."""
+        self.turn = 1 - self.turn
+        starts = [(self.turn * self.size + rank) * CAPACITY for rank in range(self.size)]
+        self.memory[starts[self.rank] : starts[self.rank] + len(packet)] = packet
+        self._wait_for_all()
+        return [self.memory[start : start + len(packet)] for start in starts]
 
     def close(self) -> None:
         while self.inbox or self.outbox:
             os.close((self.inbox or self.outbox).pop())
 
+    def _wait_for_all(self) -> None:
+        for pipe in self.outbox:
+            with suppress(BrokenPipeError):  # Reading from that rank reports it.
+                os.write(pipe, b".")
+        for other, pipe in zip(self.others, self.inbox, strict=True):
+            self._wait(other, pipe)
+
     def _wait(self, other: int, pipe: int) -> None:
         poller = select.poll()
         poller.register(pipe, select.POLLIN)
+        deadline = time.perf_counter() + self.busy_wait
+        while not poller.poll(0) and time.perf_counter() < deadline:
+            os.sched_yield()
         if not poller.poll(min(1000 * self.timeout, 2**31 - 1)):
             raise RuntimeError(f"Timed out waiting {self.timeout:g} s for rank {other}.")
         if not os.read(pipe, 1):

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from lightning_app.processes.cores import available_cores
+
 if TYPE_CHECKING:
     from lightning_app.processes.shared_memory import SharedMemory
 
@@ -32,8 +34,7 @@ def divide_cores(processes: int) -> None:
     import torch
 
     if processes > 1 and "OMP_NUM_THREADS" not in os.environ:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        torch.set_num_threads(max(1, cores // processes))
+        torch.set_num_threads(max(1, available_cores() // processes))
 
 
 def quick_transport(
