@@ -23,7 +23,7 @@ class CountedLoss(NamedTuple):
     def counted(self) -> float:
         """What the mean divides by."""
         counted = self.target != self.ignored
-        return float(counted.sum() if self.weight is None else self.weight[self.target[counted].long()].sum())
+        return float(counted.count_nonzero() if self.weight is None else self.weight[self.target[counted].long()].sum())
 
     def mean(self, count: float) -> Tensor:
         """With no target it is zero, where torch's would be NaN."""

@@ -46,6 +46,15 @@ def quick_transport(
     return SharedMemory.connect(rank, size, all_gather_object, timeout)
 
 
+def stop_looking_for_gpus() -> Callable[[], None]:
+    """Returns what undoes it. Lightning has torch look for NVIDIA's library anew, and Adam asks in every step."""
+    import torch
+
+    name = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    before = {name: os.environ.pop(name)} if name in os.environ and not torch.cuda.is_available() else {}
+    return lambda: os.environ.update(before)
+
+
 def tune_allocator(parameters: int, sharded: bool) -> None:
     """Set glibc's malloc for a model's size, unless the user has. Speed and memory pull in opposite directions."""
     chosen = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)

@@ -180,6 +180,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         if self.root_device.type == "cpu":
             sizes = (p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
             tuning.tune_allocator(sum(sizes), sharded=layout.sharding is not None)
+            self.patches.on_undo(tuning.stop_looking_for_gpus())
         self.precision_plugin.convert_module(module)
         logs = Logs(module, placed.mesh, self.run_state.add_earlier_values)
         self.placing = Placing(trainer, placed, self.cuts, logs.add, self.say_once)

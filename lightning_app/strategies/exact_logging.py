@@ -167,7 +167,7 @@ class Logs:
         self.names.add(first.name)
         if value is not None:
             value = torch.as_tensor(value, dtype=torch.float64 if first.double else torch.float32)
-            value = value.to(module.device, non_blocking=module.device.type != "cpu")
+            value = value if module.device.type == "cpu" else value.to(module.device, non_blocking=True)
         if first.metric:
             metric = module.get_submodule(first.metric)
             set_step_value(metric, value)

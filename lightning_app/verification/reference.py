@@ -10,6 +10,7 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lightning_app.parallel.batches.loading import Position, SharedLoader
+from lightning_app.parallel.group import Group
 from lightning_app.strategies import internals
 
 _PROCESS_COUNTS = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS")
@@ -23,7 +24,7 @@ def first_rank_alone() -> Iterator[None]:
     """
     with ExitStack() as undo:
         if dist.is_initialized() and dist.get_world_size() > 1:
-            group: Any = dist.new_group([0])
+            group: Any = Group.world().first_rank_alone()
             if dist.get_rank() == 0:
                 counts = {name: os.environ[name] for name in _PROCESS_COUNTS if name in os.environ}
                 undo.callback(dist.destroy_process_group, group)

@@ -60,4 +60,5 @@ class TargetsOfReplicas:
         value = sum(targets * other for _, _, targets, other in present if targets) / total
         factor = count * step.share.total / (total * step.share.rows) if step.counts else 0.0
         scaled = mean if factor == 1 else mean * factor
-        return scaled - scaled.detach() + value
+        scaled.detach().fill_(value)  # No backward pass reads it.
+        return scaled

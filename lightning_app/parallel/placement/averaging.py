@@ -56,8 +56,6 @@ class _Parameters(nn.Module):
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__()
-        # The gradient of this vector says which parameters have a gradient, so that it travels in a bucket too.
-        self.used = nn.Parameter(parameters[0].real.new_zeros(len(parameters)))
         self.weights = nn.ParameterList(parameters)
 
     def forward(self) -> None:
@@ -68,13 +66,12 @@ class _Reducer:
     """One DDP. It waits for a gradient of every parameter, so the unused ones get zeros in a second backward pass."""
 
     def __init__(self, parameters: list[nn.Parameter], group: Group, views: bool) -> None:
-        self.parameters, self.holder = parameters, _Parameters(parameters)
+        self.parameters, self.group = parameters, group
         self.ddp = DistributedDataParallel(
-            self.holder, process_group=group.process_group, init_sync=False, gradient_as_bucket_view=views
+            _Parameters(parameters), process_group=group.process_group, init_sync=False, gradient_as_bucket_view=views
         )
         if parameters[0].is_cpu:
             self.ddp.register_comm_hook(group, _average)
-        self.all_used = torch.ones_like(self.holder.used)
         self.reached: set[int] = set()
         self.nodes = [get_gradient_edge(parameter).node for parameter in parameters]
         self.handles = [node.register_prehook(partial(_note, self.reached, i)) for i, node in enumerate(self.nodes)]
@@ -86,17 +83,12 @@ class _Reducer:
             self.ddp()
         backward()
         unreached = [parameter for i, parameter in enumerate(self.parameters) if i not in self.reached]
-        idle = [i for i, parameter in enumerate(self.parameters) if parameter.grad is None]
-        used, self.holder.used.grad = self.all_used.clone(), None
-        if idle:
-            used[idle] = 0
-        torch.autograd.backward([*unreached, self.holder.used], [*map(torch.zeros_like, unreached), used])
-        if idle:
-            # What no rank has used keeps no gradient, or momentum and weight decay would move it.
-            anywhere = self.holder.used.grad.tolist()  # type: ignore[attr-defined]
-            for i in idle:
-                if not anywhere[i]:
-                    self.parameters[i].grad = None
+        idle = {i for i, parameter in enumerate(self.parameters) if parameter.grad is None}
+        if unreached:
+            torch.autograd.backward(unreached, [*map(torch.zeros_like, unreached)])
+        # What no rank has used keeps no gradient, or momentum and weight decay would move it.
+        for i in set.intersection(*self.group.meet("ending a backward pass", idle)):
+            self.parameters[i].grad = None
 
     def close(self) -> None:
         for handle in self.handles:
