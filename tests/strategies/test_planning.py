@@ -198,7 +198,7 @@ def test_a_step_that_set_up_cannot_foresee_is_planned_when_it_comes(processes, o
 @on_ranks(2)
 def test_a_plan_is_plain_data(processes):
     class Keeps(L.Callback):
-        def on_fit_start(self, trainer, module):
+        def on_train_end(self, trainer, module):
             self.plan = trainer.strategy.placed.plan
 
     module, keeps = m.Tied(), Keeps()
