@@ -4,7 +4,9 @@ import json
 import os
 import resource
 import sys
+import threading
 import time
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
@@ -49,6 +51,24 @@ class Memory:
 
     def peak_mb(self) -> float:
         return peak_mb() - (0 if _on_gpu() else self.imports)
+
+
+def private_mb(process: int | str = "self") -> float:
+    """The anonymous memory that a process holds now, on Linux. The kernel can drop mapped files at any time."""
+    return int(Path(f"/proc/{process}/status").read_text().partition("RssAnon:")[2].split()[0]) / 2**10
+
+
+class Peak:
+    """The largest value so far of a figure that the kernel keeps no peak of."""
+
+    def __init__(self, measure: Callable[[], float], interval: float = 0.01) -> None:
+        self.value = measure()
+        threading.Thread(target=self._follow, args=(measure, interval), daemon=True).start()
+
+    def _follow(self, measure: Callable[[], float], interval: float) -> None:
+        while True:
+            time.sleep(interval)
+            self.value = max(self.value, measure())
 
 
 def _on_gpu() -> bool:

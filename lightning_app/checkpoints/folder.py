@@ -25,6 +25,7 @@ from lightning_app.checkpoints.shards import Shards, checksum_of_complete
 from lightning_app.errors import UserError
 from lightning_app.files import partial_path, write_atomically
 from lightning_app.parallel.group import Group
+from lightning_app.parallel.spilling import note_whole
 from lightning_app.parallel.trees import map_instances, map_with_paths
 
 INDEX = "checkpoint.pt"
@@ -59,15 +60,13 @@ def fill(pairs: Iterable[tuple[Tensor, Tensor | InFolder]]) -> None:
 
 def load_whole(entries: Any) -> Any:
     """``entries``, however nested, with each ``InFolder`` read into a whole tensor."""
-    pairs: list[tuple[Tensor, InFolder]] = []
 
-    def allocate(stored: InFolder) -> Tensor:
-        pairs.append((torch.empty(stored.shape, dtype=stored.dtype), stored))
-        return pairs[-1][0]
+    def read(stored: InFolder) -> Tensor:
+        whole = torch.empty(stored.shape, dtype=stored.dtype)
+        fill([(whole, stored)])
+        return note_whole(whole)
 
-    loaded = map_instances(InFolder, allocate, entries)
-    fill(pairs)
-    return loaded
+    return map_instances(InFolder, read, entries)
 
 
 def write_folder(checkpoint: dict[str, Any], path: Path, order: Iterable[str] = ()) -> None:

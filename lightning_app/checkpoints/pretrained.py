@@ -1,10 +1,11 @@
 """Starting from weights that were trained elsewhere, and keeping some of them fixed."""
 
+import json
 import os
 import pickle
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,12 @@ from torch import Tensor, nn
 
 from lightning_app import checkpoints
 from lightning_app.checkpoints.archives import Damaged, check_file, pinned_path
+from lightning_app.checkpoints.filling import fill_module
+from lightning_app.checkpoints.folder import INDEX
 from lightning_app.checkpoints.limits import Unacceptable, check_sharing
 from lightning_app.console import say
 from lightning_app.errors import UserError
+from lightning_app.parallel.spilling import spilling
 from lightning_app.parallel.torch_internals import pickled_children, pickled_weights
 
 # Where training scripts keep the weights when they save the optimizer and the epoch too.
@@ -29,23 +33,23 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], allow_partia
     """Copy the weights in ``path`` into ``model``, and say which were loaded. No code in the file is run.
 
     Args:
-        model: The network to fill.
-        path: A checkpoint of this package (file or folder) or of Lightning, a state dict, a safetensors file, or a
-            whole module from ``torch.save(model)``. A wrapper's prefix, such as DDP's ``module.``, is dropped.
+        model: The network to fill. It may be on the meta device.
+        path: A checkpoint of this package (file or folder) or of Lightning, a state dict, a safetensors file or a
+            folder of them, or a whole module from ``torch.save(model)``. A wrapper's prefix, such as DDP's
+            ``module.``, is dropped.
         allow_partial: Load the tensors that agree in name and shape, where a mismatch would be an error.
 
     Returns:
         What this package stored beside the weights, or an empty dict for other files.
     """
     weights, info = _read(Path(path).expanduser())
-    wanted = model.state_dict()
+    wanted = model.state_dict(keep_vars=True)
     weights = _match_names(weights, wanted)
     fitting = {name: weights[name] for name in wanted if name in weights and weights[name].shape == wanted[name].shape}
     # A tied weight has several names, and safetensors stores only one of them.
-    tensors = model.state_dict(keep_vars=True)
-    filled = {id(tensors[name]) for name in fitting}
+    filled = {id(wanted[name]) for name in fitting}
     mismatches = {
-        "not in the file": [name for name in wanted if name not in weights and id(tensors[name]) not in filled],
+        "not in the file": [name for name in wanted if name not in weights and id(wanted[name]) not in filled],
         "not in the model": [name for name in weights if name not in wanted],
         "of another shape": [
             f"{name} {tuple(weights[name].shape)} for {tuple(wanted[name].shape)}"
@@ -61,7 +65,9 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], allow_partia
             f"{path} does not match the model. Configure the network that it was saved from, or pass "
             f"--model.allow_partial true to load the {len(fitting)} tensors that fit.{details}"
         )
-    model.load_state_dict(fitting, strict=False)
+    with spilling(model) if any(tensor.is_meta for tensor in model.parameters()) else nullcontext():
+        current = fill_module(model, fitting)
+        model.load_state_dict({name: current[name] for name in fitting}, strict=False)
     loaded = fitting if details else _layers(fitting)
     say(f"Loaded {len(fitting)} of {len(wanted)} tensors from {path}: {_listing(loaded)}{details}")
     return info
@@ -112,9 +118,11 @@ def _match_names(weights: dict[str, Tensor], wanted: Mapping[str, Tensor]) -> di
 def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if not path.exists():
         raise UserError(f"--model.pretrained: {path} does not exist.")
+    if path.is_dir() and not (path / INDEX).exists() and any(path.glob("*.safetensors")):
+        return _read_safetensors_folder(path), {}
     if path.is_dir():
         contents = checkpoints.read_checkpoint(path)
-        return checkpoints.load_whole(contents["state_dict"]), dict(contents.get(checkpoints.KEY, {}))
+        return dict(contents["state_dict"]), dict(contents.get(checkpoints.KEY, {}))
     contents = _read_file(path)
     if isinstance(contents, Mapping) and checkpoints.KEY in contents:
         contents = checkpoints.read_checkpoint(path)  # which knows the format's versions
@@ -129,6 +137,25 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return weights, {}
 
 
+def _read_safetensors_folder(folder: Path) -> dict[str, Tensor]:
+    """What ``save_pretrained`` writes. Its index counts, since an earlier save may have left other files."""
+    files, index = sorted(folder.glob("*.safetensors")), folder / "model.safetensors.index.json"
+    if index.exists():
+        try:
+            files = [
+                folder / Path(name).name for name in sorted({*json.loads(index.read_bytes())["weight_map"].values()})
+            ]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise UserError(f"{index} is damaged: it lists no files under weight_map. Copy the folder again.") from None
+    weights: dict[str, Tensor] = {}
+    for file in files:
+        part = _read(file)[0]
+        if twice := weights.keys() & part.keys():
+            raise UserError(f"Several files in {folder} hold {min(twice)}. Name the one that you mean.")
+        weights |= part
+    return weights
+
+
 def _read_file(path: Path) -> Any:
     try:
         with path.open("rb") as file, ExitStack() as allowed:
@@ -140,7 +167,7 @@ def _read_file(path: Path) -> Any:
                 check_file(file)
                 classes = torch.serialization.get_unsafe_globals_in_checkpoint(same_file)
                 allowed.enter_context(torch.serialization.safe_globals([(_stand_in(name), name) for name in classes]))
-            return torch.load(same_file, map_location="cpu", weights_only=True)
+            return torch.load(same_file, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
     except Damaged as cause:
         raise UserError(
             f"{path} cannot be read, and may be damaged: {cause}. Copy it again, or save it again with "

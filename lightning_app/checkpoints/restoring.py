@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_app.checkpoints import InFolder, fill, load_whole
+from lightning_app.checkpoints.filling import fill_module, fitting_entries, shape_of
 from lightning_app.console import say
 from lightning_app.errors import UserError
 from lightning_app.parallel.torch_internals import copy_layer_versions
@@ -20,12 +21,8 @@ _NEWER = ("differentiable", "maximize", "decoupled_weight_decay")
 
 @torch.no_grad()
 def load_weights(module: nn.Module, stored: dict[str, Any], strict: bool, source: str) -> None:
-    current = module.state_dict()
-    fitting = [
-        key for key, value in stored.items() if _shape(value) is not None and _shape(current.get(key)) == _shape(value)
-    ]
-    # Filling in place needs no second copy of the model. load_state_dict then runs the module's hooks and checks.
-    fill((current[key], stored[key]) for key in fitting)
+    fitting = fitting_entries(module, stored)
+    current = fill_module(module, fitting)
     state = stored.copy()
     state.update({key: current[key] for key in fitting})
     state.update(load_whole({key: value for key, value in state.items() if isinstance(value, InFolder | dict)}))
@@ -78,17 +75,12 @@ def load_state(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
             continue
         state[index] = entries = dict(stored["state"][number])
         for key, value in entries.items():
-            if _shape(value) is not None:
+            if shape_of(value) is not None:
                 alike = key != "step" and value.shape == parameter.shape
                 entries[key] = torch.empty_like(parameter) if alike else torch.empty(value.shape, dtype=value.dtype)
                 pairs.append((entries[key], value))
     fill(pairs)
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
-
-
-def _shape(value: Any) -> tuple[int, ...] | None:
-    lazy = nn.parameter.is_lazy(value)
-    return tuple(value.shape) if isinstance(value, Tensor | InFolder) and not lazy else None
 
 
 def _as_list(value: Any) -> Any:
@@ -97,10 +89,12 @@ def _as_list(value: Any) -> Any:
 
 def _differences(current: Mapping[str, Any], stored: Mapping[str, Any]) -> str:
     lines = [
-        f"  {key}: {_shape(stored[key])} in the checkpoint, {_shape(value)} in the model"
+        f"  {key}: {shape_of(stored[key])} in the checkpoint, {shape_of(value)} in the model"
         for key, value in current.items()
-        if key in stored and _shape(stored[key]) != _shape(value)
+        if key in stored and shape_of(stored[key]) != shape_of(value)
     ]
-    lines += [f"  {key}: {_shape(value)} only in the model" for key, value in current.items() if key not in stored]
-    lines += [f"  {key}: {_shape(value)} only in the checkpoint" for key, value in stored.items() if key not in current]
+    lines += [f"  {key}: {shape_of(value)} only in the model" for key, value in current.items() if key not in stored]
+    lines += [
+        f"  {key}: {shape_of(value)} only in the checkpoint" for key, value in stored.items() if key not in current
+    ]
     return "\n".join(lines[:20] + ([f"  and {len(lines) - 20} more"] if len(lines) > 20 else []))

@@ -11,7 +11,7 @@ import weakref
 import zlib
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 
@@ -69,17 +69,21 @@ class Shards:
 
     def load(self, targets: dict[str, Tensor]) -> None:
         """Fill each of ``targets`` with its part of the tensor that is stored under its key."""
-        places = {
-            index: replace(piece, relative_path=str(self._paths[piece.relative_path].absolute()))
-            for index, piece in self._metadata.storage_data.items()
-        }
-        reader = _Reader(self.folder, replace(self._metadata, storage_data=places))
+        reader = _Reader(self.folder, self._with_open_paths)
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 dcp.load(targets, storage_reader=reader, no_dist=True)
         except dcp.CheckpointException:
             raise Damaged("a shard cannot be read") from None
+
+    @cached_property
+    def _with_open_paths(self) -> dcp.Metadata:
+        places = {
+            index: replace(piece, relative_path=str(self._paths[piece.relative_path].absolute()))
+            for index, piece in self._metadata.storage_data.items()
+        }
+        return replace(self._metadata, storage_data=places)
 
     def _open(self, name: str, hold: bool) -> Path:
         path = self.folder / name

@@ -56,6 +56,8 @@ class _Budget(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.ops.aten.from_file.default:  # A weight that has spilled to disk still counts.
+            return self._charge(func(*args, **kwargs))
         allocates = not any(result.alias_info for result in schema_of(func).returns)
         trial = _on_meta(func, args, kwargs) if allocates else None
         if not isinstance(trial, Tensor) or kwargs.get("device") == torch.device("meta"):
@@ -69,10 +71,13 @@ class _Budget(TorchDispatchMode):
                 self.stand_ins.add(trial.untyped_storage())
             return trial
         result = func(*args, **kwargs)
-        if is_large and not from_meta:
-            self.left -= trial.numel()
-            if type(result) is Tensor and result.layout == torch.strided:  # Initialisers make many temporaries.
-                weakref.finalize(result.untyped_storage(), self._refund, trial.numel())
+        return self._charge(result, trial.numel()) if is_large and not from_meta else result
+
+    def _charge(self, result: Any, numbers: int | None = None) -> Any:
+        numbers = result.numel() if numbers is None else numbers
+        self.left -= numbers
+        if type(result) is Tensor and result.layout == torch.strided:  # Initialisers make many temporaries.
+            weakref.finalize(result.untyped_storage(), self._refund, numbers)
         return result
 
     def _refund(self, numbers: int) -> None:

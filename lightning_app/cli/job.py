@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from lightning_app.callbacks.run_files import RunFiles
 from lightning_app.callbacks.run_logger import RunLogger
 from lightning_app.checkpoints import SafeCheckpointIO, load_whole, read_checkpoint
 from lightning_app.checkpoints.configuring import instantiate, limited_yaml
+from lightning_app.checkpoints.filling import fill_module, fitting_entries
 from lightning_app.checkpoints.limits import Unacceptable, check_yaml
 from lightning_app.checkpoints.sizes import build_to_fit
 from lightning_app.cli import COMMANDS, runs
@@ -33,6 +35,7 @@ from lightning_app.cli.quiet import quieten
 from lightning_app.cli.stored import StoreSettings, defaults_from
 from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
+from lightning_app.parallel.spilling import spilling
 from lightning_app.tasks.base import Task
 
 ROOT = "runs"
@@ -175,7 +178,9 @@ class JobCLI(LightningCLI):
             if self.config.seed_everything is not False:
                 seed_everything(self.config.seed_everything, workers=True, verbose=False)
             self.config_init = instantiate(self.parser, others)
-            return instantiate(self.parser, model, instantiate_groups=False).model
+            splits_model = getattr(self.config_init.trainer.strategy, "splits_model", False)
+            with spilling() if splits_model or self.command == "export" else nullcontext():
+                return instantiate(self.parser, model, instantiate_groups=False).model
 
         built = build_to_fit(build_model, self.checkpoint) if self.checkpoint else build_model()
         return built, instantiate(self.parser, data, instantiate_groups=False).get("data")
@@ -197,14 +202,19 @@ class JobCLI(LightningCLI):
         """Give ``model`` the checkpoint's weights, if there is one. A Trainer does this itself."""
         if self.checkpoint is None:
             return
-        model.configure_model()
-        checkpoint = read_checkpoint(self.checkpoint)
-        checkpoint["state_dict"] = load_whole(checkpoint["state_dict"])
-        model.on_load_checkpoint(checkpoint)
-        try:
-            model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
-        except RuntimeError as error:
-            raise UserError(f"{self.checkpoint} holds the weights of another model. {error}") from error
+        with spilling(model):
+            model.configure_model()
+            checkpoint = read_checkpoint(self.checkpoint)
+            checkpoint["state_dict"] = load_whole(checkpoint["state_dict"])
+            model.on_load_checkpoint(checkpoint)
+            state = checkpoint["state_dict"]
+            fitting = fitting_entries(model, state)
+            current = fill_module(model, fitting)
+            state.update({key: current[key] for key in fitting})
+            try:
+                model.load_state_dict(state, strict=model.strict_loading)
+            except RuntimeError as error:
+                raise UserError(f"{self.checkpoint} holds the weights of another model. {error}") from error
 
     def job_folder(self, datamodule: LightningDataModule | None) -> Path:
         """``ROOT/NAME``, which holds the job's runs."""

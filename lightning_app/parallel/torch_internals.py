@@ -110,3 +110,8 @@ def pickled_weights(attributes: Mapping[str, Any]) -> dict[str, Any]:
     unsaved = attributes.get("_non_persistent_buffers_set", ())
     tensors = {**attributes.get("_parameters", {}), **attributes.get("_buffers", {})}
     return {name: tensor for name, tensor in tensors.items() if name not in unsaved}
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether another tensor shares the memory of ``tensor``. The storage's Python object counts as a user too."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2

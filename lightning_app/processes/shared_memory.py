@@ -18,7 +18,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lightning_app.processes.cores import available_cores
+from lightning_app.processes.machine import available_cores
 
 CAPACITY = 1 << 20  # The most bytes that a rank can send at once.
 _MOST_RANKS = 8  # Each rank reads every other's tensor. Beyond that, gloo's ring does less work.

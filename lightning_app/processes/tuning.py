@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from lightning_app.processes.cores import available_cores
+from lightning_app.processes.machine import available_cores
 
 if TYPE_CHECKING:
     from lightning_app.processes.shared_memory import SharedMemory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 _MEGABYTE = 1 << 20
 _LARGE_MODEL = 10_000_000  # parameters
 
@@ -55,10 +56,16 @@ def stop_looking_for_gpus() -> Callable[[], None]:
     return lambda: os.environ.update(before)
 
 
+def return_freed_memory() -> None:
+    """glibc keeps a freed block that lies between others, and often cannot fit the next aligned one into it."""
+    if _IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def tune_allocator(parameters: int, sharded: bool) -> None:
     """Set glibc's malloc for a model's size, unless the user has. Speed and memory pull in opposite directions."""
     chosen = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)
-    if platform.libc_ver()[0] != "glibc" or chosen or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+    if not _IS_GLIBC or chosen or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
         return
     mallopt = ctypes.CDLL(None).mallopt
     if parameters < _LARGE_MODEL or not sharded:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial, partialmethod
@@ -29,6 +29,7 @@ from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.joining import is_split, join_what_was_left
 from lightning_app.parallel.placement.placed_model import PlacedModel
+from lightning_app.parallel.spilling import spilling
 from lightning_app.parallel.trees import map_tensors
 from lightning_app.processes import rendezvous, tuning
 from lightning_app.strategies import checks, hooks, internals, peeking
@@ -41,6 +42,8 @@ from lightning_app.strategies.resuming import RunState
 from lightning_app.strategies.steps import Steps
 from lightning_app.strategies.stopping import StopSignals
 from lightning_app.strategies.wrapping import wrap_hooks
+
+GATHER_LIMIT = 2.0  # GB
 
 
 class GlobalBatchStrategy(PortableCheckpoints):
@@ -59,6 +62,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         check_division: At the first steps, try out whether their results depend on how the batch is divided.
     """
 
+    gather_limit = GATHER_LIMIT
     feed: Feed
     steps: Steps
     placing: Placing
@@ -122,6 +126,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
         Args:
             device: Where the weights go, by default to this rank's device. A large model may fit only on the ``"cpu"``.
         """
+        if not self._is_connected and self.mesh:
+            join_what_was_left(self.module, self.world, self.root_device)
         if not (self._is_connected and self.placed.is_split):
             yield
             if self._is_connected and not self.placed.layout.splits_model and self.placed.is_placed:
@@ -180,8 +186,11 @@ class GlobalBatchStrategy(PortableCheckpoints):
         if self.root_device.type == "cpu":
             sizes = (p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
             tuning.tune_allocator(sum(sizes), sharded=layout.sharding is not None)
+            checks.check_host_memory(module, layout, self.num_processes, fitting)
             self.patches.on_undo(tuning.stop_looking_for_gpus())
-        self.precision_plugin.convert_module(module)
+        with self.building():
+            self.precision_plugin.convert_module(module)
+        self.is_too_large = checks.check_size(module, layout, self.gather_limit, self.say_once)
         logs = Logs(module, placed.mesh, self.run_state.add_earlier_values)
         self.placing = Placing(trainer, placed, self.cuts, logs.add, self.say_once)
         self.placing.place_early(self._peek)
@@ -217,11 +226,18 @@ class GlobalBatchStrategy(PortableCheckpoints):
             vars(optimizer.step)["__func__"] = partialmethod(lambda _, step, *a, **k: step(*a, **k), optimizer.step)
             self.patches.wrap(optimizer, "zero_grad", self._as_placed)
 
-    def tensor_init_context(self, empty_init: bool | None = None) -> Any:
+    def building(self) -> AbstractContextManager[None]:
+        return spilling(self.lightning_module) if self.splits_model else nullcontext()
+
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """A model that is to be split is built on the CPU, since it may not fit on a GPU."""
-        if self.splits_model:
-            return self.precision_plugin.tensor_init_context()
-        return super().tensor_init_context(empty_init)
+        plugin = self.precision_plugin
+        with (
+            plugin.tensor_init_context() if self.splits_model else super().tensor_init_context(empty_init),
+            self.building(),
+        ):
+            yield
 
     def teardown(self) -> None:
         failed = self.trainer.interrupted
@@ -230,7 +246,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         if self._is_connected and self.mesh:
             self._is_connected = False
             self.feed.close()
-            self.placed.release(self.optimizers, failed)
+            self.placed.release(self.optimizers, stays_split=failed or self.is_too_large)
             self.mesh.close(failed)
         if not (is_split(self.module) or any(parameter.is_meta for parameter in self.module.parameters())):
             super().teardown()

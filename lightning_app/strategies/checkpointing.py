@@ -24,6 +24,8 @@ class PortableCheckpoints(MeshCollectives):
     """Saves and loads by the names and optimizer indices of the unwrapped module on one device."""
 
     sharded_checkpoints: bool
+    is_too_large = False
+    """Whether the model of the latest run is too large to gather."""
     seed: int
     signals: StopSignals
     patches: Patches
@@ -43,6 +45,14 @@ class PortableCheckpoints(MeshCollectives):
     @property
     def trainer(self) -> Trainer:
         return self.module.trainer
+
+    @property
+    def writes_folders(self) -> bool:
+        return self.sharded_checkpoints or self.is_too_large
+
+    def building(self) -> AbstractContextManager[None]:
+        """Around code that makes or fills the whole model."""
+        raise NotImplementedError
 
     def whole_model(self, device: torch.device | str | None = None) -> AbstractContextManager[None]:
         raise NotImplementedError
@@ -71,8 +81,8 @@ class PortableCheckpoints(MeshCollectives):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         state = self.placed.state_dict()
-        own = self.placed.own_entries(state) if self.sharded_checkpoints else self.gather_named(state)
-        if self.is_global_zero or self.sharded_checkpoints:
+        own = self.placed.own_entries(state) if self.writes_folders else self.gather_named(state)
+        if self.is_global_zero or self.writes_folders:
             state.clear()  # The dictionary itself is kept for the layer versions that torch attaches to it.
             state.update(own)
         return state
@@ -80,7 +90,7 @@ class PortableCheckpoints(MeshCollectives):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         self.load_optimizer_states()
         state: dict[str, Any] = super().optimizer_state(optimizer)
-        if self.sharded_checkpoints or not state:
+        if self.writes_folders or not state:
             return state
         return {**state, "state": dict(sorted(self.gather_named(state["state"]).items()))}
 
@@ -95,7 +105,7 @@ class PortableCheckpoints(MeshCollectives):
             checkpoint[KEY]["progress"] = self.run_state.state()
         problem = None
         try:
-            if self.sharded_checkpoints:
+            if self.writes_folders:
                 write_folder(checkpoint, Path(self.broadcast(str(filepath))), self.placed.state_dict())
             elif self.is_global_zero:
                 self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
@@ -116,7 +126,8 @@ class PortableCheckpoints(MeshCollectives):
         self._after_loading = None
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
-        with self.whole_model("cpu"):  # The Tuner loads a checkpoint into a model that has been placed.
+        # The Tuner loads a checkpoint into a model that has been placed.
+        with self.whole_model("cpu"), self.building():
             restoring.load_weights(self.module, checkpoint["state_dict"], strict, self._source)
         self.load_layout_state(checkpoint.get(KEY, {}).get("layout", {}))
         if self.trainer.state.fn != TrainerFn.FITTING:

@@ -17,6 +17,7 @@ from lightning_app.parallel.execution.batch_norm import training_batch_norms
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.placement.shard_access import NO_ACCUMULATION_HOOKS
 from lightning_app.parallel.torch_internals import has_accumulation_hooks
+from lightning_app.processes.machine import host_memory
 from lightning_app.strategies import internals
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
@@ -34,15 +35,48 @@ def check_module(module: LightningModule, layout: Layout) -> None:
     if layout.sharding and any(map(has_accumulation_hooks, module.parameters())):
         raise UserError(NO_ACCUMULATION_HOOKS)
     several = splits_model or module.trainer.world_size > 1
-    if any(p.is_meta or (several and nn.parameter.is_lazy(p)) for p in module.parameters()):
+    if several and any(map(nn.parameter.is_lazy, module.parameters())):
         raise UserError(
-            f"{name} needs initialised weights, and some are lazy or on the meta device. Build the model on "
-            "the CPU, and give all its sizes or call it once before the run."
+            f"{name} needs initialised weights, and some are lazy. Give all their sizes, or call the model once "
+            "before the run."
+        )
+    if key := next((key for key, t in (*module.named_parameters(), *module.named_buffers()) if t.is_meta), None):
+        raise UserError(
+            f"{name} needs initialised weights, and {key} is on the meta device. Fill the model from ckpt_path or with "
+            "lightning_app.checkpoints.load_pretrained. If no file has that tensor, build the model in "
+            "`with trainer.init_module():` instead, which keeps a large one on disk."
         )
     if splits_model and getattr(module.trainer.precision_plugin, "scaler", None):
         raise UserError(
             f"16-mixed scales the loss on each rank apart, which cannot work under {name}. "
             "Use --trainer.precision bf16-mixed, which needs no scaling."
+        )
+
+
+def check_size(module: nn.Module, layout: Layout, limit: float, say_once: SayOnce) -> bool:
+    """Whether a model that is to be split is too large to gather again. ``limit`` is in gigabytes."""
+    if not layout.splits_model or layout.processes == 1:
+        return False
+    size = sum(parameter.nbytes for parameter in module.parameters()) / 1e9
+    if size > limit:
+        say_once(
+            f"Notice: the model's {size:.3g} GB are more than the strategy's gather_limit of {limit:g}. So its "
+            "checkpoints are folders, and it stays split after the run: use it through the Trainer, or inside "
+            "`with trainer.strategy.whole_model():` on all ranks."
+        )
+    return size > limit
+
+
+def check_host_memory(module: nn.Module, layout: Layout, local_ranks: int, trains: bool) -> None:
+    """For a run on CPUs that cannot fit, whatever its batch and optimizer. The kernel would kill it without a word."""
+    parameters = [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
+    size = sum(p.nbytes * (2 if trains and p.requires_grad else 1) for p in parameters)
+    needed, memory = size * local_ranks / (layout.pipeline_ranks * layout.shards), host_memory()
+    if needed > memory:
+        raise UserError(
+            f"The weights{' and gradients' * trains} of this machine's {local_ranks} ranks need {needed / 1e9:.3g} GB "
+            f"under {layout.name}, and it has {memory / 1e9:.3g} GB of memory. Shard the model over all ranks with "
+            "fsdp, freeze layers, lower the precision (bf16-true), or use more machines."
         )
 
 

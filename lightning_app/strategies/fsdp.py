@@ -1,7 +1,7 @@
 """Sharded data parallelism: each rank keeps a slice of every weight, gradient and optimizer state."""
 
 from lightning_app.parallel.layout import Layout, Sharding
-from lightning_app.strategies.base import GlobalBatchStrategy
+from lightning_app.strategies.base import GATHER_LIMIT, GlobalBatchStrategy
 
 
 class FSDP2Strategy(GlobalBatchStrategy):
@@ -22,6 +22,7 @@ class FSDP2Strategy(GlobalBatchStrategy):
         whole_batch: Run each step once on the whole batch, and divide only the calls of its networks. Any loss, logged
             value or list is then that of one process.
         check_division: At the first steps, try out whether their results depend on how the batch is divided.
+        gather_limit: A model of more gigabytes than this gets folder checkpoints, and stays split after the run.
     """
 
     def __init__(
@@ -37,11 +38,12 @@ class FSDP2Strategy(GlobalBatchStrategy):
         compile: bool = False,
         whole_batch: bool = False,
         check_division: bool = True,
+        gather_limit: float = GATHER_LIMIT,
     ) -> None:
         self.min_params, self.shard_size = min_params, shard_size
         self.layer_classes = [getattr(kind, "__name__", kind) for kind in layer_classes or []]
         self.reshard_after_forward, self.cpu_offload = reshard_after_forward, cpu_offload
-        self.activation_checkpointing = activation_checkpointing
+        self.activation_checkpointing, self.gather_limit = activation_checkpointing, gather_limit
         super().__init__(sharded_checkpoints, timeout, compile, whole_batch, check_division)
 
     def choose_layout(self) -> Layout:

@@ -6,7 +6,7 @@ from lightning_app.errors import UserError
 from lightning_app.parallel.execution.pipelined import PipelineExecutor
 from lightning_app.parallel.execution.schedules import Event
 from lightning_app.parallel.layout import Layout, Pipeline, Schedule, Sharding
-from lightning_app.strategies.base import GlobalBatchStrategy
+from lightning_app.strategies.base import GATHER_LIMIT, GlobalBatchStrategy
 
 
 class PipelineStrategy(GlobalBatchStrategy):
@@ -34,6 +34,7 @@ class PipelineStrategy(GlobalBatchStrategy):
         whole_batch: Run each step once on the whole batch, and divide only the calls of its networks. Any loss, logged
             value or list is then that of one process.
         check_division: At the first steps, try out whether their results depend on how the batch is divided.
+        gather_limit: A model of more gigabytes than this gets folder checkpoints, and stays split after the run.
     """
 
     def __init__(
@@ -54,13 +55,14 @@ class PipelineStrategy(GlobalBatchStrategy):
         activation_checkpointing: bool = False,
         whole_batch: bool = False,
         check_division: bool = True,
+        gather_limit: float = GATHER_LIMIT,
     ) -> None:
         self.stages, self.split_at, self.balance = stages, [str(name) for name in split_at or []], balance
         self.schedule, self.microbatches = schedule, microbatches
         self.min_params, self.shard_size = min_params, shard_size
         self.layer_classes = [getattr(kind, "__name__", kind) for kind in layer_classes or []]
         self.reshard_after_forward, self.cpu_offload = reshard_after_forward, cpu_offload
-        self.activation_checkpointing = activation_checkpointing
+        self.activation_checkpointing, self.gather_limit = activation_checkpointing, gather_limit
         super().__init__(sharded_checkpoints, timeout, compile, whole_batch, check_division)
 
     def choose_layout(self) -> Layout:

@@ -31,6 +31,11 @@ _WITHOUT_VALUES |= {"untyped_storage", "data_ptr", "stride", "is_inference", "is
 _WITHOUT_VALUES |= {f"new_{kind}" for kind in ("empty", "zeros", "ones", "full", "tensor")}
 _GRADIENT = {"grad__get__", "grad__set__"}
 
+REMEDY = (
+    "To use it here, let all ranks enter `with trainer.strategy.whole_model():` first. After a run that has failed, "
+    "load its checkpoint instead."
+)
+
 
 class NotHere(UserError):
     """A weight of another stage was used."""
@@ -67,6 +72,10 @@ def seen_as(view: View) -> Iterator[None]:
         yield
     finally:
         _view.reset(token)
+
+
+def current_view() -> View:
+    return _view.get()
 
 
 def needs_values(operation: str) -> bool:
@@ -113,7 +122,4 @@ def _zeros(parameter: Tensor) -> Tensor:
 
 
 def _not_here(parameter: Tensor) -> UserError:
-    return NotHere(
-        f"{_forms[parameter].name} is on another stage of the pipeline. To use it here, let all ranks enter "
-        "`with trainer.strategy.whole_model():` first. After a run that has failed, load its checkpoint instead."
-    )
+    return NotHere(f"{_forms[parameter].name} is on another stage of the pipeline. {REMEDY}")

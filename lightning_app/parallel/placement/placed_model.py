@@ -20,7 +20,7 @@ from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.averaging import GradientAverager
 from lightning_app.parallel.placement.borrowing import Borrowing
 from lightning_app.parallel.placement.elsewhere import Elsewhere, View, seen_as
-from lightning_app.parallel.placement.joining import gather_entries, leave_split, make_whole
+from lightning_app.parallel.placement.joining import copy_first_rank, gather_entries, leave_split, make_whole
 from lightning_app.parallel.placement.root_unit import Root
 from lightning_app.parallel.placement.shard_access import WholeWeights
 from lightning_app.parallel.placement.shard_copies import Copies
@@ -28,6 +28,9 @@ from lightning_app.parallel.placement.shards import shard
 from lightning_app.parallel.placement.stages import Stages
 from lightning_app.parallel.planning.plan import Plan
 from lightning_app.parallel.snapshot import same
+from lightning_app.parallel.spilling import spilling
+from lightning_app.processes import tuning
+from lightning_app.processes.scratch import SCRATCH
 
 Backward = Callable[[list[Tensor]], None]
 _WORTH_COLLECTING = 10_000_000  # parameters
@@ -78,8 +81,12 @@ class PlacedModel:
         module, layout, mesh, patches = self.module, self.layout, self.mesh, self._of_plan
         self.plan, self._originals = plan, dict(module.named_parameters())
         self._has_buffers = any(True for _ in module.buffers())
-        self.move_all_but_parameters() if layout.splits_model else module.to(self.device)
-        mesh.world.broadcast([*module.parameters(), *module.buffers()])
+        if layout.splits_model:
+            self.move_all_but_parameters()
+            copy_first_rank(module, mesh.world)
+            SCRATCH.clear()  # All ranks have their weights, so none will look for another's files.
+        else:
+            mesh.world.broadcast([*module.to(self.device).parameters(), *module.buffers()])
         for layer in module.modules():
             if type(layer) is nn.SyncBatchNorm:  # torch's own refuses CPUs. The executors synchronise it.
                 patches.set(layer, "forward", partial(torch_internals.BatchNorm.forward, layer))
@@ -104,6 +111,8 @@ class PlacedModel:
         self._names = {id(parameter): name for name, parameter in module.named_parameters()}
         if stages and self.borrowing:
             self._lend_to_hooks(self.borrowing, stages)
+        if layout.splits_model:
+            tuning.return_freed_memory()
 
     def move_all_but_parameters(self) -> None:
         """Move buffers and the states of metrics to the device."""
@@ -143,10 +152,10 @@ class PlacedModel:
             make_whole(self.module, self.mesh.world, self.device, self._originals)
         self.plan, self.stages, self._originals, self._names = Plan(), None, {}, {}
 
-    def release(self, optimizers: Iterable[Optimizer], failed: bool) -> None:
-        """Take back all changes. After an error another rank may not be there to answer, so the weights stay split."""
+    def release(self, optimizers: Iterable[Optimizer], stays_split: bool) -> None:
+        """Take back all changes, except that the weights may stay split. That needs no answer from another rank."""
         try:
-            if failed and self.mesh.world.size > 1:
+            if stays_split and self.mesh.world.size > 1:
                 self._remove_plan()
                 holders = {name: self.plan.ranks_holding(name)[0] for name, _ in self.module.named_buffers()}
                 leave_split(
@@ -333,7 +342,7 @@ class PlacedModel:
 
     def gather(self, entries: Mapping[Any, Any]) -> dict[Any, Any]:
         """Bring named tensors to rank 0, whole and on the CPU. The other ranks get an empty dictionary."""
-        with self.as_placed():
+        with self.as_placed(), spilling() if self.is_split else nullcontext():
             return gather_entries(self.own_entries(entries), list(entries), self.mesh.world, self.device)
 
     def own_weights(self) -> dict[tuple[str, Any], Tensor]:

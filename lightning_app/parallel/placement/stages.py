@@ -10,6 +10,7 @@ from lightning_app.parallel.group import Group
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.placement.elsewhere import send_away
 from lightning_app.parallel.planning.plan import Plan
+from lightning_app.parallel.spilling import is_spilled
 
 
 class Stages:
@@ -38,7 +39,7 @@ class Stages:
         """For a stage that is not sharded."""
         for parameter in self.module.parameters():
             if parameter not in self.elsewhere:
-                parameter.data = parameter.data.to(self.mesh.device)
+                parameter.data = parameter.data.to(self.mesh.device, copy=is_spilled(parameter))
         for layer in self.module.modules():
             if isinstance(layer, nn.RNNBase) and self.elsewhere.isdisjoint(layer.parameters()):
                 layer.flatten_parameters()
