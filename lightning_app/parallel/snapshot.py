@@ -19,7 +19,8 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_app.parallel import torch_internals
-from lightning_app.parallel.patches import is_patch
+from lightning_app.parallel.muting import BlockedStream, unblocked
+from lightning_app.parallel.patches import Patches, is_patch
 
 _OPAQUE = (type, ModuleType, Trainer, Optimizer, Logger, loggers.Logger, ProgressBar, nn.Parameter, io.IOBase)
 _MACHINERY = ("lightning_app.parallel.", "lightning_app.strategies.", "torch.distributed.")
@@ -70,6 +71,7 @@ class Snapshot:
         self.largest_array, self.by_value = largest_array, by_value
         self.holds_stream = False
         """Whether an iterator was found, whose position cannot be taken back."""
+        self._streams: list[tuple[Any, Any, Place]] = []
         self.metrics: dict[str, Metric] = {}
         self.uncopied: list[Tensor] = []
         self._seen: dict[int, Any] = {id(item): item for item in skipped}
@@ -91,6 +93,24 @@ class Snapshot:
                 if change.undo:
                     change.undo()
 
+    def block_streams(self, patches: Patches) -> None:
+        """Until ``patches`` are undone, reading an iterator that an attribute, dictionary or list holds raises."""
+
+        def unblock(holder: Any, key: Any) -> None:
+            with suppress(LookupError):
+                holder[key] = unblocked(holder[key])
+
+        for holder, key, place in self._streams:
+            if type(holder[key]) is not BlockedStream:
+                holder[key] = BlockedStream(holder[key], place.path)
+                patches.on_undo(partial(unblock, holder, key))
+
+    def _note_stream(self, owner: Any, key: Any, part: Any, place: Place) -> None:
+        if isinstance(part, Iterator) and not isinstance(part, io.IOBase | nn.Module):
+            holder = owner if isinstance(owner, dict | list) else getattr(owner, "__dict__", {})
+            if isinstance(holder, list) or (isinstance(holder, dict) and holder.get(key) is part):
+                self._streams.append((holder, key, place))
+
     def _visit(self, item: Any, place: Place, depth: int) -> None:
         if type(item) in _PLAIN or not depth or id(item) in self._seen:
             return
@@ -108,6 +128,7 @@ class Snapshot:
             self._comparisons.append(comparison)
         for key, part in _parts(item):
             if type(part) not in _PLAIN:
+                self._note_stream(item, key, part, place.at(key))
                 self._visit(part, place.at(key), depth - 1)
 
     def _visit_layer(self, layer: nn.Module, place: Place) -> None:
@@ -122,6 +143,7 @@ class Snapshot:
             self._visit(buffers, place._replace(is_buffer=True), _DEPTH)
         for name, value in (*attributes.items(), *layer.named_children()):
             if type(value) not in _PLAIN and name not in _TORCHS_OWN and not name.startswith("__"):
+                self._note_stream(layer, name, value, place.at(name))
                 self._visit(value, place.at(name), _DEPTH)
 
     def _comparison(self, item: Any, place: Place) -> Callable[[], Iterator[Change]] | None:
@@ -223,7 +245,9 @@ def _class_variables(root: Any) -> Iterator[tuple[str, Any]]:
 def _changed_keys(holder: dict[Any, Any], before: dict[Any, Any], place: Place) -> Iterator[Change]:
     for key in {**before, **holder}:
         old, new = before.get(key, MISSING), dict.get(holder, key, MISSING)
-        is_equal = old is new or (type(old) is type(new) and type(new) in _PLAIN and old == new)
+        is_equal = (
+            old is new or old is unblocked(new) or (type(old) is type(new) and type(new) in _PLAIN and old == new)
+        )
         if not is_equal and key not in torch_internals.BOOKKEEPING:
             undo = partial(holder.pop, key, None) if old is MISSING else partial(holder.__setitem__, key, old)
             yield Change(place.at(key), old, new, undo)
@@ -234,7 +258,9 @@ def _changed_items(container: Any, before: list[Any], place: Place) -> Iterator[
         container.clear()
         container.update(before) if isinstance(container, set) else container.extend(before)
 
-    if len(container) != len(before) or any(new is not old for new, old in zip(container, before, strict=True)):
+    if len(container) != len(before) or any(
+        unblocked(a) is not unblocked(b) for a, b in zip(container, before, strict=True)
+    ):
         yield Change(place, before, list(container), undo, container)
 
 

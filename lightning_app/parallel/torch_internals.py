@@ -110,3 +110,8 @@ def pickled_weights(attributes: Mapping[str, Any]) -> dict[str, Any]:
     unsaved = attributes.get("_non_persistent_buffers_set", ())
     tensors = {**attributes.get("_parameters", {}), **attributes.get("_buffers", {})}
     return {name: tensor for name, tensor in tensors.items() if name not in unsaved}
+
+
+def is_in_transform() -> bool:
+    """Whether ``torch.func`` is running the code, as in ``vmap``. Its tensors then have no memory of their own."""
+    return torch._C._are_functorch_transforms_active()

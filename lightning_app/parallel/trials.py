@@ -1,6 +1,6 @@
 """Running the user's code to learn something about it, with no effect on the run and with no randomness."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,15 +9,22 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_app.parallel.batches.seeds import remember_random_state, reseed
+from lightning_app.parallel.muting import mute_loggers
 from lightning_app.parallel.operations import Gathering, WeightWrites, name_of_operation
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.snapshot import Snapshot
-from lightning_app.parallel.torch_internals import BatchNorm
+from lightning_app.parallel.torch_internals import BatchNorm, is_in_transform, without_modes
 from lightning_app.parallel.trees import tensors_in
 
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
 _DRAWS = {"rand", "rand_like", "uniform_", "randn", "randn_like", "normal", "normal_", "randint", "randint_like"}
 _DRAWS |= {"bernoulli", "bernoulli_", "exponential_"}
+_TYPICAL: dict[str, Callable[[Tensor], Tensor]] = {
+    "standard_gamma": Tensor.clone,
+    "sample_dirichlet": lambda concentration: concentration / concentration.sum(-1, keepdim=True),
+    "poisson": Tensor.round,
+}
+_WEIGHTED = {"linear", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
 _MOST_DRAWS = 1000  # Code that draws until it likes the result must come to an end.
 
 
@@ -37,12 +44,15 @@ class Trial(TorchFunctionMode):
         super().__init__()
         self.state = state
         self.writes_weights = self.has_hidden_inputs = False
+        self.couples_gradients = False
+        """Whether one sample's gradient depends on the others, although its output does not."""
+        self.logger_calls: list[Any] = []
         self._draws, self._seed = 0, torch.initial_seed()
         self._writes = WeightWrites(state.uncopied)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of_operation(func), kwargs or {}
-        if Gathering.now:
+        if Gathering.now or is_in_transform():
             return func(*args, **kwargs)
         if self._writes.is_write(name, args, kwargs):
             self.writes_weights = True
@@ -53,6 +63,15 @@ class Trial(TorchFunctionMode):
             return args[0] if args else kwargs["input"]
         if name == "scaled_dot_product_attention" and "dropout_p" in kwargs:
             kwargs = kwargs | {"dropout_p": 0.0}
+        if name in _WEIGHTED and len(args) > 1 and _is_zero_weight(args[1]):  # It would hide all that comes before it.
+            pattern = torch.arange(args[1].numel(), device=args[1].device).sin().view(args[1].shape)
+            args = (args[0], (pattern / args[1][0].numel() ** 0.5).to(args[1].dtype), *args[2:])
+        if name in ("embedding", "embedding_bag") and kwargs.get("scale_grad_by_freq"):
+            self.couples_gradients = True
+        if name == "rrelu":
+            kwargs = kwargs | {"training": False}
+        if name.lstrip("_") in _TYPICAL:
+            return _TYPICAL[name.lstrip("_")](args[0])
         if name == "gumbel_softmax":
             return args[0].softmax(kwargs["dim"])
         if not torch.is_grad_enabled() and not name.endswith("__get__"):
@@ -85,8 +104,10 @@ def trial(module: nn.Module, *others: Any) -> Iterator[Trial]:
                 patches.set(layer, "training", False)
         state = Snapshot(module, *others)
         patches.on_undo(state.restore)
+        state.block_streams(patches)
         reseed(0)
         with full_precision(), Trial(state) as mode:
+            mode.logger_calls = mute_loggers(module, patches)
             yield mode
 
 
@@ -109,6 +130,12 @@ def tolerance_for(tensor: Tensor) -> float:
     if halved or (tensor.is_cpu and torch.is_autocast_enabled("cpu")):
         return 5e-2
     return 2e-5
+
+
+def _is_zero_weight(tensor: Any) -> bool:
+    with without_modes():
+        has_values = type(tensor) is nn.Parameter and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
+        return has_values and not tensor[0].any() and not tensor.any()
 
 
 def _fixed_draw(name: str, args: Any, kwargs: dict[str, Any], like: Tensor) -> Tensor:

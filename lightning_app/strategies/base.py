@@ -182,6 +182,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
             tuning.tune_allocator(sum(sizes), sharded=layout.sharding is not None)
             self.patches.on_undo(tuning.stop_looking_for_gpus())
         self.precision_plugin.convert_module(module)
+        if fitting:
+            checks.notice_gradient_hooks(module, layout, self.say_once)
         logs = Logs(module, placed.mesh, self.run_state.add_earlier_values)
         self.placing = Placing(trainer, placed, self.cuts, logs.add, self.say_once)
         self.placing.place_early(self._peek)

@@ -1,9 +1,10 @@
 """Modules and data that a layout cannot serve, or serves with another result."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -16,7 +17,9 @@ from lightning_app.errors import UserError
 from lightning_app.parallel.execution.batch_norm import training_batch_norms
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.placement.shard_access import NO_ACCUMULATION_HOOKS
-from lightning_app.parallel.torch_internals import has_accumulation_hooks
+from lightning_app.parallel.snapshot import same
+from lightning_app.parallel.torch_internals import gradient_hooks, has_accumulation_hooks
+from lightning_app.parallel.trials import trial
 from lightning_app.strategies import internals
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
@@ -68,6 +71,24 @@ def notice_batch_norm(module: nn.Module, layout: Layout, overlaps: bool, say_onc
             f"Notice: BatchNorm takes its statistics per {scope}, so results depend on the layout. Set sync_batchnorm "
             "(--trainer.sync_batchnorm true) or whole_batch to get those of one process."
         )
+
+
+def notice_gradient_hooks(module: nn.Module, layout: Layout, say_once: SayOnce) -> None:
+    """A hook on a weight gets the gradient of a share or a microbatch. That suits a mask, but not a clamp."""
+    hooked = [(name, p, hook) for name, p in module.named_parameters() for hook in gradient_hooks(p)]
+    if not hooked or not (layout.replicas > 1 or (layout.pipeline and not layout.whole_batch)):
+        return
+    with trial(module):
+        for name, parameter, hook in hooked:
+            with suppress(Exception):
+                values = torch.arange(1, parameter.numel() + 1).sin().view(parameter.shape).to(parameter.dtype)
+                small, large = hook(values / 1024), hook(values * 1024)
+                if small is not None and not same(small * 1024**2, large, 1e-3):
+                    return say_once(
+                        f"Notice: a gradient hook of {name} is not linear, and it sees the gradient of a part of the "
+                        "batch only. To get the result of one process, do its work in on_before_optimizer_step, or use "
+                        "gradient_clip_val."
+                    )
 
 
 def check_losses(

@@ -1,16 +1,20 @@
 """Finding out whether a step's results depend on how its batch is divided.
 
-Before the first real step, the step runs as a trial on a few samples of its batch and on two parts of those. If the
+Before a real step, the step runs as a trial on a few samples of its batch and on two parts of those. If the
 parts' results, merged as the ranks would merge them, are not the whole's, the run says so.
 """
 
 import pickle
+import random
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lightning_app.parallel.batches.loading import Delivery
@@ -20,8 +24,9 @@ from lightning_app.parallel.counted import CountedLoss, OnCountedLoss
 from lightning_app.parallel.entries import Entry, divert_log
 from lightning_app.parallel.execution.backward import OnBackward
 from lightning_app.parallel.execution.executor import Call, Executor, returned_loss
+from lightning_app.parallel.muting import ReadsStream
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.snapshot import Snapshot, same
+from lightning_app.parallel.snapshot import MISSING, Snapshot, same
 from lightning_app.parallel.trees import map_instances
 from lightning_app.parallel.trials import Trial, trial
 from lightning_app.strategies.division_results import (
@@ -33,12 +38,14 @@ from lightning_app.strategies.division_results import (
     totals_of,
     with_step_value,
 )
+from lightning_app.strategies.division_watch import MetricState, StoppedScalars, emptied_metrics
 from lightning_app.strategies.feeding import Feed, deliveries_in, unchanged
 
 _FEWEST, _MOST = 8, 32  # samples
 
 Counting = Literal["off", "scaled", "whole"]
 """What a part's cross-entropy gives: its own mean, that mean scaled as in a pipeline, or the whole's as under ddp."""
+_BOTH: tuple[Counting, ...] = ("scaled", "whole")
 
 
 class Findings(NamedTuple):
@@ -49,10 +56,8 @@ class Findings(NamedTuple):
     """What depends on the division, where each replica runs the step once."""
     by_microbatches: tuple[str, ...] = ()
     failure: str | None = None
-
-
-class _AtBackward(BaseException):
-    """Ends a step that optimizes manually, at its first loss."""
+    starts_state: bool = False
+    """Whether the step made a tensor that the next one may read, so that the next one may behave differently."""
 
 
 class DivisionCheck:
@@ -62,7 +67,7 @@ class DivisionCheck:
         self.feed, self.executor, self.step, self.call, self.others = feed, executor, step, call, others
         self.module, self.world = feed.trainer.lightning_module, feed.mesh.world
         self.may_count = not hasattr(self.module, "batch_weight")
-        self.gathers = False
+        self.gathers = self._alters_gathered = self._couples_gradients = False
 
     def run(self, batch: Any) -> Findings:
         """``batch`` is this rank's share, which serves if the samples cannot be fetched again."""
@@ -72,6 +77,8 @@ class DivisionCheck:
             for with_gradients in (False, True) if parts else ():
                 try:
                     findings = self._examine(partial(self._observe, with_gradients), parts)
+                except ReadsStream as error:
+                    findings, failure = None, str(error)
                 except Exception as error:
                     findings, failure = None, f"it raised {error!r} on a few of its samples"
                 if all(ranks := self.world.meet("checking a step", findings)):
@@ -82,7 +89,7 @@ class DivisionCheck:
 
     def _shares(self, total: int) -> list[Share]:
         """Unequal parts show more faults, but several loaders must be divided alike."""
-        rows = min(total, max(_FEWEST, min(self.step.share.rows, _MOST)))
+        rows = min(total, max(_FEWEST, min(2 * self.step.share.rows, _MOST)))
         if len(deliveries_in(self.feed.delivered)) > 1:
             rows, first = rows - rows % 2, rows // 2
         else:
@@ -106,8 +113,8 @@ class DivisionCheck:
 
     def _examine(self, observe: Callable[..., Seen], parts: list[Any]) -> Findings:
         whole = observe(parts[0], "off", None)
-        if self.gathers:  # The step puts the ranks' samples together by itself, which no trial on one part can show.
-            return Findings(self.may_count and bool(whole.losses), is_checked=True)
+        if self.gathers:
+            return self._beside_gathering(observe, parts, whole)
 
         def divided(counting: Counting) -> list[Seen]:
             return [observe(part, counting, whole) for part in parts[1:]]
@@ -151,9 +158,39 @@ class DivisionCheck:
         dropped = ["the number of samples that collate_fn keeps"] * (
             sizes[0] == sum(sizes[1:]) < whole.rows and parts[0][2]
         )
-        return Findings(counts, True, frozenset(counters), (*by_replicas, *dropped), (*by_microbatches, *dropped))
+        if on_any_rank(self._couples_gradients) and self.step.trains:
+            dropped.append("an embedding's gradient")
+        # Without a cross-entropy so far, a later one is still counted.
+        counts, is_checked = (counts, True) if whole.losses else (self.may_count, False)
+        new = {
+            path: change.after.shape
+            for path, change in whole.changes.items()
+            if isinstance(change.after, Tensor) and (change.before is None or change.before is MISSING)
+        }
+        if starts_state := on_any_rank(new):  # A second run shows whether the step appends to them.
+            twice = observe(parts[0], "off", None, runs=2).changes
+            grown = (path for path in new if path in twice and getattr(twice[path].after, "shape", None) != new[path])
+            by_replicas += [f"self.{path}" for path in grown]
+        findings = Findings(counts, is_checked, frozenset(counters), starts_state=starts_state)
+        if (by_replicas or by_microbatches) and any(seen.draws != whole.draws for seen in scaled):
+            return findings._replace(failure="it draws numbers for its samples from Python or NumPy")
+        return findings._replace(by_replicas=(*by_replicas, *dropped), by_microbatches=(*by_microbatches, *dropped))
 
-    def _observe(self, with_gradients: bool, part: Any, counting: Counting, whole: Seen | None) -> Seen:
+    def _beside_gathering(self, observe: Callable[..., Seen], parts: list[Any], whole: Seen) -> Findings:
+        """The step puts the ranks' samples together by itself. Only what does not depend on that can be tried."""
+        counts = self.may_count and bool(whole.losses)
+        self._alters_gathered = True
+        with suppress(Exception):  # It may count on the number of ranks.
+            altered = observe(parts[0], "off", None)
+            self._alters_gathered = False
+            scaled, as_whole = ([observe(part, how if counts else "off", whole) for part in parts[1:]] for how in _BOTH)
+            gathered = differences(whole, [altered]) + kept(whole, [altered])
+            names = [LOSS] * (LOSS in differences(whole, scaled))
+            names += [name for name in differences(whole, as_whole) + kept(whole, as_whole) if name != LOSS]
+            return Findings(counts, True, by_replicas=tuple(name for name in names if name not in gathered))
+        return Findings(counts, is_checked=True)
+
+    def _observe(self, with_gradients: bool, part: Any, counting: Counting, whole: Seen | None, runs: int = 1) -> Seen:
         (batch, rows, is_from_loader), module, trainer = part, self.module, self.feed.trainer
         logs, losses, seen = list[Entry](), list[tuple[float, Tensor]](), list[Seen]()
 
@@ -169,38 +206,53 @@ class DivisionCheck:
                 else loss.mean(count) * (count / total * whole.rows / rows)
             )
 
-        def end(roots: Any, *args: Any, **kwargs: Any) -> None:
-            raise _AtBackward(roots[0] if isinstance(roots, list) else roots)
+        roots: list[Any] = []
 
-        def gathers(tensor: Tensor) -> Tensor:
+        def backward(given: Any, *args: Any, **kwargs: Any) -> None:
+            roots.extend(given if isinstance(given, list) else [given])
+
+        def gathers(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             self.gathers = True
+            if self._alters_gathered:
+                return (0.5 * tensor + 0.3 if tensor.is_floating_point() else torch.zeros_like(tensor))[None]
             return tensor[None]
 
-        def step_optimizer(optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> None:
-            closure()
-            end(None)
+        def log(entry: Entry) -> None:
+            if isinstance(entry.value, float) and module.dtype in (torch.float16, torch.bfloat16):
+                entry = entry._replace(value=torch.tensor(entry.value, dtype=module.dtype))  # type: ignore[arg-type]
+            logs.append(with_step_value(entry, self.step))
 
         def run(batch: Any) -> None:
-            with Patches() as patches:
-                divert_log(module, lambda entry: logs.append(with_step_value(entry, self.step)), patches)
-                patches.set(module, "manual_backward", end)
-                patches.set(trainer.strategy, "optimizer_step", step_optimizer)
-                patches.set(trainer.strategy, "all_gather", lambda tensor, *args, **kwargs: gathers(tensor))
+            with Patches() as patches, warnings.catch_warnings(action="ignore"):
+                divert_log(module, log, patches)
+                patches.set(module, "manual_backward", backward)
+                _without_optimizing(module, patches)
+                patches.set(trainer.strategy, "all_gather", gathers)
                 patches.on_undo(partial(setattr, trainer, "should_stop", trainer.should_stop))
-                with trial(module, *self.others) as watch, OnCountedLoss(on_loss), OnBackward(end):
+                with trial(module, *self.others) as watch:
+                    metrics, before = emptied_metrics(watch.state), totals_of(watch.state)
                     weight = float(module.batch_weight(batch)) if not self.may_count else rows  # type: ignore[operator]
-                    before = totals_of(watch.state)
                     try:
-                        loss = returned_loss(self.call(batch))
-                    except _AtBackward as ended:
-                        loss = ended.args[0]
+                        with OnCountedLoss(on_loss), OnBackward(backward), StoppedScalars() as stopped:
+                            output = [self.call(batch) for _ in range(runs)][0]
+                        roots.extend([] if roots else [returned_loss(output)])
+                    except Exception:  # After a backward pass it may need the gradients, which a trial has not made.
+                        if not roots:
+                            raise
                     totals = {
                         path: (now[0] - before[path][0], None if now[1] is None else now[1] - before[path][1])
                         for path, now in totals_of(watch.state).items()
                     }
+                    states = {path: MetricState(metric) for path, metric in metrics.items() if metric.update_count}
                     changes = {c.place.path: c for c in watch.state.changes() if c.place.metric is None}
-            is_loss = self.step.trains and isinstance(loss, Tensor) and loss.numel() == 1
-            seen.append(Seen(weight, rows, loss.detach() if is_loss else None, logs, totals, changes, losses))
+                    draws = random.random(), np.random.random()
+            scalars = [root for root in roots if self.step.trains and isinstance(root, Tensor) and root.numel() == 1]
+            loss = torch.stack([root.detach().reshape(()) for root in scalars]).sum() if scalars else None
+            reaching = [scalar for root in scalars for scalar in stopped.reaching(root)]
+            self._couples_gradients |= watch.couples_gradients
+            seen.append(
+                Seen(weight, rows, loss, logs, totals, changes, losses, states, reaching, watch.logger_calls, draws)
+            )
 
         batch = map_instances(Tensor, Tensor.clone, batch)
         with torch.set_grad_enabled(with_gradients):
@@ -213,6 +265,19 @@ class DivisionCheck:
                 )
             self.executor.run_undivided(run, batch)
         return seen[0]
+
+
+def _without_optimizing(module: LightningModule, patches: Patches) -> None:
+    """For a step that optimizes manually."""
+
+    def step(closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        return closure() if closure else None
+
+    wrapped = module.optimizers() if module.trainer.optimizers else []
+    for optimizer in (*(wrapped if isinstance(wrapped, list) else [wrapped]), *module.trainer.optimizers):
+        patches.set(optimizer, "step", step)
+        patches.set(optimizer, "zero_grad", lambda *args, **kwargs: None)
+    patches.set(module, "clip_gradients", lambda *args, **kwargs: None)
 
 
 class _Parts:

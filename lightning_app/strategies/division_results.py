@@ -11,7 +11,9 @@ from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.entries import Entry
 from lightning_app.parallel.metric_internals import step_value
 from lightning_app.parallel.snapshot import Change, Snapshot, same
+from lightning_app.parallel.trees import leaves
 from lightning_app.parallel.trials import tolerance_for
+from lightning_app.strategies.division_watch import MetricState
 
 LOSS = "the loss"
 _ROUNDING = 1e-6  # Of a value near zero.
@@ -28,6 +30,13 @@ class Seen(NamedTuple):
     """What it added to each ``MeanMetric`` and ``SumMetric``."""
     changes: dict[str, Change]
     losses: list[tuple[float, Tensor]]
+    metrics: dict[str, MetricState]
+    """The other metrics that it updated."""
+    stopped: list[Tensor]
+    """The detached scalars that its loss is computed from."""
+    logger_calls: list[Any]
+    draws: Any
+    """Where Python's and NumPy's generators stood afterwards."""
 
 
 def with_step_value(entry: Entry, step: Step) -> Entry:
@@ -56,7 +65,10 @@ def differences(whole: Seen, parts: list[Seen], unscaled: list[Seen] | None = No
     """
     found = []
     weights = [part.weight for part in parts]
-    if whole.loss is not None and not _matches(_mean([part.loss for part in parts], weights), whole.loss):
+    if whole.loss is not None and not (
+        _matches(_mean([part.loss for part in parts], weights), whole.loss)
+        and all(same(part.stopped, whole.stopped, 1e-3) for part in parts)
+    ):
         found.append(LOSS)
     for name in dict.fromkeys(entry.name for entry in whole.logs):
         expected, *entries = ([entry for entry in seen.logs if entry.name == name] for seen in (whole, *parts))
@@ -74,15 +86,34 @@ def differences(whole: Seen, parts: list[Seen], unscaled: list[Seen] | None = No
             weight and added_weight and not _matches(added / added_weight, total / weight)
         ):
             found.append(f"the metric {path}")
+    for path, state in whole.metrics.items():
+        if not state.is_merged_from([part.metrics[path] for part in parts if path in part.metrics]):
+            found.append(f"the metric {path}")
     return found
 
 
 def kept(whole: Seen, parts: list[Seen]) -> list[str]:
     """The lists and totals that the step fills from its samples. Each replica would have only its own."""
-    paths = (path for path, change in whole.changes.items() if accumulates(change))
-    return [
-        f"self.{path}" for path in paths if not all(is_alike(whole.changes[path], p.changes.get(path)) for p in parts)
+    found = [
+        f"self.{path}"
+        for path, change in whole.changes.items()
+        if _is_kept(change, [part.changes.get(path) for part in parts])
     ]
+    numbers = [leaves(seen.logger_calls, _is_number) for seen in (whole, parts[0])]  # Only the first rank writes.
+    return found + ["what it gives to the logger"] * (not same(*numbers, 1e-4))
+
+
+def _is_kept(whole: Change, parts: list[Change | None]) -> bool:
+    if all(is_alike(whole, part) for part in parts):
+        return False
+    after, before, first = whole.after, whole.before, parts[0]
+    if not (isinstance(after, Tensor) and after.ndim and whole.target is None):
+        return accumulates(whole)
+    if isinstance(before, Tensor) and before.ndim and len(before) < len(after) and same(after[: len(before)], before):
+        return True
+    # A tensor with a row for each sample is rightly a replica's own. So is a copy of the first few, for a plot.
+    has_rows = any(part and getattr(part.after, "shape", None) != after.shape for part in parts)
+    return not before.numel() if has_rows and isinstance(before, Tensor) else not (has_rows or is_alike(whole, first))
 
 
 def is_alike(one: Change, other: Change | None) -> bool:

@@ -54,6 +54,8 @@ class Logs:
         self.counts = mesh.counts(mesh.world.rank)
         self.names: set[str] = set()
         """All that any rank has logged."""
+        self.latest_names: set[str] = set()
+        """Those of the latest step or hook."""
         self.remark: Any = None
         """Something that the running step has to tell the other ranks. It travels with the entries."""
         self.remarks: list[Any] = []
@@ -98,7 +100,7 @@ class Logs:
             finally:
                 self._innermost = outer
         self._largest_batch[place] = max(self._largest_batch.get(place, 0), step.share.total if step else 0)
-        self._place, self.step, self.remark = place, step, None
+        self._place, self.step, self.remark, self.latest_names = place, step, None, set()
         output = function()
         while not self._swap(done=True):
             pass
@@ -165,6 +167,7 @@ class Logs:
         first, module = parts[0], self.module
         value, size = _merge(parts, self.step.share.total if self.step else None, self._largest_batch[self._place])
         self.names.add(first.name)
+        self.latest_names.add(first.name)
         if value is not None:
             value = torch.as_tensor(value, dtype=torch.float64 if first.double else torch.float32)
             value = value if module.device.type == "cpu" else value.to(module.device, non_blocking=True)

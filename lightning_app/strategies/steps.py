@@ -1,6 +1,8 @@
 """Around each step: what its share counts for, and what the ranks tell each other when it has run."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -21,8 +23,10 @@ from lightning_app.parallel.placement.placed_model import Backward
 from lightning_app.strategies import checks, internals
 from lightning_app.strategies.division_check import DivisionCheck, Findings
 from lightning_app.strategies.division_results import LOSS
+from lightning_app.strategies.division_schedule import Checks
 from lightning_app.strategies.exact_logging import Logs
 from lightning_app.strategies.feeding import Feed, deliveries_in
+from lightning_app.strategies.hooks import defined_hooks
 from lightning_app.strategies.placing import Placing
 from lightning_app.strategies.stopping import StopSignals
 
@@ -33,7 +37,10 @@ class Steps:
         self.trainer, self.placed, self.layout, self.say_once = feed.trainer, placing.placed, feed.layout, feed.say_once
         self.module, self.checks_division = self.placed.module, checks_division
         self._has_graph = False
-        self._findings: dict[tuple[str, int], Findings] = {}
+        self._after_backward: Callable[[], None] | None = None
+        self._checks: defaultdict[tuple[str, int], Checks] = defaultdict(Checks)
+        hooks = defined_hooks([self.module, *self.trainer.callbacks], ["on_after_backward"])  # type: ignore[attr-defined]
+        self._reads_each_gradient = any(hooks)
 
     @property
     def executor(self) -> Executor:
@@ -55,7 +62,7 @@ class Steps:
         if step.trains and (batches := trainer.accumulate_grad_batches) > 1:
             is_first = (internals.batches_begun(trainer) - 1) % batches == 0
             changes |= {"accumulated_batches": batches, "is_first": is_first}
-            changes["is_last"] = not internals.is_accumulating(trainer)
+            changes["is_last"] = self._reads_each_gradient or not internals.is_accumulating(trainer)
         return replace(step, **changes) if changes else step
 
     def run(self, step: Step, call: Call, batch: Any, plain_call: Call) -> Any:
@@ -70,13 +77,17 @@ class Steps:
             output = self.logs.collect(step.method, step, partial(self._run, step, call, batch))
         self._has_graph = automatic
         self.placed.adopt(self.trainer.optimizers)
+        if findings and self.executor.divides(step):
+            self._announce(step, findings)
+            if self._checks[step.method, step.loader].has_new(self.logs.latest_names):
+                self._after_backward = partial(self._check_again, step, plain_call, batch)
+        if not automatic:
+            self._catch_up()
         if step.trains:
             number = max(self.trainer.global_step + automatic, 1)
             checks.check_losses(self.logs.remarks, number, self.module, self.layout, self.say_once)
         if step.trains and not automatic:
             self.signals.exchange(self.placed.mesh.world)
-        if findings and self.executor.divides(step):
-            self._announce(step, findings)
         if isinstance(self.executor, PipelineExecutor) and step.counts:
             self._notice_unlogged(self.executor.traced_names)
         # Outside steps all ranks draw the same numbers, as they do in stock Lightning after seed_everything.
@@ -86,6 +97,8 @@ class Steps:
     def backward(self, step: Step, roots: list[Tensor], backward: Backward) -> None:
         self.executor.backward(step, roots, backward)
         self._has_graph = not self.module.automatic_optimization
+        if not self._has_graph:
+            self._catch_up()
 
     def require_no_graph(self, what: str) -> None:
         if self._has_graph:
@@ -112,19 +125,34 @@ class Steps:
         return output
 
     def _check(self, step: Step, call: Call, batch: Any) -> Findings | None:
-        """What is known about a step that may see only parts of its batch. Its first batch is tried."""
+        """What is known about a step that may see only parts of its batch."""
         executor, kind = self.executor, (step.method, step.loader)
         may_overlap = isinstance(executor, PipelineExecutor) and executor.may_overlap(step)
         if step.is_whole or step.method == "predict_step" or not (self.layout.replicas > 1 or may_overlap):
             return None
-        if kind not in self._findings:
-            deliveries = deliveries_in(self.feed.delivered)
-            if not self.checks_division or any(d.share.total < 2 or d.loader.own_sampler for d in deliveries):
-                return Findings(not hasattr(self.module, "batch_weight") and not deliveries[0].loader.own_sampler)
+        due, deliveries = self._checks[kind], deliveries_in(self.feed.delivered)
+        if due.is_due(deliveries[0].fingerprint is not None, self.trainer.sanity_checking):
+            self._try(step, call, batch)
+        return due.findings or Findings(not (hasattr(self.module, "batch_weight") or deliveries[0].loader.own_sampler))
+
+    def _try(self, step: Step, call: Call, batch: Any) -> None:
+        deliveries = deliveries_in(self.feed.delivered)
+        if self.checks_division and not any(d.share.total < 2 or d.loader.own_sampler for d in deliveries):
             restore_random_state = remember_random_state()
-            self._findings[kind] = DivisionCheck(self.feed, executor, step, call, self.placing.others()).run(batch)
+            findings = DivisionCheck(self.feed, self.executor, step, call, self.placing.others()).run(batch)
+            self._checks[step.method, step.loader].record(findings)
             restore_random_state()
-        return self._findings[kind]
+
+    def _check_again(self, step: Step, call: Call, batch: Any) -> None:
+        self._try(step, call, batch)
+        if findings := self._checks[step.method, step.loader].findings:
+            self._announce(step, findings)
+
+    def _catch_up(self) -> None:
+        """A trial would free the weights that a backward pass still needs."""
+        check, self._after_backward = self._after_backward, None
+        if check:
+            check()
 
     def _announce(self, step: Step, findings: Findings) -> None:
         is_scheduled = isinstance(self.executor, PipelineExecutor) and self.executor.was_scheduled

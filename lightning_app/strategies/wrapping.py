@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_app.console import SayOnce
 from lightning_app.parallel.batches.fingerprints import fingerprint
 from lightning_app.parallel.batches.step import Step
+from lightning_app.parallel.execution import batch_norm
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.parallel.records import Records
@@ -48,6 +49,8 @@ def wrap_hooks(
         current, run = step() if name in hooks.IN_BATCH else None, partial(hook, *args, **kwargs)
         if current and not current.counts and name not in hooks.WITHOUT_BATCH:
             run = partial(_without_trace_of_samples, run, (args, kwargs), placed.module, owner)
+        if current and not current.is_whole and placed.layout.sync_batch_norm and name not in hooks.WITHOUT_BATCH:
+            run = partial(_with_whole_statistics, run, placed, current)
         if (
             current
             and not current.is_whole
@@ -70,6 +73,14 @@ def wrap_hooks(
     for owner, name in defined_hooks(owners, hooks.IN_BATCH + hooks.BETWEEN_BATCHES):
         if package_of_hook(owner, name) not in ("lightning", "lightning_app"):
             patches_of(owner).wrap(owner, name, partial(merged, owner, name))
+
+
+def _with_whole_statistics(hook: Callable[[], Any], placed: PlacedModel, step: Step) -> Any:
+    """For a batch hook that may call the model on its share."""
+    layers = batch_norm.training_batch_norms(placed.module) if placed.layout.replicas > 1 else {}
+    with Patches() as patches:
+        batch_norm.synchronise(layers, placed.mesh.replicas, step.share.rows > 0, lambda layer: True, patches)
+        return hook()
 
 
 class _Uses(TorchFunctionMode):

@@ -47,6 +47,7 @@ UNEVEN = (
     "the loss is masked or weighted, so samples count unequally. Give the module a method batch_weight(batch) that "
     f"returns what the loss divides by, or set {_WHOLE}."
 )
+NO_MEAN = f"the loss is no mean over samples, but a function of one, such as its root. Set {_WHOLE}."
 COUPLED = (
     "the loss couples samples, as a contrastive loss, mixup or a statistic of the batch does, and each share sees only "
     f"its own. Set {_WHOLE}."
@@ -174,7 +175,10 @@ def _probe(module: LightningModule, batch: Any, tolerance: float) -> list[str]:
         return [SUMMED]
     # If samples only count unequally, the gradient is still some mixture of the halves' gradients.
     parts = torch.stack([first, second], dim=1).nan_to_num()
-    if is_whole(parts @ (torch.linalg.pinv(parts.T @ parts) @ (parts.T @ whole))):
+    mixture = torch.linalg.pinv(parts.T @ parts) @ (parts.T @ whole)
+    if is_whole(parts @ mixture) and abs(float(mixture.sum()) - 1) > 10 * tolerance:
+        return [NO_MEAN]
+    if is_whole(parts @ mixture):
         return [] if losses.has_weighted_targets and not hasattr(module, "batch_weight") else [UNEVEN]
     return [COUPLED]
 

@@ -15,19 +15,19 @@ from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.torch_internals import BatchNorm
 
 
-def training_batch_norms(module: nn.Module) -> list[nn.Module]:
-    """The layers that take their statistics from the batch at the moment."""
-    layers = (layer for layer in module.modules() if isinstance(layer, BatchNorm))
-    return [layer for layer in layers if layer.training or not layer.track_running_stats]
+def training_batch_norms(module: nn.Module) -> dict[nn.Module, str]:
+    """The layers that take their statistics from the batch at the moment, with their names."""
+    layers = ((layer, name) for name, layer in module.named_modules() if isinstance(layer, BatchNorm))
+    return {layer: name for layer, name in layers if layer.training or not layer.track_running_stats}
 
 
 def synchronise(
-    layers: list[nn.Module], group: Group, counts: bool, is_divided: Callable[[nn.Module], bool], patches: Patches
+    layers: dict[nn.Module, str], group: Group, counts: bool, is_divided: Callable[[nn.Module], bool], patches: Patches
 ) -> None:
     """The layers keep their class and their own ``forward``. Only their call of ``batch_norm`` is replaced.
 
     Args:
-        layers: BatchNorm layers.
+        layers: BatchNorm layers, with their names.
         group: The replicas.
         counts: False on a rank that has only a filler sample.
         is_divided: Asked at each call, whether the layer is given a share of the samples.
@@ -37,6 +37,7 @@ def synchronise(
     def run(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not is_divided(layer):
             return forward(*args, **kwargs)
+        group.meet(f"calling the BatchNorm layer {layers[layer]}, which needs all ranks' samples")
         with _OverReplicas(group, counts):
             return forward(*args, **kwargs)
 

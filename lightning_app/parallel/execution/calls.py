@@ -11,7 +11,7 @@ from torchmetrics import Metric
 from lightning_app.parallel.packing import Packed, pack
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.planning.blocks import intercept
-from lightning_app.parallel.torch_internals import is_in_backward
+from lightning_app.parallel.torch_internals import is_in_backward, is_in_transform
 
 
 class CallHandler:
@@ -20,7 +20,7 @@ class CallHandler:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.layers: dict[str, nn.Module] = {}
-        self._is_inside = False
+        self.is_inside = False
         self._handled: set[str] = set()
 
     def install(self, patches: Patches, for_backward: bool) -> None:
@@ -37,14 +37,15 @@ class CallHandler:
     @contextmanager
     def inside(self) -> Iterator[None]:
         """Calls within the block are not handled."""
-        before, self._is_inside = self._is_inside, True
+        before, self.is_inside = self.is_inside, True
         try:
             yield
         finally:
-            self._is_inside = before
+            self.is_inside = before
 
     def _enter(self, name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._is_inside or (is_in_backward() and name not in self._handled) or not (inputs := pack((args, kwargs))):
+        is_left_alone = self.is_inside or is_in_transform() or (is_in_backward() and name not in self._handled)
+        if is_left_alone or not (inputs := pack((args, kwargs))):
             return forward(*args, **kwargs)
         self._handled.add(name)
         options = tuple(value if isinstance(value, bool | str) else type(value) for value in (*args, *kwargs.values()))

@@ -26,20 +26,22 @@ class DirectExecutor:
         self.placed, self.module, self.mesh, self.say_once = placed, placed.module, placed.mesh, say_once
         self._divider = Divider(self.module, self.mesh, say_once)
         self._targets = TargetsOfReplicas(self.module, self.mesh, say_once)
-        self._synchronised: list[nn.Module] = []
+        self._synchronised: dict[nn.Module, str] = {}
         self._is_prepared = False
 
     def run(self, step: Step, call: Call, batch: Any) -> Any:
         placed, is_divided = self.placed, self.mesh.replicas.size > 1
         if step.trains and not placed.layout.splits_model and not placed.layout.whole_batch:
             placed.copy_buffers()  # As torch's DDP does.
-        self._synchronised = self._batch_norms_to_synchronise(step) if is_divided else []
+        self._synchronised = self._batch_norms_to_synchronise(step) if is_divided else {}
         reseed(*step.own_seed, Draw.STEP)
         before = None if step.counts else Records(self.module)
         with self._prepared(step, for_backward=False):
             output = self._call(
                 partial(self._targets.run, step, call) if step.counts_targets and is_divided else call, batch
             )
+        if self._synchronised or (placed.root and not placed.stages):  # Another rank may still need this one.
+            self.mesh.replicas.meet(f"past its last layer in {step.method}")
         if not (step.trains and self.module.automatic_optimization):
             placed.free()
         if before:
@@ -76,7 +78,7 @@ class DirectExecutor:
             with nullcontext() if scale else without_nan_gradients(roots):
                 backward(roots)
 
-        if self._is_prepared and step.counts_targets:  # Inside the step, where another rank may be counting targets.
+        if self._is_prepared and (step.counts_targets or self._synchronised):  # Another rank may still be in a layer.
             self.mesh.world.meet("beginning a backward pass inside the step")
         with self._prepared(step, for_backward=True):
             self.placed.backward(roots, scaled, step.is_last, overlap=not (step.is_whole or self._synchronised))
@@ -101,12 +103,12 @@ class DirectExecutor:
             if step.is_whole and self.mesh.replicas.size > 1:
                 self._divider.install(patches, for_backward)
             may_ask = step.is_whole and step.trains and not (for_backward or self.placed.layout.splits_model)
-            with WholeWeightGradients(self.mesh.replicas) if may_ask else nullcontext():
+            with WholeWeightGradients(self._divider) if may_ask else nullcontext():
                 yield
 
-    def _batch_norms_to_synchronise(self, step: Step) -> list[nn.Module]:
+    def _batch_norms_to_synchronise(self, step: Step) -> dict[nn.Module, str]:
         """All of them if that was asked for, or if a share has fewer than the two samples that BatchNorm needs."""
         layers = batch_norm.training_batch_norms(self.module)
         if step.is_whole or self.placed.layout.sync_batch_norm or step.share.total < 2 * self.mesh.replicas.size:
             return layers
-        return [layer for layer in layers if isinstance(layer, nn.SyncBatchNorm)]
+        return {layer: name for layer, name in layers.items() if isinstance(layer, nn.SyncBatchNorm)}

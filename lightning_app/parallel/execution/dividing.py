@@ -18,14 +18,13 @@ from lightning_app.parallel.batches.shares import Share
 from lightning_app.parallel.execution.autograd import SumOverRanks, Tie, concatenate, with_mean_gradient
 from lightning_app.parallel.execution.calls import CallHandler, call_with
 from lightning_app.parallel.execution.division_rules import NoRule, Rule, find_rule
-from lightning_app.parallel.group import Group
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.operations import has_users_hooks_inside
 from lightning_app.parallel.packing import Packed, pack
-from lightning_app.parallel.torch_internals import is_in_backward
+from lightning_app.parallel.torch_internals import is_in_backward, is_in_transform
 
 # A rule is tried again at these calls, since weights that begin at zero can hide that samples depend on each other.
-_TRIED_AT = (0, 8, 128, 2048)
+_TRIED_AT = (0, 1, 8, 128, 2048)
 
 
 class Divider(CallHandler):
@@ -61,14 +60,23 @@ class Divider(CallHandler):
         if has_users_hooks_inside(layer):  # They are to see the whole batch.
             self._rules[kind] = NoRule(None)
             return self._rules[kind]
+        if isinstance(rule, Rule) and (rule.samples(inputs.tensors) or 2) < 2:
+            return rule
         is_due = isinstance(rule, Rule) and (self._calls[kind] in _TRIED_AT or rule.samples(inputs.tensors) is None)
         self._calls[kind] += 1
         if rule is not None and not is_due:
             return rule
         with self.inside():
             found = self.mesh.world.meet(f"finding out how to divide {name}", find_rule(layer, forward, inputs))
+        was_divided = isinstance(rule, Rule) and self._calls[kind] - 1 in _TRIED_AT
         self._rules[kind] = rule = next((one for one in found if isinstance(one, NoRule)), found[0])
-        if isinstance(rule, NoRule) and rule.reason:
+        if isinstance(rule, NoRule) and rule.reason and was_divided:
+            self.notice(
+                f"Notice: the call of {name} runs whole from now on, because {rule.reason}. Earlier batches did not "
+                "show that and were divided, so the result may differ from one process's.",
+                f"was divided {name}",
+            )
+        elif isinstance(rule, NoRule) and rule.reason:
             self.notice(
                 f"Notice: the call of {name} cannot be divided among the ranks, because {rule.reason}. It runs whole "
                 "on each, except for any layers inside it that can. The result is still that of one process.",
@@ -126,19 +134,19 @@ def _fit(shapes: list[tuple[int, ...]], first: list[tuple[int, ...]], rule: Rule
 
 
 class WholeWeightGradients(TorchFunctionMode):
-    """``torch.autograd.grad`` would give each replica its own term of a weight's gradient. This takes their mean."""
+    """``torch.autograd.grad`` would give each replica its own term of a gradient. This takes their mean."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, divider: Divider) -> None:
         super().__init__()
-        self.group = group
+        self.divider, self.group = divider, divider.group
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if func is not torch.autograd.grad:
+        if func is not torch.autograd.grad or is_in_transform():
             return result
         return tuple(
             SumOverRanks.apply(gradient, self.group) / self.group.size
-            if gradient is not None and isinstance(given, nn.Parameter)
+            if gradient is not None and (isinstance(given, nn.Parameter) or not self.divider.is_inside)
             else gradient
             for gradient, given in zip(result, args[1], strict=True)
         )

@@ -1,4 +1,4 @@
-"""Finding out, by trying it on a few samples, along which dimensions a network's call can be divided."""
+"""Finding out, by trying it, along which dimensions a network's call can be divided."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, product
@@ -36,14 +36,16 @@ class NoRule(NamedTuple):
 class _Run(NamedTuple):
     output: Packed
     changes: dict[str, Any]
-    writes_weights: bool
+    has_other_effect: bool
 
 
 def find_rule(layer: nn.Module, forward: Callable[..., Any], inputs: Packed) -> Rule | NoRule:
     """A guess holds if the call gives for two parts of some samples what it gives for those samples together."""
     verdict: Rule | NoRule = NoRule(None)
     for number, guess in enumerate(islice(_guesses(inputs.tensors), _GUESSES)):
-        found = _try(layer, forward, inputs, guess)
+        found = _try(layer, forward, inputs, guess, _SAMPLES)
+        if isinstance(found, Rule) and (samples := found.samples(inputs.tensors) or 0) > _SAMPLES:
+            found = _try(layer, forward, inputs, guess, samples)  # Few may not share a group, or fill an expert.
         if isinstance(found, Rule) or found.reason is None:
             return found
         verdict = verdict if number else found
@@ -74,23 +76,25 @@ def _may_index(tensor: Tensor, size: int) -> bool:
     )
 
 
-def _try(layer: nn.Module, forward: Callable[..., Any], inputs: Packed, guess: Dimensions) -> Rule | NoRule:
+def _try(layer: nn.Module, forward: Callable[..., Any], inputs: Packed, guess: Dimensions, most: int) -> Rule | NoRule:
     def run(start: int, length: int) -> _Run | None:
         parts = [t if at is None else t.narrow(at, start, length) for t, at in zip(inputs.tensors, guess, strict=True)]
         args, kwargs = inputs.unpack([part.detach().clone() for part in parts])
         with torch.no_grad(), trial(layer, args, kwargs) as watch:
             output = pack(forward(*args, **kwargs))
             changes = {change.place.path: change.after for change in watch.state.changes()}
-        return output and _Run(output, changes, watch.writes_weights)
+        # A divided call gets a copy of its arguments.
+        writes_arguments = any(path.startswith(("tuple[1]", "dict[2]")) for path in changes)
+        return output and _Run(output, changes, watch.writes_weights or watch.couples_gradients or writes_arguments)
 
-    count = min(Rule(guess, (), ()).samples(inputs.tensors) or 0, _SAMPLES)
+    count = min(Rule(guess, (), ()).samples(inputs.tensors) or 0, most)
     try:
         whole, first, second = run(0, count), run(0, count // 2), run(count // 2, count - count // 2)
     except Exception as error:
         return NoRule(f"it fails on a part of its input ({type(error).__name__})")
     if not (whole and first and second) or not whole.output.form == first.output.form == second.output.form:
         return NoRule("its outputs cannot be joined")
-    if whole.writes_weights or not (
+    if whole.has_other_effect or not (
         same(first.changes, whole.changes, 1e-4) and same(second.changes, whole.changes, 1e-4)
     ):
         return NoRule("it keeps something of its samples")

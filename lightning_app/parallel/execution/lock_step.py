@@ -23,6 +23,7 @@ from lightning_app.parallel.packing import Packed, pack
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.parallel.planning.blocks import Slot
+from lightning_app.parallel.torch_internals import is_in_transform
 from lightning_app.parallel.trials import trial
 
 
@@ -42,7 +43,9 @@ class LockStepExecutor(DirectExecutor):
 
         outer, borrowing.in_step = borrowing.in_step, True
         try:
-            return placed.run_step(placed.run_hook, anchored)
+            output = placed.run_step(placed.run_hook, anchored)
+            self.mesh.pipeline.meet("past its last layer")
+            return output
         finally:
             borrowing.in_step = outer
 
@@ -72,6 +75,7 @@ class _Blocks(CallHandler):
         assert borrowing is not None
         if self._owners.get(kind, 0) is None or has_users_hooks_inside(layer):
             return None
+        self.group.meet(f"calling {name}")
         # An operation on a weight that is an argument borrows it.
         tensors = [tensor.clone() if self.placed.name_of(tensor) else tensor for tensor in inputs.tensors]
         with borrowing.in_block(next(layer.buffers(), None) is not None), self.inside():
@@ -132,6 +136,10 @@ class _ThroughAllStages(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_in_transform():
+            raise UserError(
+                "A pipeline's stages cannot go through torch.func, such as vmap. Use torch.autograd.grad, or ddp."
+            )
         if func is torch.autograd.grad and any(isinstance(tensor, torch.nn.Parameter) for tensor in args[1]):
             raise UserError(
                 "Under a pipeline, torch.autograd.grad cannot reach the weights of other stages. Call backward instead."

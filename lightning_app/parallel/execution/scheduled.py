@@ -75,6 +75,8 @@ class ScheduledExecutor:
         with placed.as_placed(View.ZEROS), without_fused_encoder():
             if step.trains and step.is_first:
                 self.module.zero_grad()
+            if step.trains:
+                self.stages.keep_one_sum()
             if self.is_last and step.counts_targets:
                 self._count_targets(attempt)
             runner = self._runner(attempt.routes, len(attempt.microbatches), step.trains)

@@ -140,7 +140,10 @@ class PlacedModel:
         if self.stages:
             self.stages.share_buffers()
         if self.layout.splits_model and self._originals:
-            make_whole(self.module, self.mesh.world, self.device, self._originals)
+            # By their present names: pruning, for one, renames a weight.
+            known = ((name, self._names.get(id(parameter))) for name, parameter in self.module.named_parameters())
+            originals = {name: self._originals[old] for name, old in known if old}
+            make_whole(self.module, self.mesh.world, self.device, self._originals | originals)
         self.plan, self.stages, self._originals, self._names = Plan(), None, {}, {}
 
     def release(self, optimizers: Iterable[Optimizer], failed: bool) -> None:

@@ -92,6 +92,10 @@ class WholeWeights(TorchFunctionMode):
             self.paused = False
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch_internals.is_in_transform():
+            raise UserError(
+                "Sharded weights cannot go through torch.func, such as vmap. Use torch.autograd.grad, or ddp."
+            )
         name, tensors, copies = name_of_operation(func), tensors_in((args, kwargs)), self.copies
         if name == "__hash__":
             return func(*args)
@@ -233,7 +237,9 @@ class WholeWeights(TorchFunctionMode):
         whole = moved.full_tensor(grad_placements=[Partial()] * mesh.ndim) if is_split else moved.to_local()
         if whole.untyped_storage() is local(tensor).untyped_storage() or not whole.is_contiguous():
             whole = whole.clone(memory_format=torch.contiguous_format)
-        if whole.requires_grad:
+        if not whole.requires_grad:
+            whole = whole.detach()  # As a view from DTensor's autograd function, it could not be written to.
+        else:
             whole.register_hook(lambda gradient: gradient / mesh.size() if is_split else gradient)
             original = self.copies.original(tensor)
             for hook in torch_internals.gradient_hooks(original) if original is not None else ():

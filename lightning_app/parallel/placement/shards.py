@@ -61,7 +61,7 @@ def shard(
     if not mesh.layout.pipeline:
         root.allow_uneven_use(mesh.replicas, mesh.layout.reshards, patches)
     weights.before_grad = root.keep_gathered
-    for unit in units:
+    for unit in (*units, root):
         patches.set(unit, "__deepcopy__", _refuse_copy)
     return root
 

@@ -16,6 +16,7 @@ from torchmetrics import Metric
 
 from lightning_app.parallel.counted import counted_loss
 from lightning_app.parallel.entries import Entry, divert_log
+from lightning_app.parallel.muting import ReadsStream, mute_loggers
 from lightning_app.parallel.operations import (
     READS,
     WeightWrites,
@@ -28,7 +29,7 @@ from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.planning.blocks import Output, Slot, count_parameters, intercept
 from lightning_app.parallel.planning.plan import Obstacle
 from lightning_app.parallel.snapshot import Change, Snapshot
-from lightning_app.parallel.torch_internals import write_count
+from lightning_app.parallel.torch_internals import is_in_transform, write_count
 from lightning_app.parallel.trees import map_tensors, tensors_in
 
 
@@ -127,12 +128,18 @@ class Tracer(TorchFunctionMode):
             with Patches() as patches:
                 divert_log(self.module, logged.append, patches)
                 intercept(hooked, self._enter, patches)
+                snapshot.block_streams(patches)
+                logger_calls = mute_loggers(self.module, patches)
                 with torch.no_grad(), self:
                     output = call(batch)
+            if logger_calls:
+                raise Obstacle("it writes to a logger directly")
             self.trace.logged = {entry.name for entry in logged}
             self.trace.changes = [change for change in snapshot.changes() if change.place.metric is None]
             states = [metric.metric_state for metric in snapshot.metrics.values()]
             self.trace.final_needs |= self._sources_of((output, logged, states)) | self._read
+        except ReadsStream as error:
+            raise Obstacle(str(error)) from None
         finally:
             snapshot.restore()
         self._close_scope("the step", 0)
@@ -200,6 +207,8 @@ class Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self.is_users_code():
             return func(*args, **kwargs)
+        if is_in_transform():
+            raise Obstacle("it uses torch.func")
         self._look_for_obstacles(func, args, kwargs)
         name, sources = getattr(func, "__name__", ""), self._sources_of((args, kwargs))
         weights = set(filter(None, map(self.name_of, tensors_in((args, kwargs)))))
