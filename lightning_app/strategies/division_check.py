@@ -234,7 +234,7 @@ class DivisionCheck:
                     weight = float(module.batch_weight(batch)) if not self.may_count else rows  # type: ignore[operator]
                     try:
                         with OnCountedLoss(on_loss), OnBackward(backward), StoppedScalars() as stopped:
-                            output = [self.call(batch) for _ in range(runs)][0]
+                            output, *_ = (self.call(batch) for _ in range(runs))
                         roots.extend([] if roots else [returned_loss(output)])
                     except Exception:  # After a backward pass it may need the gradients, which a trial has not made.
                         if not roots:

@@ -13,7 +13,7 @@ import torch
 
 from lightning_app import UserError
 from lightning_app.strategies import DDPStrategy, FSDP2Strategy, PipelineStrategy
-from tests.corpus import habits, loaders, logged, losses, networks, optimization, weights  # noqa: F401
+from tests.corpus import habits, loaders, logged, losses, networks, optimization, surprises, weights  # noqa: F401
 from tests.corpus.case import ALL, CASES
 from tests.corpus.running import observe
 from tests.pretend_device.device import PretendAccelerator
@@ -55,7 +55,11 @@ def refusal_of(case, layout, whole_batch):
 def cases():
     for case, layout in itertools.product(CASES, ALL):
         # A refusal often costs new processes, and a pipeline's run takes as long as the other two together.
-        quick = layout not in case.refused and case.__module__ != habits.__name__ and (case.core or layout == "ddp")
+        quick = (
+            layout not in case.refused
+            and case.__module__ not in (habits.__name__, surprises.__name__)
+            and (case.core or layout == "ddp")
+        )
         places = [(2, "cpu", False, [] if quick else SLOW)]
         needs_option = layout in case.announced or refusal_of(case, layout, True) != case.refused.get(layout)
         places.append((2, "cpu", True, SLOW if needs_option or (case.core and layout == "ddp") else EXHAUSTIVE))

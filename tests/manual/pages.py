@@ -75,6 +75,8 @@ def run_shortened(arguments, processes):
             more += " --folds 2"
         if "--trainer.strategy.shard_size" in arguments:
             more += f" --trainer.strategy.shard_size {processes}"
+        if arguments[-1].endswith("pipeline_sharded.yaml"):  # Another test runs it on its four processes.
+            more += " --trainer.strategy.shard_size 1"
         assert _status(main, [*arguments, *more.split()]) == 0, arguments
     dist.barrier()
 

@@ -40,8 +40,7 @@ class DirectExecutor:
             output = self._call(
                 partial(self._targets.run, step, call) if step.counts_targets and is_divided else call, batch
             )
-        if self._synchronised or (placed.root and not placed.stages):  # Another rank may still need this one.
-            self.mesh.replicas.meet(f"past its last layer in {step.method}")
+        self._wait_for_replicas()
         if not (step.trains and self.module.automatic_optimization):
             placed.free()
         if before:
@@ -53,7 +52,9 @@ class DirectExecutor:
         try:
             with Patches() as patches:
                 self._intercept_blocks(patches, for_backward=False)
-                return self._call(call, batch)
+                output = self._call(call, batch)
+            self._wait_for_replicas()
+            return output
         finally:
             self.placed.free()
 
@@ -82,6 +83,11 @@ class DirectExecutor:
             self.mesh.world.meet("beginning a backward pass inside the step")
         with self._prepared(step, for_backward=True):
             self.placed.backward(roots, scaled, step.is_last, overlap=not (step.is_whole or self._synchronised))
+
+    def _wait_for_replicas(self) -> None:
+        """Another may still call a layer that needs this rank's shards or samples."""
+        if self._synchronised or (self.placed.root and not self.placed.stages):
+            self.mesh.replicas.meet("past the last layer of its step")
 
     def _call(self, call: Call, batch: Any) -> Any:
         return self.placed.run_step(call, batch)
