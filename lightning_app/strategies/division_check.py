@@ -41,6 +41,7 @@ from lightning_app.strategies.division_results import (
 from lightning_app.strategies.division_watch import MetricState, StoppedScalars, emptied_metrics
 from lightning_app.strategies.feeding import Feed, deliveries_in, unchanged
 
+_CHECKING = "checking a step"
 _FEWEST, _MOST = 8, 32  # samples
 
 Counting = Literal["off", "scaled", "whole"]
@@ -60,6 +61,10 @@ class Findings(NamedTuple):
     """Whether the step made a tensor that the next one may read, so that the next one may behave differently."""
 
 
+class _FailedElsewhere(Exception):
+    """A trial has raised on another rank."""
+
+
 class DivisionCheck:
     """All ranks run it together, on the same samples."""
 
@@ -77,11 +82,13 @@ class DivisionCheck:
             for with_gradients in (False, True) if parts else ():
                 try:
                     findings = self._examine(partial(self._observe, with_gradients), parts)
+                except _FailedElsewhere:
+                    continue
                 except ReadsStream as error:
                     findings, failure = None, str(error)
                 except Exception as error:
                     findings, failure = None, f"it raised {error!r} on a few of its samples"
-                if all(ranks := self.world.meet("checking a step", findings)):
+                if all(ranks := self.world.meet(_CHECKING, findings)):
                     return ranks[0]._replace(
                         by_replicas=tuple(dict.fromkeys(n for own in ranks for n in own.by_replicas))
                     )
@@ -121,7 +128,9 @@ class DivisionCheck:
 
         def on_any_rank(condition: Any) -> bool:
             """All ranks must run the same trials, although a stage's buffers change on that stage only."""
-            return any(self.world.meet("choosing the next trial", bool(condition)))
+            if None in (ranks := self.world.meet(_CHECKING, bool(condition))):
+                raise _FailedElsewhere
+            return any(ranks)
 
         counts = self.may_count and bool(whole.losses)
         scaled = divided("scaled" if counts else "off")

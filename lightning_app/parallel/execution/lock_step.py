@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_app.console import SayOnce
 from lightning_app.errors import UserError
 from lightning_app.parallel.batches.seeds import get_random_state, has_drawn_since, set_random_state
+from lightning_app.parallel.counted import CountedLoss, OnCountedLoss
 from lightning_app.parallel.execution.calls import CallHandler, call_with
 from lightning_app.parallel.execution.direct import DirectExecutor
 from lightning_app.parallel.execution.executor import Call
@@ -23,6 +24,7 @@ from lightning_app.parallel.packing import Packed, pack
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.parallel.planning.blocks import Slot
+from lightning_app.parallel.planning.plan import Obstacle
 from lightning_app.parallel.torch_internals import is_in_transform
 from lightning_app.parallel.trials import trial
 
@@ -94,7 +96,7 @@ class _Blocks(CallHandler):
         def has_no_other_effect() -> bool:
             args, kwargs = inputs.unpack([tensor.detach().clone() for tensor in inputs.tensors])
             try:
-                with torch.no_grad(), trial(layer, args, kwargs) as watch:
+                with torch.no_grad(), trial(layer, args, kwargs) as watch, OnCountedLoss(_needs_all_ranks):
                     output = pack(forward(*args, **kwargs))
                     only_buffers = all(change.place.is_buffer for change in watch.state.changes())
             except Exception:
@@ -125,6 +127,10 @@ class _Blocks(CallHandler):
         if random_state:
             set_random_state(random_state)
         return Packed(form, [], []).unpack(handover.from_owner(output.tensors if output else None, slots))
+
+
+def _needs_all_ranks(loss: CountedLoss) -> Tensor:
+    raise Obstacle("it counts the targets of all replicas")
 
 
 class _ThroughAllStages(TorchFunctionMode):
