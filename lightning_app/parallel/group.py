@@ -29,6 +29,8 @@ _CPU = torch.device("cpu")
 class Transport(Protocol):
     """A quicker all-gather than the process group's, for some vectors."""
 
+    capacity: int
+
     def carries(self, vector: Tensor) -> bool: ...
     def gather(self, vector: Tensor) -> Tensor: ...
     def gather_bytes(self, packet: bytes) -> list[bytes]: ...
@@ -145,6 +147,22 @@ class Group:
         if self.size > 1:
             dist.all_gather(list(rows), vector, self.process_group)
         return rows
+
+    def all_gather_into(self, rows: Tensor, vector: Tensor) -> None:
+        """For a group with a transport, and a vector of any size. It may be this rank's own row."""
+        assert self.transport is not None
+        length = self.transport.capacity // vector.element_size()
+        for start in range(0, len(vector), length):
+            gathered = self.transport.gather(vector[start : start + length])
+            rows[:, start : start + length] = gathered
+
+    def reduce_scatter(self, total: Tensor, rows: Tensor) -> None:
+        """For a group with a transport. Each rank gets the sum of the rows that all have for it."""
+        assert self.transport is not None
+        length = self.transport.capacity // (self.size * rows.element_size())
+        for start in range(0, len(total), length):
+            gathered = self.transport.gather(rows[:, start : start + length])
+            torch.sum(gathered[:, self.rank], 0, out=total[start : start + length])
 
     def average(self, vector: Tensor) -> torch.futures.Future[Tensor]:
         """An average in place, on CPUs, that does not depend on the order of its terms.

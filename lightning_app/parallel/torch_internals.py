@@ -115,3 +115,8 @@ def pickled_weights(attributes: Mapping[str, Any]) -> dict[str, Any]:
 def has_aliases(tensor: Tensor) -> bool:
     """Whether another tensor shares the memory of ``tensor``. The storage's Python object counts as a user too."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def is_in_transform() -> bool:
+    """Whether ``torch.func`` is running the code, as in ``vmap``. Its tensors then have no memory of their own."""
+    return torch._C._are_functorch_transforms_active()

@@ -31,6 +31,8 @@ class SharedMemory:
     There are two sets of slots, used in turn: a rank can be one exchange ahead of another, but never two.
     """
 
+    capacity = CAPACITY
+
     def __init__(self, folder: Path, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.timeout, self.turn = rank, size, timeout, 0
         self.busy_wait = _BUSY_WAIT if size <= available_cores() else 0.0
@@ -68,9 +70,9 @@ class SharedMemory:
         return vector.is_cpu and vector.nbytes <= CAPACITY
 
     def gather(self, vector: Tensor) -> Tensor:
-        """Every rank's ``vector`` as the rows of a matrix, which is valid until the next call."""
+        """Every rank's ``vector`` or matrix, stacked. The result is valid until the next call."""
         self.turn = 1 - self.turn
-        rows = self.slots[self.turn, :, : vector.nbytes].view(vector.dtype)
+        rows = self.slots[self.turn, :, : vector.nbytes].view(vector.dtype).unflatten(1, vector.shape)
         rows[self.rank] = vector
         self._wait_for_all()
         return rows

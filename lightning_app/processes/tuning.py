@@ -74,5 +74,7 @@ def tune_allocator(parameters: int, sharded: bool) -> None:
         mallopt(_M_TRIM_THRESHOLD, 1024 * _MEGABYTE)
     else:
         # Give freed memory back. Otherwise gathered weights fragment the heap, and sharding saves nothing.
-        mallopt(_M_MMAP_THRESHOLD, _MEGABYTE)
-        mallopt(_M_TRIM_THRESHOLD, _MEGABYTE)
+        mallopt(_M_MMAP_THRESHOLD, int(os.environ.get("XM", 1)) * _MEGABYTE)
+        mallopt(_M_TRIM_THRESHOLD, int(os.environ.get("XT", 1)) * _MEGABYTE)
+        if "XF" in os.environ:
+            mallopt(1, 0)

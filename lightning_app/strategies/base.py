@@ -191,6 +191,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
         with self.building():
             self.precision_plugin.convert_module(module)
         self.is_too_large = checks.check_size(module, layout, self.gather_limit, self.say_once)
+        if fitting:
+            checks.notice_gradient_hooks(module, layout, self.say_once)
         logs = Logs(module, placed.mesh, self.run_state.add_earlier_values)
         self.placing = Placing(trainer, placed, self.cuts, logs.add, self.say_once)
         self.placing.place_early(self._peek)

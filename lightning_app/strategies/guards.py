@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 from lightning_app.errors import UserError
 from lightning_app.parallel.batches.fingerprints import fingerprint
 
-_CHUNK = 1 << 20  # Elements that are converted to float64 at once.
+_CHUNK, _CPU_CHUNK = 1 << 20, 1 << 15  # Elements that are converted to float64 at once.
 # Machines with different processors round the same optimizer step differently. That much is no disagreement.
 _TOLERANCE = 1e-5
 _PROBES = 16  # Samples by which two data sets are compared.
@@ -54,8 +54,15 @@ def checksums(tensors: Mapping[Any, Tensor]) -> dict[Any, Checksum]:
 
 def _sums(tensor: Tensor) -> Tensor:
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
-    chunks = (chunk.double() for chunk in flat.split(_CHUNK))
-    return torch.stack([torch.stack([chunk.sum(), chunk.dot(chunk)]) for chunk in chunks]).sum(0)
+    chunk_size = _CPU_CHUNK if flat.is_cpu else _CHUNK
+    buffer, sums = (
+        flat.new_empty(min(len(flat), chunk_size), dtype=torch.float64),
+        flat.new_zeros(2, dtype=torch.float64),
+    )
+    for part in flat.split(chunk_size):
+        chunk = buffer[: len(part)].copy_(part)
+        sums += torch.stack([chunk.sum(), chunk.dot(chunk)])
+    return sums
 
 
 def _fetch(pairs: list[Tensor]) -> list[list[float]]:

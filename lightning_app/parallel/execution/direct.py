@@ -26,20 +26,21 @@ class DirectExecutor:
         self.placed, self.module, self.mesh, self.say_once = placed, placed.module, placed.mesh, say_once
         self._divider = Divider(self.module, self.mesh, say_once)
         self._targets = TargetsOfReplicas(self.module, self.mesh, say_once)
-        self._synchronised: list[nn.Module] = []
+        self._synchronised: dict[nn.Module, str] = {}
         self._is_prepared = False
 
     def run(self, step: Step, call: Call, batch: Any) -> Any:
         placed, is_divided = self.placed, self.mesh.replicas.size > 1
         if step.trains and not placed.layout.splits_model and not placed.layout.whole_batch:
             placed.copy_buffers()  # As torch's DDP does.
-        self._synchronised = self._batch_norms_to_synchronise(step) if is_divided else []
+        self._synchronised = self._batch_norms_to_synchronise(step) if is_divided else {}
         reseed(*step.own_seed, Draw.STEP)
         before = None if step.counts else Records(self.module)
         with self._prepared(step, for_backward=False):
             output = self._call(
                 partial(self._targets.run, step, call) if step.counts_targets and is_divided else call, batch
             )
+        self._wait_for_replicas()
         if not (step.trains and self.module.automatic_optimization):
             placed.free()
         if before:
@@ -51,7 +52,9 @@ class DirectExecutor:
         try:
             with Patches() as patches:
                 self._intercept_blocks(patches, for_backward=False)
-                return self._call(call, batch)
+                output = self._call(call, batch)
+            self._wait_for_replicas()
+            return output
         finally:
             self.placed.free()
 
@@ -76,10 +79,15 @@ class DirectExecutor:
             with nullcontext() if scale else without_nan_gradients(roots):
                 backward(roots)
 
-        if self._is_prepared and step.counts_targets:  # Inside the step, where another rank may be counting targets.
+        if self._is_prepared and (step.counts_targets or self._synchronised):  # Another rank may still be in a layer.
             self.mesh.world.meet("beginning a backward pass inside the step")
         with self._prepared(step, for_backward=True):
             self.placed.backward(roots, scaled, step.is_last, overlap=not (step.is_whole or self._synchronised))
+
+    def _wait_for_replicas(self) -> None:
+        """Another may still call a layer that needs this rank's shards or samples."""
+        if self._synchronised or (self.placed.root and not self.placed.stages):
+            self.mesh.replicas.meet("past the last layer of its step")
 
     def _call(self, call: Call, batch: Any) -> Any:
         return self.placed.run_step(call, batch)
@@ -101,12 +109,12 @@ class DirectExecutor:
             if step.is_whole and self.mesh.replicas.size > 1:
                 self._divider.install(patches, for_backward)
             may_ask = step.is_whole and step.trains and not (for_backward or self.placed.layout.splits_model)
-            with WholeWeightGradients(self.mesh.replicas) if may_ask else nullcontext():
+            with WholeWeightGradients(self._divider) if may_ask else nullcontext():
                 yield
 
-    def _batch_norms_to_synchronise(self, step: Step) -> list[nn.Module]:
+    def _batch_norms_to_synchronise(self, step: Step) -> dict[nn.Module, str]:
         """All of them if that was asked for, or if a share has fewer than the two samples that BatchNorm needs."""
         layers = batch_norm.training_batch_norms(self.module)
         if step.is_whole or self.placed.layout.sync_batch_norm or step.share.total < 2 * self.mesh.replicas.size:
             return layers
-        return [layer for layer in layers if isinstance(layer, nn.SyncBatchNorm)]
+        return {layer: name for layer, name in layers.items() if isinstance(layer, nn.SyncBatchNorm)}

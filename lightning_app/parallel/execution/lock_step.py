@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_app.console import SayOnce
 from lightning_app.errors import UserError
 from lightning_app.parallel.batches.seeds import get_random_state, has_drawn_since, set_random_state
+from lightning_app.parallel.counted import CountedLoss, OnCountedLoss
 from lightning_app.parallel.execution.calls import CallHandler, call_with
 from lightning_app.parallel.execution.direct import DirectExecutor
 from lightning_app.parallel.execution.executor import Call
@@ -23,6 +24,8 @@ from lightning_app.parallel.packing import Packed, pack
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.parallel.planning.blocks import Slot
+from lightning_app.parallel.planning.plan import Obstacle
+from lightning_app.parallel.torch_internals import is_in_transform
 from lightning_app.parallel.trials import trial
 
 
@@ -42,7 +45,9 @@ class LockStepExecutor(DirectExecutor):
 
         outer, borrowing.in_step = borrowing.in_step, True
         try:
-            return placed.run_step(placed.run_hook, anchored)
+            output = placed.run_step(placed.run_hook, anchored)
+            self.mesh.pipeline.meet("past its last layer")
+            return output
         finally:
             borrowing.in_step = outer
 
@@ -72,6 +77,7 @@ class _Blocks(CallHandler):
         assert borrowing is not None
         if self._owners.get(kind, 0) is None or has_users_hooks_inside(layer):
             return None
+        self.group.meet(f"calling {name}")
         # An operation on a weight that is an argument borrows it.
         tensors = [tensor.clone() if self.placed.name_of(tensor) else tensor for tensor in inputs.tensors]
         with borrowing.in_block(next(layer.buffers(), None) is not None), self.inside():
@@ -90,7 +96,7 @@ class _Blocks(CallHandler):
         def has_no_other_effect() -> bool:
             args, kwargs = inputs.unpack([tensor.detach().clone() for tensor in inputs.tensors])
             try:
-                with torch.no_grad(), trial(layer, args, kwargs) as watch:
+                with torch.no_grad(), trial(layer, args, kwargs) as watch, OnCountedLoss(_needs_all_ranks):
                     output = pack(forward(*args, **kwargs))
                     only_buffers = all(change.place.is_buffer for change in watch.state.changes())
             except Exception:
@@ -123,6 +129,10 @@ class _Blocks(CallHandler):
         return Packed(form, [], []).unpack(handover.from_owner(output.tensors if output else None, slots))
 
 
+def _needs_all_ranks(loss: CountedLoss) -> Tensor:
+    raise Obstacle("it counts the targets of all replicas")
+
+
 class _ThroughAllStages(TorchFunctionMode):
     """A backward pass to some inputs skips what does not lead to them, which must be the same on all ranks."""
 
@@ -132,6 +142,10 @@ class _ThroughAllStages(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_in_transform():
+            raise UserError(
+                "A pipeline's stages cannot go through torch.func, such as vmap. Use torch.autograd.grad, or ddp."
+            )
         if func is torch.autograd.grad and any(isinstance(tensor, torch.nn.Parameter) for tensor in args[1]):
             raise UserError(
                 "Under a pipeline, torch.autograd.grad cannot reach the weights of other stages. Call backward instead."

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -109,9 +110,13 @@ def gather_entries(own: Mapping[Any, Any], order: list[Any], world: Group, devic
     for rank, keys in enumerate(world.all_gather_object(list(own))):
         owners |= {key: rank for key in keys if key not in owners}
     gathered = {}
+
+    def fetch(is_sent: bool, tensor: torch.Tensor) -> torch.Tensor:
+        whole = unsharded(tensor.detach(), device)
+        return whole.to("cpu", copy=isinstance(tensor, DTensor)) if is_sent else whole  # A view could not spill.
+
     for key, owner in owners.items():  # One at a time, so that no device holds more than one whole tensor.
-        whole = map_tensors(lambda tensor: unsharded(tensor.detach(), device), own.get(key))
-        sent = world.send_object(map_tensors(torch.Tensor.cpu, whole) if world.rank == owner else None, owner, 0)
+        sent = world.send_object(map_tensors(partial(fetch, world.rank == owner), own.get(key)), owner, 0)
         if world.rank == 0:
             gathered[key] = map_tensors(note_whole, sent)
     return {key: gathered[key] for key in order if key in gathered} | gathered

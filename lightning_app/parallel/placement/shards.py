@@ -16,6 +16,7 @@ from lightning_app.errors import UserError
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.placement.cpu_collectives import AllGather, Buffers, ReduceScatter
 from lightning_app.parallel.placement.root_unit import Root
 from lightning_app.parallel.placement.shard_access import WholeWeights
 
@@ -42,7 +43,9 @@ def shard(
     offload = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if options.cpu_offload else OffloadPolicy()
     home = torch.device("cpu") if options.cpu_offload else mesh.device
     ignored = {*elsewhere, *_replicate_scalars(module, device_mesh, home, elsewhere)}
-    root = Root(module, weights)
+    root, buffers = Root(module, weights), Buffers()
+    shares_memory = mesh.device.type == "cpu" and mesh.shards.transport is not None
+    collectives = (AllGather(mesh.shards, buffers), ReduceScatter(mesh.shards, buffers)) if shares_memory else None
     with _undoing_fully_shard(module, patches):
         # Inner units first: each call takes the weights that no earlier one has, and moves those to the device.
         for unit in (*units, root):
@@ -52,6 +55,9 @@ def shard(
             fully_shard(
                 unit, mesh=device_mesh, offload_policy=offload, ignored_params=ignored, reshard_after_forward=reshard
             )
+            if collectives:
+                unit.set_custom_all_gather(collectives[0])  # type: ignore[operator]
+                unit.set_custom_reduce_scatter(collectives[1])  # type: ignore[operator]
             for parameter in taken:
                 parameter.data = parameter.new_empty(0)
         for name, parameter in module.named_parameters():
@@ -61,7 +67,7 @@ def shard(
     if not mesh.layout.pipeline:
         root.allow_uneven_use(mesh.replicas, mesh.layout.reshards, patches)
     weights.before_grad = root.keep_gathered
-    for unit in units:
+    for unit in (*units, root):
         patches.set(unit, "__deepcopy__", _refuse_copy)
     return root
 

@@ -26,7 +26,7 @@ def plan_units(module: nn.Module, layout: Layout, plan: Plan) -> Plan:
 
     excluded = {layer for layer in names if spans_stages(layer)} if plan.cuts else {module}
     min_params = default_threshold(module) if options.min_params is None else options.min_params
-    units = choose_units(module, min_params, options.layer_classes, excluded)
+    units = choose_units(module, min_params, options.layer_classes, excluded, divides_large=options.min_params is None)
     recomputed = innermost(units or choose_units(module, 1, (), excluded)) if layout.recompute else []
     units = units if layout.sharding else []
     return replace(
@@ -40,26 +40,46 @@ def default_threshold(module: nn.Module) -> int:
 
 
 def choose_units(
-    module: nn.Module, min_params: int, classes: Sequence[str], excluded: Collection[nn.Module]
+    module: nn.Module,
+    min_params: int,
+    classes: Sequence[str],
+    excluded: Collection[nn.Module],
+    divides_large: bool = False,
 ) -> list[nn.Module]:
-    """The units of ``module``, inner ones first. What is in none of them forms one more unit, the root."""
+    """The units of ``module``, inner ones first. What is in none of them forms one more unit, the root.
+
+    With ``divides_large``, a stack of layers that are each too small, and together far too large, has a unit for each.
+    """
     if classes:
         _require_classes(module, classes)
     uses = _count_uses(module)
     units: list[nn.Module] = []
 
+    def claim(current: nn.Module, free: set[nn.Parameter]) -> bool:
+        """All uses of a tied weight must be in one unit, and a container without a forward is never called."""
+        own_uses = _count_uses(current)
+        whole = all(own_uses[parameter] == uses[parameter] for parameter in free)
+        is_possible = (
+            bool(free) and whole and current not in excluded and type(current).forward is not nn.Module.forward
+        )
+        if is_possible and current not in units:
+            units.append(current)
+        return is_possible
+
+    def divide(current: nn.Module, free: set[nn.Parameter]) -> set[nn.Parameter]:
+        for child in current.children():
+            own = free.intersection(child.parameters())
+            if _size(own) >= _SMALLEST:
+                free = free - own if claim(child, own) else (free - own) | divide(child, own)
+        return free
+
     def visit(current: nn.Module) -> set[nn.Parameter]:
         """Return the parameters of ``current`` that are in no unit yet."""
         free = set(current.parameters(recurse=False)).union(*(visit(child) for child in current.children()))
-        wanted = _is_one_of(current, classes) if classes else sum(p.numel() for p in free) >= min_params
-        # All uses of a tied weight must be in one unit, and a container without a forward is never called.
-        own_uses = _count_uses(current)
-        whole = all(own_uses[parameter] == uses[parameter] for parameter in free)
-        if wanted and free and whole and current not in excluded and type(current).forward is not nn.Module.forward:
-            if current not in units:
-                units.append(current)
-            return set()
-        return free
+        if divides_large and not classes and _size(free) >= 2 * min_params:
+            free = divide(current, free)
+        wanted = _is_one_of(current, classes) if classes else _size(free) >= min_params
+        return set() if wanted and claim(current, free) else free
 
     visit(module)
     return units
@@ -67,6 +87,10 @@ def choose_units(
 
 def innermost(units: Sequence[nn.Module]) -> list[nn.Module]:
     return [unit for unit in units if not any(inner is not unit and inner in units for inner in unit.modules())]
+
+
+def _size(parameters: Collection[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters)
 
 
 def _count_uses(module: nn.Module) -> dict[nn.Parameter, int]:
