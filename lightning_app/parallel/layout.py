@@ -59,7 +59,10 @@ class Layout:
 
     def __post_init__(self) -> None:
         if self.compile and self.splits_model:
-            raise UserError(f"torch.compile is not available under {self.name}. Leave compile off, or use ddp.")
+            raise UserError(
+                f"torch.compile is not available under {self.name}, which follows each operation on the weights in "
+                "Python, where a compiled graph would hide them. Leave compile off, or use ddp."
+            )
 
     @property
     def name(self) -> str:

@@ -49,10 +49,10 @@ def check_module(module: LightningModule, layout: Layout) -> None:
             "lightning_app.checkpoints.load_pretrained. If no file has that tensor, build the model in "
             "`with trainer.init_module():` instead, which keeps a large one on disk."
         )
-    if splits_model and getattr(module.trainer.precision_plugin, "scaler", None):
+    if layout.pipeline and getattr(module.trainer.precision_plugin, "scaler", None):
         raise UserError(
-            f"16-mixed scales the loss on each rank apart, which cannot work under {name}. "
-            "Use --trainer.precision bf16-mixed, which needs no scaling."
+            "16-mixed cannot work under a pipeline: each stage sees only its own gradients overflow, so the stages "
+            "would choose different loss scales. Use --trainer.precision bf16-mixed, which needs no scaling, or fsdp."
         )
 
 

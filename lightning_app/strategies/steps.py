@@ -20,15 +20,20 @@ from lightning_app.parallel.execution.backward import OnBackward
 from lightning_app.parallel.execution.executor import Call, Executor, returned_loss
 from lightning_app.parallel.execution.pipelined import PipelineExecutor
 from lightning_app.parallel.placement.placed_model import Backward
+from lightning_app.processes.machine import host_memory
 from lightning_app.strategies import checks, internals
 from lightning_app.strategies.division_check import DivisionCheck, Findings
 from lightning_app.strategies.division_results import LOSS
 from lightning_app.strategies.division_schedule import Checks
 from lightning_app.strategies.exact_logging import Logs
 from lightning_app.strategies.feeding import Feed, deliveries_in
-from lightning_app.strategies.hooks import defined_hooks
+from lightning_app.strategies.hooks import defined_hooks, package_of_hook
 from lightning_app.strategies.placing import Placing
 from lightning_app.strategies.stopping import StopSignals
+
+_SPARE_MEMORY = 1 / 8  # Of a device, for gradients that are not scattered yet.
+# A shard has no gradient at all before the exchange, where a replica has at least its own.
+_SEE_SHARDS = ("on_after_backward", "on_before_backward", "on_train_batch_start", "on_train_batch_end", "backward")
 
 
 class Steps:
@@ -39,8 +44,7 @@ class Steps:
         self._has_graph = False
         self._after_backward: Callable[[], None] | None = None
         self._checks: defaultdict[tuple[str, int], Checks] = defaultdict(Checks)
-        hooks = defined_hooks([self.module, *self.trainer.callbacks], ["on_after_backward"])  # type: ignore[attr-defined]
-        self._reads_each_gradient = any(hooks)
+        self._exchanges_each_batch: bool | None = None
 
     @property
     def executor(self) -> Executor:
@@ -62,8 +66,26 @@ class Steps:
         if step.trains and (batches := trainer.accumulate_grad_batches) > 1:
             is_first = (internals.batches_begun(trainer) - 1) % batches == 0
             changes |= {"accumulated_batches": batches, "is_first": is_first}
-            changes["is_last"] = self._reads_each_gradient or not internals.is_accumulating(trainer)
+            changes["is_last"] = self._must_exchange(is_first) or not internals.is_accumulating(trainer)
         return replace(step, **changes) if changes else step
+
+    def _must_exchange(self, is_first: bool) -> bool:
+        """Whether the gradients are averaged after each batch, although the optimizer waits for more batches.
+
+        A hook may read them. And a sharded model would hold them whole until then, which may need too much memory.
+        """
+        if is_first or self._exchanges_each_batch is None:
+            sharding, device = self.layout.sharding, self.placed.device
+            owners = [self.module, *self.trainer.callbacks]  # type: ignore[attr-defined]
+            hooks = defined_hooks(owners, _SEE_SHARDS if sharding else ["on_after_backward"])
+            is_needed = any(package_of_hook(*hook) not in ("lightning", "lightning_app") for hook in hooks)
+            if sharding and not self.layout.pipeline:
+                size = sum(p.numel() * p.element_size() for p in self.module.parameters() if p.requires_grad)
+                memory = host_memory() / self.trainer.num_devices
+                memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else memory
+                is_needed |= sharding.cpu_offload or size > _SPARE_MEMORY * memory
+            self._exchanges_each_batch = any(self.placed.mesh.world.meet("beginning to accumulate", is_needed))
+        return self._exchanges_each_batch
 
     def run(self, step: Step, call: Call, batch: Any, plain_call: Call) -> Any:
         """``plain_call`` is ``call`` without mixed precision, whose rounding would hide what a check looks for."""

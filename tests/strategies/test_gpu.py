@@ -41,7 +41,7 @@ def test_fit_and_validate_give_the_result_of_a_cpu(processes, layout, options, m
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 def test_mixed_precision_trains_or_is_refused(processes, layout, precision):
     module, trainer = m.Uneven(), trainer_for(layout, processes, accelerator="cuda", max_epochs=3, precision=precision)
-    if precision == "16-mixed" and layout != "ddp":
+    if precision == "16-mixed" and layout == "pipeline":
         with pytest.raises(UserError, match="bf16-mixed"):
             trainer.fit(module, module.loader())
     else:

@@ -2,22 +2,32 @@
 
 import os
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from io import StringIO
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_app import UserError
 from lightning_app.parallel import spilling
+from lightning_app.parallel.group import Group
 from lightning_app.parallel.layout import Layout, Sharding
 from lightning_app.parallel.planning.plan import Plan
 from lightning_app.parallel.planning.units import plan_units
-from lightning_app.strategies import checks
-from tests.strategies.harness import assert_same_weights, on_ranks, plainly_trained, trainer_for, weights_of
+from lightning_app.strategies import checks, steps
+from tests.strategies.harness import (
+    assert_same_weights,
+    on_ranks,
+    plainly_trained,
+    stock_trainer,
+    trainer_for,
+    weights_of,
+)
 from tests.strategies.modules import Base
 
 splitting = pytest.mark.parametrize("layout", ["fsdp", "pipeline"])
@@ -59,7 +69,7 @@ def test_a_spilled_model_trains_with_the_first_ranks_weights(processes, layout):
         assert spilling.is_spilled(module.net[2].weight)
         trainer.fit(module, module.loader())
     trainer.strategy.barrier()
-    assert spilling.is_spilled(module.net[2].weight) and os.listdir("scratch") == []
+    assert spilling.is_spilled(module.net[2].weight) and list(Path("scratch").iterdir()) == []
     assert_same_weights(module.state_dict(), plainly_trained(Wide, 2).state_dict())
 
 
@@ -102,3 +112,35 @@ def test_each_layer_of_a_deep_stack_is_a_unit(container):
         layers = [nn.TransformerEncoderLayer(256, 4) for _ in range(30)]
         module = nn.ModuleDict({"net": nn.Sequential(nn.Embedding(10, 256), container(layers))})
     assert plan_units(module, Layout(Sharding()), Plan()).units == tuple(f"net.1.{number}" for number in range(30))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("memory", "exchanges"), [(1e12, 1), (1e6, 2)])
+def test_accumulated_gradients_are_scattered_once_unless_memory_is_short(processes, memory, exchanges):
+    module, scatter = Wide(), Group.reduce_scatter
+    trainer = trainer_for("fsdp", processes, {"min_params": 10**9}, max_epochs=1, accumulate_grad_batches=2)
+    with (
+        mock.patch.object(steps, "host_memory", lambda: memory),
+        mock.patch.object(Group, "reduce_scatter", autospec=True, side_effect=scatter) as calls,
+    ):
+        trainer.fit(module, module.loader())
+    assert calls.call_count == exchanges
+    assert_same_weights(module.state_dict(), plainly_trained(Wide, 1, accumulate=2).state_dict())
+
+
+@on_ranks(2)
+def test_an_overflow_in_one_shard_skips_the_step_on_all_ranks(processes):
+    class Overflows(Wide):
+        def loss(self, batch):
+            # Only the first rank's rows of this bias get an infinite gradient.
+            spike = self.net[0].bias[0] - self.net[0].bias[0].detach()
+            return super().loss(batch) + spike * (1e38 if self.global_step == 1 else 0)
+
+    def run(make_trainer):
+        module, scaler = Overflows(), torch.amp.GradScaler("cpu", init_scale=1024)
+        make_trainer(max_epochs=2, plugins=[MixedPrecision("16-mixed", "cpu", scaler)]).fit(module, module.loader())
+        return module.state_dict(), scaler.get_scale()
+
+    (weights, scale), (expected, expected_scale) = run(partial(trainer_for, "fsdp", processes)), run(stock_trainer)
+    assert scale == expected_scale == 512
+    assert_same_weights(weights, expected, tolerance=2e-4)

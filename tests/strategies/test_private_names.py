@@ -76,7 +76,14 @@ def torchs_source():
 
     modules = (_composable_state, filesystem, batchnorm, torch.serialization, torch.nn.modules.module, torch._tensor)
     return source_of(*modules, torch._ops.OpOverload, torch.nn.LSTM) + " ".join(
-        [*dir(torch.Tensor), *dir(torch.utils), *dir(torch), *dir(torch._C), *dir(torch.overrides)]
+        [
+            *dir(torch.Tensor),
+            *dir(torch.utils),
+            *dir(torch),
+            *dir(torch._C),
+            *dir(torch.UntypedStorage),
+            *dir(torch.overrides),
+        ]
     )
 
 

@@ -282,7 +282,7 @@ class PlacedModel:
     # Gradients and buffers
 
     def backward(self, roots: list[Tensor], backward: Backward, exchange: bool, overlap: bool) -> None:
-        """Run a backward pass. With ``exchange``, or if the weights are sharded, average the gradients.
+        """Run a backward pass. With ``exchange``, or in a sharded stage, average the gradients.
 
         With ``overlap``, torch's DDP does so during the pass, which must then have no collectives of its own.
         """
@@ -291,7 +291,7 @@ class PlacedModel:
             if self.stages:
                 self.stages.keep_one_sum()
             if self.root:
-                self.root.backward(roots, backward)
+                self.root.backward(roots, backward, exchange)
             elif exchange and overlap and replicas.size > 1 and not self.stages:
                 if self._averager is None:
                     self._averager = GradientAverager(self.module, replicas, not self.module.automatic_optimization)

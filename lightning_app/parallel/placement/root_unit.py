@@ -120,9 +120,11 @@ class Root(nn.Module):
         with self.weights.pause(), torch.enable_grad():
             return self(lambda: [root.clone() for root in roots])
 
-    def backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None]) -> None:
+    def backward(self, roots: list[Tensor], backward: Callable[[list[Tensor]], None], exchange: bool) -> None:
+        """Without ``exchange``, the gradients stay whole and unaveraged, and a later pass adds to them."""
         with self.weights.pause():
             if self.uneven:
+                self.uneven.set_exchange_of_others(exchange)
                 self.uneven.before_backward(roots)
             backward(self.prepare_backward(roots))
             if self.uneven and self.uneven.after_backward():

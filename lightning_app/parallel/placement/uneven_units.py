@@ -72,6 +72,11 @@ class UnevenUnits:
         while self.pinned:
             self._set_exchange(self.pinned.pop(), True)
 
+    def set_exchange_of_others(self, exchange: bool) -> None:
+        """Whether the units that are not pinned scatter their gradients in the next backward pass."""
+        for number in set(range(len(self.units))) - self.pinned:
+            self.units[number].set_requires_gradient_sync(exchange, recurse=False)
+
     def before_backward(self, roots: Sequence[Tensor]) -> None:
         """Compare which weights the backward pass will reach, and pin each unit that some rank will not enter."""
         gathered = (self.copies.shards.get(id(leaf)) for leaf in _leaves(roots))
