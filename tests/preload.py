@@ -4,7 +4,7 @@ import gc
 from importlib import import_module
 
 MODULES = """
-    pytest torch._dynamo torch.distributed.checkpoint torch.distributed.tensor._ops torchvision.models
+    peft pytest torch._dynamo torch.distributed.checkpoint torch.distributed.tensor._ops torchvision.models
     transformers.models.bert.modeling_bert transformers.models.gpt2.modeling_gpt2
     transformers.models.llama.modeling_llama lightning_app.callbacks.last_checkpoint lightning_app.strategies.ddp
     lightning_app.strategies.fsdp lightning_app.strategies.pipeline

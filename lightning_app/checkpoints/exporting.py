@@ -1,19 +1,23 @@
 """Writing a bare network in the formats that other programs read."""
 
+import json
 import logging
+import mmap
+import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from lightning_app.checkpoints import KEY, read_checkpoint, read_weights
+from lightning_app.checkpoints import KEY, InFolder, load_whole, read_checkpoint
 from lightning_app.errors import UserError
 from lightning_app.files import write_atomically
+from lightning_app.parallel.trees import map_instances
 
 
 def network_name(checkpoint: Path) -> str:
@@ -22,10 +26,13 @@ def network_name(checkpoint: Path) -> str:
 
 
 def network_weights(checkpoint: Path, submodule: str | None = None) -> dict[str, Any]:
-    """The state dict of the network in a checkpoint file or folder, or of the module's part ``submodule``."""
+    """The state dict of the network in a checkpoint file or folder, or of the module's part ``submodule``.
+
+    Nothing is read yet: a file's tensors are mapped, and a folder's are ``InFolder`` handles.
+    """
     name = network_name(checkpoint) if submodule is None else submodule
     prefix = f"{name}." if name else ""
-    weights = read_weights(checkpoint)
+    weights = read_checkpoint(checkpoint)["state_dict"]
     chosen = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
     if not chosen:
         parts = ", ".join(sorted({key.partition(".")[0] for key in weights}))
@@ -34,16 +41,64 @@ def network_weights(checkpoint: Path, submodule: str | None = None) -> dict[str,
 
 
 def write_weights(weights: Mapping[str, Any], output: Path, metadata: Mapping[str, str] | None = None) -> None:
-    """Write a state dict for ``torch.load``, or with its ``metadata`` as safetensors if ``output`` ends so."""
+    """Write a state dict for ``torch.load``, or with its ``metadata`` as safetensors if ``output`` ends so.
+
+    Only one tensor is in this process's own memory at a time.
+    """
     with write_atomically(output) as file:
-        if output.suffix != ".safetensors":
-            torch.save(dict(weights), file)
-            return
-        if others := [name for name, value in weights.items() if not torch.is_tensor(value)]:
-            raise UserError(f"safetensors holds only tensors, and {others[0]} is none. Export to .pth instead.")
-        # The format has no strides, and no shared storage for tied weights.
-        own = {name: value.clone(memory_format=torch.contiguous_format) for name, value in weights.items()}
-        file.write(safetensors.torch.save(own, metadata={"format": "pt", **(metadata or {})}))
+        if output.suffix == ".safetensors":
+            _write_safetensors(weights, {"format": "pt", **(metadata or {})}, file)
+        else:
+            torch.save(_mapped(dict(weights), output.parent), file)
+
+
+def _write_safetensors(weights: Mapping[str, Any], metadata: Mapping[str, str], file: BinaryIO) -> None:
+    """The library needs all tensors at once and refuses tied ones, so it supplies only the names of the dtypes."""
+    if others := [name for name, value in weights.items() if not isinstance(value, Tensor | InFolder)]:
+        raise UserError(f"safetensors holds only tensors, and {others[0]} is none. Export to .pth instead.")
+    names = sorted(weights, key=lambda name: -weights[name].dtype.itemsize)  # which keeps every tensor aligned
+    table: dict[str, Any] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name in names:
+        dtype, shape = weights[name].dtype, weights[name].shape
+        entry = json.loads(safetensors.torch.save({"empty": torch.empty(0, dtype=dtype)})[8:])["empty"]
+        start, end = end, end + shape.numel() * dtype.itemsize
+        table[name] = entry | {"shape": list(shape), "data_offsets": [start, end]}
+    header = json.dumps(table).encode()
+    header += b" " * (-len(header) % 8)
+    file.write(len(header).to_bytes(8, "little") + header)
+    for name in names:
+        file.write(_bytes_of(weights[name]))
+
+
+def _mapped(weights: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """``torch.save`` needs all tensors at once, so a folder checkpoint's go into a nameless file in ``folder``."""
+    with tempfile.TemporaryFile(dir=folder) as scratch:
+        starts = {}
+
+        def put(stored: InFolder) -> InFolder:
+            starts[stored.key] = scratch.tell()
+            scratch.write(_bytes_of(stored))
+            scratch.write(bytes(64 - scratch.tell() % 64))
+            return stored
+
+        map_instances(InFolder, put, weights)
+        if not starts:
+            return weights
+        scratch.flush()
+        memory = mmap.mmap(scratch.fileno(), 0)
+
+    def take(stored: InFolder) -> Tensor:
+        if not (count := stored.shape.numel()):
+            return load_whole(stored)
+        return torch.frombuffer(memory, dtype=stored.dtype, count=count, offset=starts[stored.key]).view(stored.shape)
+
+    return map_instances(InFolder, take, weights)
+
+
+def _bytes_of(stored: Tensor | InFolder) -> memoryview:
+    tensor = load_whole(stored).detach().contiguous()
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def require_onnx() -> None:

@@ -20,7 +20,7 @@ COMMANDS = {
     "predict": ("run:predict", "Write a model's predictions."),
     "verify": ("verify:main", "Check that a layout trains as one plain process does."),
     "crossval": ("crossval:main", "Cross-validate a blood-pressure job by subject."),
-    "export": ("export:main", "Write a checkpoint's bare network as .pth, .safetensors or .onnx."),
+    "export": ("export:main", "Write a checkpoint's network as .pth, .safetensors, .onnx or a Hugging Face folder."),
     "init": ("init:main", "Write the shipped configs into the current folder."),
 }
 

@@ -1,16 +1,19 @@
 """``lightning-app export``."""
 
 import argparse
+import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_app.checkpoints import exporting, read_checkpoint
+from lightning_app.checkpoints import exporting, hugging_face, model_folder, read_checkpoint
 from lightning_app.cli import COMMANDS
 from lightning_app.cli.job import JobCLI
 from lightning_app.console import say
@@ -19,25 +22,32 @@ from lightning_app.tasks import blood_pressure_export
 from lightning_app.tasks.blood_pressure import BloodPressureRegressor
 
 _FORMATS = (".pth", ".pt", ".safetensors", ".onnx")
+_FOLDER = "folder"
 
 
 def main(argv: list[str]) -> None:
-    """Write the network of a checkpoint in the format that the output's extension names."""
+    """Write the network of a checkpoint in the format that the output's extension names, or as a folder."""
     options, job_arguments = _parser().parse_known_args(argv)
-    output: Path = options.output
-    if output.suffix not in _FORMATS:
-        raise UserError(f"--output {output} must end in one of {', '.join(_FORMATS)}.")
-    if output.suffix == ".onnx":
+    kind = _kind_of(options.output)
+    output = options.output = Path(options.output).expanduser()
+    if options.merge and kind != _FOLDER:
+        raise UserError(f"--merge writes a Hugging Face folder, and --output {output} is a file. Name a folder.")
+    if kind == _FOLDER:
+        hugging_face.require("transformers", f"Exporting to the folder {output} (and not to {', '.join(_FORMATS)})")
+        model_folder.check_destination(output)
+    if kind == ".onnx":
         exporting.require_onnx()
     checkpoint = Path(options.ckpt_path).expanduser()
     # Weights alone need none of the model's code, so the job is parsed only where there is a reason to.
-    if output.suffix == ".onnx" or options.ckpt_path == "last" or job_arguments:
+    if kind in (".onnx", _FOLDER) or options.ckpt_path == "last" or job_arguments:
         cli = JobCLI("export", [*job_arguments, "--ckpt_path", options.ckpt_path])
         checkpoint = cli.checkpoint or checkpoint
     if output.resolve() == checkpoint.resolve():
         raise UserError(f"--output {output} is the checkpoint itself. Choose another name.")
 
-    if output.suffix == ".onnx":
+    if kind == _FOLDER:
+        _write_folder(cli, checkpoint, options)
+    elif kind == ".onnx":
         _write_onnx(cli, checkpoint, options)
     else:
         weights = exporting.network_weights(checkpoint, options.submodule)
@@ -45,14 +55,43 @@ def main(argv: list[str]) -> None:
     say(str(output))
 
 
+def _kind_of(output: str) -> str:
+    """One of the extensions, or ``_FOLDER``. A model's name may have a dot, as in ``llama-3.2`` or ``qwen-0.5b``."""
+    path = Path(output).expanduser()
+    if output.endswith(("/", os.sep)):
+        return _FOLDER
+    if path.suffix in _FORMATS:
+        return path.suffix
+    if output and (path.is_dir() or not re.fullmatch(r"\.[a-zA-Z][a-zA-Z\d]*", path.suffix)):
+        return _FOLDER
+    raise UserError(f"--output {output} must end in one of {', '.join(_FORMATS)}, or in a slash for a folder.")
+
+
+def _network(model: LightningModule, checkpoint: Path, submodule: str | None) -> tuple[nn.Module, str]:
+    name = exporting.network_name(checkpoint) if submodule is None else submodule
+    try:
+        return model.get_submodule(name), name
+    except AttributeError as error:
+        raise UserError(f"--submodule {name}: {error}") from error
+
+
+def _write_folder(cli: JobCLI, checkpoint: Path, options: argparse.Namespace) -> None:
+    model, datamodule = cli.build_modules()
+    cli.load_weights(model)
+    network = model_folder.choose_model(*_network(model, checkpoint, options.submodule))
+    tokenizer = hugging_face.tokenizer_for(None, datamodule, model, option="The job's tokenizer")
+    if tokenizer is None:
+        with suppress(UserError):  # A model of images has none.
+            tokenizer = hugging_face.tokenizer_for(network, option="")
+    model_folder.write_model_folder(network, tokenizer, options.output, options.merge)
+    if tokenizer is None:
+        say("The folder has no tokenizer: none comes with the model, and the module has no attribute tokenizer.")
+
+
 def _write_onnx(cli: JobCLI, checkpoint: Path, options: argparse.Namespace) -> None:
     model, datamodule = cli.build_modules()
     cli.load_weights(model)
-    name = exporting.network_name(checkpoint) if options.submodule is None else options.submodule
-    try:
-        network = model.get_submodule(name)
-    except AttributeError as error:
-        raise UserError(f"--submodule {name}: {error}") from error
+    network, name = _network(model, checkpoint, options.submodule)
     given = (torch.zeros(1, *options.input_shape),) if options.input_shape else None
     if not (isinstance(model, BloodPressureRegressor) and name == "model"):
         exporting.write_onnx(network, given or _example(model, datamodule), options.output)
@@ -70,7 +109,12 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--ckpt_path", required=True, help="A checkpoint file or folder, or 'last'.")
-    parser.add_argument("--output", required=True, type=Path, help="The file to write. Its extension is the format.")
+    parser.add_argument(
+        "--output", required=True, help="A file, whose extension is the format, or a folder for a Hugging Face model."
+    )
+    parser.add_argument(
+        "--merge", action="store_true", help="Write a LoRA model whole, with its adapters added to the weights."
+    )
     parser.add_argument(
         "--submodule", help="The attribute to export. Default: a task's network, or the whole of any other module."
     )

@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from lightning_app.data.digits import DigitsDataModule
     from lightning_app.data.mnist import MNISTDataModule
     from lightning_app.data.synthetic import SyntheticDataModule
+    from lightning_app.data.text import TextDataModule
 
-__all__ = ["BloodPressureDataModule", "DigitsDataModule", "MNISTDataModule", "SyntheticDataModule"]
+__all__ = ["BloodPressureDataModule", "DigitsDataModule", "MNISTDataModule", "SyntheticDataModule", "TextDataModule"]
 __getattr__ = lazy_exports(
     __name__,
     {
@@ -18,5 +19,6 @@ __getattr__ = lazy_exports(
         "DigitsDataModule": "digits",
         "MNISTDataModule": "mnist",
         "BloodPressureDataModule": "blood_pressure",
+        "TextDataModule": "text",
     },
 )

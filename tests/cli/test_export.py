@@ -1,3 +1,5 @@
+import gc
+import weakref
 from pathlib import Path
 
 import pytest
@@ -5,7 +7,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from lightning_app.checkpoints import exporting, read_weights
+from lightning_app.checkpoints import exporting, read_weights, write_folder
+from lightning_app.checkpoints.shards import Shards
 from lightning_app.models import MLP, BloodPressureLSTM
 from lightning_app.tasks import Classifier
 
@@ -62,6 +65,25 @@ def test_tied_and_transposed_weights_go_into_safetensors(tmp_path):
     weights = {"a": weight, "b": weight, "c": weight.T}
     exporting.write_weights(weights, tmp_path / "tied.safetensors")
     torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "tied.safetensors"), weights)
+
+
+@pytest.mark.parametrize(("name", "load"), [("a.pth", torch.load), ("a.safetensors", safetensors.torch.load_file)])
+def test_a_folder_is_exported_one_tensor_at_a_time(tmp_path, monkeypatch, name, load):
+    weights = {"flag": torch.tensor([True] * 3), "count": torch.tensor(7), "none": torch.zeros(0, 2)}
+    weights |= {str(dtype): torch.arange(15).reshape(3, 5).to(dtype) for dtype in (torch.bfloat16, torch.float64)}
+    write_folder({"state_dict": weights}, tmp_path / "last.ckpt")
+    read, original = [], Shards.load
+
+    def load_alone(shards, targets):
+        gc.collect(1)
+        assert len(targets) == 1 and not any(storage() is not None and storage().nbytes() for storage in read)
+        read.extend(weakref.ref(target.untyped_storage()) for target in targets.values())
+        original(shards, targets)
+
+    monkeypatch.setattr(Shards, "load", load_alone)
+    exporting.write_weights(exporting.network_weights(tmp_path / "last.ckpt"), tmp_path / name)
+    torch.testing.assert_close(load(tmp_path / name), weights, rtol=0, atol=0)
+    assert len(read) >= 4 and {path.name for path in tmp_path.iterdir()} == {"last.ckpt", name}
 
 
 def test_bad_requests_are_explained(cli):

@@ -39,6 +39,7 @@ def readers_folder(processes, data=True):
     """Fill the current folder with what the pages take for granted, with or without data. Every rank enters it."""
     from lightning_app.blood_pressure.simulation import simulate_cohort, write_cohort
     from tests.jobs.fake_mnist import write_fake_mnist
+    from tests.text.tiny import prose, write_model
 
     meet(processes)
     if dist.get_rank() == 0:
@@ -49,6 +50,8 @@ def readers_folder(processes, data=True):
     if dist.get_rank() == 0 and data:
         write_fake_mnist(Path("data"), train=400, test=20)
         cohort = write_cohort("RECORDINGS", simulate_cohort(10, seconds=70, rate=250))
+        write_model("HuggingFaceTB/SmolLM2-135M")  # A folder of a model's name takes the place of its download.
+        Path("TEXT").write_text(prose(1000), encoding="utf-8")
         shutil.copytree(cohort, "PPG_BP_FOLDER")
         for name in ("recording.csv", "person.csv"):
             shutil.copy(min(cohort.glob("simulated*.csv")), name)

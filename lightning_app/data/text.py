@@ -1,0 +1,188 @@
+"""Text and JSON Lines files as batches for a causal language model."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_app.checkpoints import hugging_face
+from lightning_app.console import SayOnce, say
+from lightning_app.data.base import OptionalValidation
+from lightning_app.data.shuffling import ComputedShuffle
+from lightning_app.data.text_files import find_files
+from lightning_app.data.token_cache import Tokens, cached_tokens, default_cache_dir
+from lightning_app.errors import UserError
+
+Sample = dict[str, Tensor]
+
+
+class Sequences(Dataset[Sample]):
+    """The tokens from ``start`` to ``stop``, packed into samples of one length.
+
+    A sample begins with the last token of the one before, so every token but the first is predicted exactly once. The
+    last sample is padded, with labels of -100.
+    """
+
+    def __init__(self, tokens: Tokens, start: int, stop: int, length: int) -> None:
+        self.tokens, self.start, self.stop, self.length = tokens, start, stop, length
+
+    def __len__(self) -> int:
+        return max(math.ceil((self.stop - self.start - 1) / (self.length - 1)), 0)
+
+    def __getitem__(self, index: int) -> Sample:
+        first = self.start + range(len(self))[index] * (self.length - 1)
+        tokens = torch.from_numpy(self.tokens.read(first, min(first + self.length, self.stop)))
+        padding = (0, self.length - len(tokens))
+        return {"input_ids": F.pad(tokens, padding), "labels": F.pad(tokens, padding, value=-100)}
+
+
+class TextDataModule(OptionalValidation):
+    """Tokenizes files once, into a memory-mapped cache, and serves ``input_ids`` and ``labels``.
+
+    Args:
+        data_dir: A text or JSON Lines file, or a folder of them.
+        tokenizer: A name on the Hugging Face Hub, or a folder. Default: the module's attribute tokenizer, or else the
+            tokenizer that comes with its model.
+        sequence_length: Tokens in a sample.
+        batch_size: Samples in a step, over all ranks together.
+        val_split: Fraction of the tokens held out for validation, from the end of the text.
+        test_split: Fraction held out for testing, after those.
+        val_dir: Files to validate on, in place of val_split.
+        test_dir: Files to test on, in place of test_split.
+        text_key: The key of the text in each object of a JSON Lines file.
+        encoding: The encoding of those files that are not Unicode, such as cp1252.
+        cache_dir: Where the tokens are kept. Default: ~/.cache/lightning_app/text.
+    """
+
+    def __init__(
+        self,
+        data_dir: str | None = None,
+        tokenizer: str | None = None,
+        sequence_length: int = 512,
+        batch_size: int = 8,
+        val_split: float = 0.05,
+        test_split: float = 0.0,
+        val_dir: str | None = None,
+        test_dir: str | None = None,
+        text_key: str = "text",
+        encoding: str | None = None,
+        cache_dir: str | None = None,
+    ) -> None:
+        super().__init__()
+        hugging_face.require("transformers", "TextDataModule")
+        self.sources = {"train": data_dir, "val": val_dir, "test": test_dir}
+        self.fractions = {"val": 0 if val_dir else val_split, "test": 0 if test_dir else test_split}
+        if batch_size < 1 or sequence_length < 2:
+            raise UserError(f"batch_size is {batch_size} and sequence_length {sequence_length}. Give at least 1 and 2.")
+        if not (val_split >= 0 and test_split >= 0 and sum(self.fractions.values()) <= 1):
+            raise UserError(
+                f"val_split is {val_split} and test_split {test_split}. Give fractions of 1 at most in all."
+            )
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise UserError(f"--data.encoding {encoding} is unknown. Give one of Python's, such as cp1252.") from None
+        self.tokenizer, self.text_key, self.encoding = tokenizer, text_key, encoding
+        self.sequence_length, self.batch_size = sequence_length, batch_size
+        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
+        self.splits: dict[str, Sequences] = {}
+        self._say_once = SayOnce()
+
+    def prepare_data(self) -> None:
+        self._load(self.trainer.state.fn if self.trainer else None)
+
+    def setup(self, stage: str | None = None) -> None:
+        self.splits = self._load(stage)
+        if self.trainer is not None:
+            strategy, own = self.trainer.strategy, [self._identity(split) for split in self.splits]
+            if not strategy.reduce_boolean_decision(own == strategy.broadcast(own)):
+                raise UserError(
+                    "The ranks have read different text: a file has just changed, or the machines' copies differ. "
+                    "Give all of them the same files, and run the command again."
+                )
+        for split, samples in self.splits.items():
+            count = samples.stop - samples.start
+            if len(samples):
+                self._say_once(f"Text for {split}: {count:,} tokens in {len(samples):,} samples")
+            elif stage == "fit" and split == "val" and not (self.sources["val"] or self.fractions["val"]):
+                self.skip_validation()
+            elif stage is not None:
+                remedy = (
+                    "Lower val_split and test_split" if split == "train" else f"Raise {split}_split or set {split}_dir"
+                )
+                raise UserError(f"The {split} split has {count} tokens, and needs at least 2. {remedy}.")
+
+    def train_dataloader(self) -> DataLoader[Sample]:
+        return DataLoader(self.splits["train"], self.batch_size, sampler=ComputedShuffle(self.splits["train"]))
+
+    def val_dataloader(self) -> DataLoader[Sample]:
+        return DataLoader(self.splits["val"], self.batch_size)
+
+    def test_dataloader(self) -> DataLoader[Sample]:
+        return DataLoader(self.splits["test"], self.batch_size)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"train": self._identity("train")} if "train" in self.splits else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "train" in self.splits and state_dict != self.state_dict():
+            say(
+                "Notice: the training samples are not those that the checkpoint was trained on. The files, the "
+                "tokenizer, the splits or sequence_length have changed, so the run may repeat or skip text."
+            )
+
+    def _identity(self, split: str) -> list[Any]:
+        samples = self.splits[split]
+        return [samples.tokens.digest, samples.start, samples.stop, samples.length]
+
+    def _load(self, stage: str | None) -> dict[str, Sequences]:
+        """The splits that ``stage`` needs: with None, all."""
+        wanted = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"]}.get(stage or "", list(self.sources))
+        origins = {split: split if self.sources[split] else "train" for split in wanted}
+        files = {origin: self._files(origin) for origin in dict.fromkeys(origins.values())}
+        module = self.trainer.lightning_module if self.trainer else None
+        network = next(iter(hugging_face.models_in(module).values()), None) if module else None
+        tokenizer = hugging_face.tokenizer_for(network, self, module, option="--data.tokenizer")
+        if tokenizer is None:
+            raise UserError("TextDataModule needs a tokenizer. Give its name or folder as --data.tokenizer.")
+        _check_limit(network, "max_position_embeddings", self.sequence_length, "sequence_length", "Lower it")
+        splits = {}
+        for origin, paths in files.items():
+            tokens = cached_tokens(self.cache_dir, paths, tokenizer, self.text_key, self.encoding)
+            _check_limit(network, "vocab_size", tokens.largest + 1, "The text's vocabulary", "Use its own tokenizer")
+            spans = self._spans(len(tokens)) if origin == "train" else {origin: (0, len(tokens))}
+            splits |= {s: Sequences(tokens, *spans[s], self.sequence_length) for s in wanted if origins[s] == origin}
+        return splits
+
+    def _spans(self, count: int) -> dict[str, tuple[int, int]]:
+        test = count - round(count * self.fractions["test"])
+        val = count - round(count * sum(self.fractions.values()))
+        return {"train": (0, val), "val": (val, test), "test": (test, count)}
+
+    def _files(self, split: str) -> list[Path]:
+        """Those of val_dir and test_dir are never trained on, also where they lie inside data_dir."""
+        source, option = self.sources[split], f"--data.{'data' if split == 'train' else split}_dir"
+        if source is None:
+            raise UserError(f"Name the text with {option}: a text or JSON Lines file, or a folder of them.")
+        files, others = find_files(source, option)
+        if split == "train":
+            held_out = {
+                file.resolve() for other in self.fractions if self.sources[other] for file in self._files(other)
+            }
+            files, others = ([path for path in paths if path.resolve() not in held_out] for paths in (files, others))
+            if not files:
+                raise UserError(f"val_dir and test_dir hold out every file of {source}. Give them files of their own.")
+        if others:
+            names = ", ".join(path.name for path in others[:5]) + (" and more" if len(others) > 5 else "")
+            self._say_once(f"Left out {len(others)} of the files in {source}, by their names: {names}")
+        return files
+
+
+def _check_limit(network: Any, setting: str, needed: int, what: str, remedy: str) -> None:
+    limit = getattr(network.config.get_text_config(), setting, None) if network else None
+    if isinstance(limit, int) and 0 < limit < needed:
+        raise UserError(f"{what} is {needed:,}, and the model's {setting} is only {limit:,}. {remedy}.")
