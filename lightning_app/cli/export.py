@@ -76,8 +76,9 @@ def _network(model: LightningModule, checkpoint: Path, submodule: str | None) ->
 
 
 def _write_folder(cli: JobCLI, checkpoint: Path, options: argparse.Namespace) -> None:
-    model, datamodule = cli.build_modules()
-    cli.load_weights(model)
+    with hugging_face.without_progress_bars():
+        model, datamodule = cli.build_modules()
+        cli.load_weights(model)
     network = model_folder.choose_model(*_network(model, checkpoint, options.submodule))
     tokenizer = hugging_face.tokenizer_for(None, datamodule, model, option="The job's tokenizer")
     if tokenizer is None:

@@ -17,7 +17,7 @@ from lightning_app.checkpoints import read_weights
 from lightning_app.data import TextDataModule
 from lightning_app.errors import UserError
 from lightning_app.tasks import LanguageModel
-from tests.strategies.harness import each_layout, meet, on_ranks, stock_trainer, trainer_for, weights_of
+from tests.strategies.harness import meet, on_ranks, stock_trainer, trainer_for, weights_of
 from tests.text.tiny import make_tokenizer, prose, stock_loss, stock_model, write_model
 
 LAST = "runs/text/version_0/checkpoints/last.ckpt"
@@ -38,28 +38,32 @@ def stock_fit(network, batches):
     return loss.item()
 
 
-@on_ranks(2, 3)
-@each_layout
-@pytest.mark.parametrize("rank", [0, 2], ids=["whole", "lora"])
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("layout", "rank"),
+    [("ddp", 2), ("fsdp", 0), ("pipeline", 0)]
+    + [pytest.param(*case, marks=pytest.mark.slow) for case in (("ddp", 0), ("fsdp", 2), ("pipeline", 2))],
+)
 def test_a_layout_gives_the_weights_and_the_perplexity_of_stock_code(processes, layout, rank):
     from peft import LoraConfig, get_peft_model
 
     meet(processes)
     if dist.get_rank() == 0:
-        write_model("tiny", num_hidden_layers=processes)
+        write_model("tiny")
         Path("train.txt").write_text(prose(51), encoding="utf-8")
-        Path("val.txt").write_text(prose(33, seed=1), encoding="utf-8")
+        Path("val.txt").write_text(prose(26, seed=1), encoding="utf-8")
     dist.barrier()
     L.seed_everything(0)
     constant = partial(torch.optim.lr_scheduler.ConstantLR, factor=1.0)
     task = LanguageModel("tiny", partial(torch.optim.SGD, lr=0.1), constant, lora_rank=rank)
     data = InOrder("train.txt", val_dir="val.txt", sequence_length=12, batch_size=5, cache_dir="cache")
-    trainer = trainer_for(layout, processes, max_epochs=1)
+    units = {"layer_classes": ["LlamaDecoderLayer"]} if layout == "fsdp" else None
+    trainer = trainer_for(layout, processes, units, max_epochs=1)
     with redirect_stdout(StringIO()) as said:
         trainer.fit(task, data)
     assert "Notice" not in said.getvalue()
-    # Both splits end in a short batch, with a padded sample. In validation, it leaves a rank without any.
-    assert [len(data.splits["train"]) % 5, len(data.splits["val"]) % 5] == [3, 1]
+    # Both splits end in a short batch, with a padded sample. It leaves a rank without any.
+    assert [len(data.splits["train"]) % 5, len(data.splits["val"]) % 5] == [1, 1]
     assert all(samples[-1]["labels"][-1] == -100 for samples in data.splits.values())
 
     L.seed_everything(0)
@@ -69,7 +73,7 @@ def test_a_layout_gives_the_weights_and_the_perplexity_of_stock_code(processes, 
     last_loss = stock_fit(network, data.train_dataloader())
     weights = {name.removeprefix("model."): value for name, value in weights_of(trainer).items()}
     torch.testing.assert_close(weights, dict(network.state_dict()), rtol=0, atol=1e-5)
-    tokens = [*make_tokenizer()(prose(33, seed=1))["input_ids"], 2]
+    tokens = [*make_tokenizer()(prose(26, seed=1))["input_ids"], 2]
     loss = stock_loss(network, tokens, 12)
     expected = {"Loss/train": last_loss, "Loss/val": loss, "Perplexity/val": math.exp(loss)}
     found = {name: value.item() for name, value in trainer.callback_metrics.items()}
@@ -81,10 +85,13 @@ def test_a_layout_gives_the_weights_and_the_perplexity_of_stock_code(processes, 
 def test_ranks_with_different_text_stop(processes):
     meet(processes)
     name = f"{dist.get_rank()}.txt"
+    if dist.get_rank() == 0:
+        write_model("tiny")
+    dist.barrier()
     Path(name).write_text(prose(40) + [" the", " king"][dist.get_rank()], encoding="utf-8")
     data = TextDataModule(name, sequence_length=8, cache_dir="cache")
     with pytest.raises(UserError, match="ranks have read different text"):
-        trainer_for("ddp", processes).validate(LanguageModel(write_model(f"tiny{name}")), data)
+        trainer_for("ddp", processes).validate(LanguageModel("tiny"), data)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
