@@ -82,7 +82,8 @@ def _merged(network: Any) -> Any:
     if network.active_peft_config.is_prompt_learning:
         raise UserError("A learned prompt cannot be merged into the weights. Leave out --merge.")
     uses = Counter(parameter for _, parameter in network.named_parameters(remove_duplicate=False))
-    for layer in (layer.get_base_layer() for layer in network.modules() if isinstance(layer, BaseTunerLayer)):
+    adapted: list[Any] = [layer.get_base_layer() for layer in network.modules() if isinstance(layer, BaseTunerLayer)]
+    for layer in adapted:
         if uses[getattr(layer, "weight", None)] > 1:
             layer.weight = nn.Parameter(layer.weight.detach().clone())
             network.config.tie_word_embeddings = False

@@ -150,7 +150,7 @@ class TextDataModule(OptionalValidation):
         if tokenizer is None:
             raise UserError("TextDataModule needs a tokenizer. Give its name or folder as --data.tokenizer.")
         _check_limit(network, "max_position_embeddings", self.sequence_length, "sequence_length", "Lower it")
-        splits = {}
+        splits: dict[str, Sequences] = {}
         for origin, paths in files.items():
             tokens = cached_tokens(self.cache_dir, paths, tokenizer, self.text_key, self.encoding)
             _check_limit(network, "vocab_size", tokens.largest + 1, "The text's vocabulary", "Use its own tokenizer")

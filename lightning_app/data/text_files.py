@@ -100,8 +100,8 @@ def _encoding_of(path: Path, stated: str | None) -> str:
         if (line := _first_bad_line(path, encoding)) is None:
             return encoding
     raise UserError(
-        f"{path}, line {line}: this is not {encoding.upper()} text. Save the file as UTF-8, or name its encoding, "
-        "such as with --data.encoding cp1252."
+        f"{path}, line {line}: this is not {encoding.upper()} text, or holds a NUL character. Save the file as UTF-8 "
+        "text, or name its encoding, such as with --data.encoding cp1252."
     )
 
 
@@ -131,6 +131,7 @@ def _text_of(line: str, text_key: str, place: str) -> str:
         value = json.loads(line, strict=False)
     except (ValueError, RecursionError) as error:
         cause = re.sub(r"( at)?: line 1 (column \d+).*", r" at \2", str(error))
+        cause = "a list begins here and goes on over several lines" if line.rstrip("{ ") == "[" else cause
         raise UserError(f'{place} is not JSON: {cause}. Write one object a line: {{"{text_key}": "..."}}') from None
     if isinstance(value, dict):
         if text_key not in value:

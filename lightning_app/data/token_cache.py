@@ -8,7 +8,6 @@ import hashlib
 import json
 import mmap
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -99,19 +98,17 @@ def _current(path: Path, files: list[Path]) -> Tokens | None:
 
 
 def _write(path: Path, files: list[Path], tokenizer: Any, text_key: str, encoding: str | None) -> None:
-    def documents() -> Iterable[Iterable[str]]:
-        return (document for file in files for document in read_documents(file, text_key, encoding))
-
     sources = _states(files)
-    named = str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
     # Reading takes a small part of the time that tokenizing does, so a bad line is found first.
-    if not sum(1 for _ in documents()):
-        raise UserError(f"There is no text in {named}. Name other files.")
-    say(f"Tokenizing {named}")
+    blank = [file for file in files if not sum(1 for _ in read_documents(file, text_key, encoding))]
+    if blank == files:
+        raise UserError(f"There is no text in {_named(files)}. Name other files.")
+    say(f"Tokenizing {_named(files)}" + (f". There is no text in {_named(blank)}" if blank else ""))
+    documents = (document for file in files for document in read_documents(file, text_key, encoding))
     dtype = "<u2" if max(tokenizer.get_vocab().values()) < 1 << 16 else "<u4"
     digest, count, largest = hashlib.sha256(), 0, 0
     with write_atomically(path) as output:
-        for run in tokenizing.tokenize(documents(), tokenizer):
+        for run in tokenizing.tokenize(documents, tokenizer):
             tokens = np.array(run, dtype)
             output.write(tokens.data)
             digest.update(tokens.data)
@@ -122,6 +119,10 @@ def _write(path: Path, files: list[Path], tokenizer: Any, text_key: str, encodin
         about = {"dtype": dtype, "count": count, "largest": largest, "digest": digest.hexdigest(), "sources": sources}
         description = json.dumps({"version": VERSION, **about}).encode()
         output.write(description + len(description).to_bytes(8, "little"))
+
+
+def _named(files: list[Path]) -> str:
+    return str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
 
 
 def _states(files: list[Path]) -> list[list[int]]:

@@ -150,4 +150,4 @@ def _with_lora(network: nn.Module, rank: int, alpha: float, dropout: float, targ
         target_modules=targets or "all-linear",
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),  # GPT-2 transposes its weights.
     )
-    return get_peft_model(network, config)  # type: ignore[arg-type]
+    return get_peft_model(network, config)

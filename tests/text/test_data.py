@@ -98,11 +98,14 @@ def test_held_out_files_are_not_trained_on(play, tokenizer, capsys):
     Path("texts/train.jsonl").write_text('{"text": "the king"}\n{"text": "of night"}')
     Path("texts/val.txt").write_text("the queen")
     Path("texts/notes.docx").touch()
+    Path("texts/failed.txt").touch()
     data = data_of(tokenizer, "texts", val_dir="texts/val.txt", test_dir="play.txt", sequence_length=100)
     assert tokenizer.decode(tokens_in(data.train_dataloader())) == "the king</s>of night</s>"
     assert tokenizer.decode(tokens_in(data.val_dataloader())) == "the queen</s>"
     assert tokens_in(data.test_dataloader()) == whole(play, tokenizer)
-    assert "Left out 1 of the files in texts, by their names: notes.docx" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "Left out 1 of the files in texts, by their names: notes.docx" in said
+    assert "There is no text in texts/failed.txt" in said
 
 
 @pytest.mark.parametrize(

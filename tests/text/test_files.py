@@ -56,6 +56,8 @@ def test_json_lines_may_be_strings_and_have_blank_lines_and_any_key(tmp_path):
         ("a.jsonl", b'{"text": "\\ud83d"}', "half of a character"),
         ("a.jsonl", b"[" * 100_000, "line 1 is not JSON"),
         ("a.json", b'[{"text": "a"}]', "one object a line"),
+        ("a.json", b'[\n  {"text": "a"}\n]', "a list begins here"),
+        ("a.txt", b"one\ntwo\0", "line 2: .*NUL"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
