@@ -18,10 +18,12 @@ from lightning_app.files import NoLocks, locked
 
 _SHARD = "500MB"  # Older releases of safetensors copy all that goes into one file.
 _CONFIGS = ("config.json", "adapter_config.json")
+_STAGING = ".partial"
+_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 # What from_pretrained would read of an earlier model, if it stayed beside the new one.
 _MODEL_FILE = re.compile(
-    r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|generation_config\.json|merges\.txt"
-    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.(json|model|txt)|chat_template\.jinja"
+    rf"{_WEIGHTS.pattern}|generation_config\.json|merges\.txt|chat_template\.jinja"
+    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.(json|model|txt)"
 )
 
 
@@ -44,7 +46,8 @@ def check_destination(output: Path) -> None:
     if output.exists() and not output.is_dir():
         raise UserError(f"--output {output} is a file. Name a folder, or a file that ends in .pth or .safetensors.")
     names = [path.name for path in output.glob("*") if not path.name.startswith(".")]
-    if names and not any(map(_MODEL_FILE.fullmatch, names)):
+    has_model = any(map(_WEIGHTS.fullmatch, names)) and any(name in _CONFIGS for name in names)
+    if names and not has_model and not (output / _STAGING).exists():
         raise UserError(f"--output {output} holds other files and no model. Name a new or empty folder.")
 
 
@@ -123,7 +126,7 @@ def _is_same(trained: Tensor, stored: Tensor) -> bool:
 @contextmanager
 def _replacing_model(output: Path) -> Iterator[Path]:
     """Yields an empty folder, whose files take the place of the model in ``output`` once all of them are written."""
-    is_new, staging, lock = not output.exists(), output / ".partial", output / ".lock"
+    is_new, staging, lock = not output.exists(), output / _STAGING, output / ".lock"
     output.mkdir(parents=True, exist_ok=True)
     with ExitStack() as turn:
         with suppress(NoLocks):

@@ -20,6 +20,7 @@ from lightning_app.console import say
 from lightning_app.errors import UserError
 from lightning_app.tasks import blood_pressure_export
 from lightning_app.tasks.blood_pressure import BloodPressureRegressor
+from lightning_app.tasks.language_model import LanguageModel
 
 _FORMATS = (".pth", ".pt", ".safetensors", ".onnx")
 _FOLDER = "folder"
@@ -91,6 +92,8 @@ def _write_folder(cli: JobCLI, checkpoint: Path, options: argparse.Namespace) ->
 
 def _write_onnx(cli: JobCLI, checkpoint: Path, options: argparse.Namespace) -> None:
     model, datamodule = cli.build_modules()
+    if isinstance(model, LanguageModel) and not options.submodule:
+        raise UserError("A language model is not written as ONNX. Export it to a folder, which converters can read.")
     cli.load_weights(model)
     network, name = _network(model, checkpoint, options.submodule)
     given = (torch.zeros(1, *options.input_shape),) if options.input_shape else None

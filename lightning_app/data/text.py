@@ -90,6 +90,8 @@ class TextDataModule(OptionalValidation):
         self.sequence_length, self.batch_size = sequence_length, batch_size
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
         self.splits: dict[str, Sequences] = {}
+        self._read: dict[str, list[str]] = {}
+        self._trained: dict[str, Any] = {}
         self._say_once = SayOnce()
 
     def prepare_data(self) -> None:
@@ -97,6 +99,8 @@ class TextDataModule(OptionalValidation):
 
     def setup(self, stage: str | None = None) -> None:
         self.splits = self._load(stage)
+        if "train" in self.splits:
+            self._trained = {"samples": self._identity("train"), "files": self._read["train"]}
         if self.trainer is not None:
             strategy, own = self.trainer.strategy, [self._identity(split) for split in self.splits]
             if not strategy.reduce_boolean_decision(own == strategy.broadcast(own)):
@@ -126,14 +130,22 @@ class TextDataModule(OptionalValidation):
         return DataLoader(self.splits["test"], self.batch_size)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"train": self._identity("train")} if "train" in self.splits else {}
+        return self._trained
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if "train" in self.splits and state_dict != self.state_dict():
+        if "train" in self.splits and state_dict["samples"] != self._identity("train"):
             say(
                 "Notice: the training samples are not those that the checkpoint was trained on. The files, the "
                 "tokenizer, the splits or sequence_length have changed, so the run may repeat or skip text."
             )
+        digest, _, trained_until, _ = state_dict["samples"]
+        for split, samples in self.splits.items():
+            overlaps = samples.tokens.digest == digest and samples.start < min(trained_until, samples.stop)
+            if split != "train" and (overlaps or set(self._read.get(split, ())) & set(state_dict["files"])):
+                say(
+                    f"Notice: the {split} split has text from the checkpoint's training split, so its perplexity may "
+                    f"be too low. Hold text out before training, or give new files as --data.{split}_dir."
+                )
 
     def _identity(self, split: str) -> list[Any]:
         samples = self.splits[split]
@@ -141,9 +153,12 @@ class TextDataModule(OptionalValidation):
 
     def _load(self, stage: str | None) -> dict[str, Sequences]:
         """The splits that ``stage`` needs: with None, all."""
+        if stage == "predict":
+            raise UserError("TextDataModule has nothing to predict. To generate text, export the model to a folder.")
         wanted = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"]}.get(stage or "", list(self.sources))
         origins = {split: split if self.sources[split] else "train" for split in wanted}
         files = {origin: self._files(origin) for origin in dict.fromkeys(origins.values())}
+        self._read = {origin: [str(path.resolve()) for path in paths] for origin, paths in files.items()}
         module = self.trainer.lightning_module if self.trainer else None
         network = next(iter(hugging_face.models_in(module).values()), None) if module else None
         tokenizer = hugging_face.tokenizer_for(network, self, module, option="--data.tokenizer")

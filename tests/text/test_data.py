@@ -109,6 +109,24 @@ def test_held_out_files_are_not_trained_on(play, tokenizer, capsys):
 
 
 @pytest.mark.parametrize(
+    ("options", "is_seen"),
+    [
+        ({"val_split": 0, "test_split": 0.2}, False),
+        ({"val_split": 0, "test_split": 0.25}, True),
+        ({"test_dir": "texts/a.txt"}, True),
+        ({"test_dir": "play.txt"}, False),
+    ],
+)
+def test_testing_on_text_that_was_trained_on_gets_a_notice(play, tokenizer, capsys, options, is_seen):
+    Path("texts").mkdir()
+    for seed, name in enumerate("ab", 1):
+        Path(f"texts/{name}.txt").write_text(prose(50, seed), encoding="utf-8")
+    trained = data_of(tokenizer, "texts", "fit", val_split=0.2).state_dict()
+    data_of(tokenizer, "texts", "test", **options).load_state_dict(trained)
+    assert ("Notice: the test split has text from" in capsys.readouterr().out) == is_seen
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"source": None}, "Name the text with --data.data_dir"),
@@ -120,6 +138,7 @@ def test_held_out_files_are_not_trained_on(play, tokenizer, capsys):
         ({"val_split": 1.0}, "train split has 0 tokens"),
         ({"val_split": 0.001}, "Raise val_split"),
         ({"stage": "test"}, "Raise test_split"),
+        ({"stage": "predict"}, "nothing to predict"),
         ({"val_dir": "play.txt"}, "hold out every file"),
         ({"encoding": "ansi"}, "ansi is unknown"),
     ],

@@ -149,6 +149,7 @@ def test_the_output_must_be_a_place_for_a_model(job, refused):
     kinds = [_kind_of(name) for name in ("out", "llama-3.2", "qwen-0.5B", "net.v2/", "out/net.pth")]
     assert kinds == ["folder"] * 4 + [".pth"]
     assert "slash for a folder" in refused("export --ckpt_path last --output net.gguf")
+    Path("model.safetensors").touch()
     assert "other files and no model" in refused("export --ckpt_path last --output .")
     assert "is a file" in refused("export --ckpt_path last --output play.txt/")
     assert "--merge" in refused("export --ckpt_path last --output net.pth --merge")

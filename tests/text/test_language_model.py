@@ -135,6 +135,7 @@ def test_a_run_learns_and_resumes_exactly_without_reading_its_text_again(job, cl
     resumed = cli("fit --name text --ckpt_path last --trainer.max_epochs 2")
     assert "Tokenizing" not in resumed.out and "Notice" not in resumed.out
     torch.testing.assert_close(read_weights(LAST), read_weights(LAST.replace("text", "unbroken")), rtol=0, atol=0)
+    assert "Notice: the test split has text from" in cli(f"test --ckpt_path {LAST} --data.test_split 0.5").out
     Path("play.txt").write_text(prose(250).replace("king", "queen"), encoding="utf-8")
     assert "Notice: the training samples are not those" in cli(f"fit --ckpt_path {LAST} --trainer.max_epochs 3").out
 
