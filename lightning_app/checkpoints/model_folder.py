@@ -135,6 +135,9 @@ def _replacing_model(output: Path) -> Iterator[Path]:
             shutil.rmtree(staging, ignore_errors=True)  # A killed export's.
             staging.mkdir()
             yield staging
+            for path in staging.rglob("*.safetensors"):  # The library lets only their owner read them.
+                with suppress(OSError):
+                    path.chmod(staging.stat().st_mode & 0o666)
             # Nothing loads without a config, so a kill in the moment that this takes cannot leave a mixed model.
             for name in _CONFIGS:
                 (output / name).unlink(missing_ok=True)

@@ -130,6 +130,7 @@ def test_merging_is_in_place_and_an_export_replaces_the_shards_of_the_last(job, 
     assert_same_logits(stock_model("saved"), expected)
     write_model_folder(stock_model("tiny"), None, Path("saved"), merge=False)
     assert names("saved") == ["config.json", "generation_config.json", "model.safetensors"]
+    assert len({path.stat().st_mode for path in Path("saved").iterdir()}) == 1
 
 
 def test_a_failed_export_loses_nothing(job):
