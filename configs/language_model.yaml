@@ -3,8 +3,8 @@
 #   lightning-app validate --config configs/language_model.yaml --data.data_dir TEXT
 #   lightning-app fit --config configs/language_model.yaml --data.data_dir TEXT
 #
-# The first command gives the perplexity before training. The run is sized for a few minutes on two CPU cores: for all of
-# the text, add --trainer.limit_train_batches 1.0, and on GPUs raise --data.sequence_length and --data.batch_size.
+# The first command gives the perplexity before training. The run is sized for a few minutes on two CPU cores: for all
+# of the text, add --trainer.limit_train_batches 1.0, and on GPUs raise --data.sequence_length and --data.batch_size.
 name: language_model
 seed_everything: 0
 
