@@ -120,3 +120,12 @@ def has_aliases(tensor: Tensor) -> bool:
 def is_in_transform() -> bool:
     """Whether ``torch.func`` is running the code, as in ``vmap``. Its tensors then have no memory of their own."""
     return torch._C._are_functorch_transforms_active()
+
+
+def groups_made() -> int:
+    """torch names a new process group by this number, which must therefore be the same on all ranks."""
+    return torch.distributed.distributed_c10d._world.group_count
+
+
+def set_groups_made(count: int) -> None:
+    torch.distributed.distributed_c10d._world.group_count = count

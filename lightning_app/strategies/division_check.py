@@ -228,7 +228,7 @@ class DivisionCheck:
 
         def log(entry: Entry) -> None:
             if isinstance(entry.value, float) and module.dtype in (torch.float16, torch.bfloat16):
-                entry = entry._replace(value=torch.tensor(entry.value, dtype=module.dtype))  # type: ignore[arg-type]
+                entry = entry._replace(value=torch.tensor(entry.value, dtype=module.dtype))
             logs.append(with_step_value(entry, self.step))
 
         def run(batch: Any) -> None:

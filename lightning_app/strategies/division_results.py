@@ -99,8 +99,8 @@ def kept(whole: Seen, parts: list[Seen]) -> list[str]:
         for path, change in whole.changes.items()
         if _is_kept(change, [part.changes.get(path) for part in parts])
     ]
-    numbers = [leaves(seen.logger_calls, _is_number) for seen in (whole, parts[0])]  # Only the first rank writes.
-    return found + ["what it gives to the logger"] * (not same(*numbers, 1e-4))
+    expected, first = (leaves(seen.logger_calls, _is_number) for seen in (whole, parts[0]))  # Only rank 0 writes.
+    return found + ["what it gives to the logger"] * (not same(first, expected, 1e-4))
 
 
 def _is_kept(whole: Change, parts: list[Change | None]) -> bool:

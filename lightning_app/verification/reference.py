@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lightning_app.parallel.batches.loading import Position, SharedLoader
 from lightning_app.parallel.group import Group
+from lightning_app.parallel.torch_internals import groups_made, set_groups_made
 from lightning_app.strategies import internals
 
 _PROCESS_COUNTS = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS")
@@ -33,6 +34,8 @@ def first_rank_alone() -> Iterator[None]:
                 os.environ.update(dict.fromkeys(counts, "1"))
                 dist.group.WORLD = group
         yield
+    if (world := Group.world()).size > 1:  # Lightning makes a group around prepare_data.
+        set_groups_made(max(world.all_gather_object(groups_made())))
 
 
 class PlainStrategy(SingleDeviceStrategy):

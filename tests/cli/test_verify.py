@@ -1,3 +1,4 @@
+from datetime import timedelta
 from functools import partial
 
 import lightning as L
@@ -19,6 +20,7 @@ from lightning_app.verification.comparing import (
     compare_weights,
 )
 from tests.strategies.harness import on_ranks
+from tests.strategies.modules import Base
 
 CLASS_WEIGHTS = torch.tensor([1.0, 2.0, 5.0])
 LOSSES = {
@@ -143,3 +145,18 @@ def test_the_command_reports_by_name_and_sets_its_exit_status(cli, folder):
     )
     assert "random numbers" in cli("verify --config own.yaml --model noisy.Noisy", status=1).out
     assert not (folder / "runs").exists()
+
+
+@on_ranks(2)
+def test_the_ranks_can_make_a_group_after_a_job_that_prepares_its_data(processes):
+    class Prepares(Base):
+        def prepare_data(self):
+            pass
+
+        def train_dataloader(self):
+            return self.loader()
+
+    assert verify(
+        lambda: (Prepares(), None), strategies.DDPStrategy(timeout=60), accelerator="cpu", devices=processes
+    ).passed
+    assert torch.distributed.new_group(timeout=timedelta(seconds=20)).size() == processes

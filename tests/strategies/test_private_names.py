@@ -75,7 +75,7 @@ def torchs_source():
     from torch.nn.modules import batchnorm
 
     modules = (_composable_state, filesystem, batchnorm, torch.serialization, torch.nn.modules.module, torch._tensor)
-    return source_of(*modules, torch._ops.OpOverload, torch.nn.LSTM) + " ".join(
+    return source_of(*modules, torch._ops.OpOverload, torch.nn.LSTM, torch.distributed.distributed_c10d) + " ".join(
         [
             *dir(torch.Tensor),
             *dir(torch.utils),

@@ -29,7 +29,11 @@ class Buffers:
         number = next((n for n, buffer in enumerate(self._kept) if not has_aliases(buffer)), len(self._kept))
         if number == len(self._kept) or len(self._kept[number]) < nbytes:
             self._kept[number : number + 1] = [torch.empty(nbytes, dtype=torch.uint8)]
-        return torch.empty(0, dtype=dtype).set_(self._kept[number].untyped_storage(), 0, tuple(size))
+        return (
+            torch.empty(0, dtype=dtype)
+            .set_(self._kept[number].untyped_storage())[: nbytes // dtype.itemsize]
+            .view(*size)
+        )
 
 
 class AllGather:
