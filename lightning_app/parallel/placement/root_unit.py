@@ -43,7 +43,7 @@ class Root(nn.Module):
 
     def watch(self, units: Sequence[nn.Module], patches: Patches) -> None:
         """Add hooks around those of ``fully_shard``."""
-        self.units = units
+        self.units, chosen = units, set(units)  # A torchmetric claims to equal any item of a list.
         slots = {layer: _slots(layer) for layer in self.module.modules()}
         inside = {layer for unit in units for layer in unit.modules()}
         handles = []
@@ -57,7 +57,7 @@ class Root(nn.Module):
                 unit.register_forward_hook(self._resume),
             ]
         for layer in slots:
-            if layer in units or (slots[layer] and layer not in inside):
+            if layer in chosen or (slots[layer] and layer not in inside):
                 handles.append(layer.register_forward_pre_hook(self._gather_if_running, prepend=True))
         for handle in handles:
             patches.on_undo(handle.remove)
@@ -67,7 +67,7 @@ class Root(nn.Module):
 
     def allow_uneven_use(self, group: Group, reshards: bool, patches: Patches) -> None:
         """Let the ranks of ``group`` use different weights in a step."""
-        units = [self, *(layer for layer in self.module.modules() if layer in self.units)]
+        units = [self, *filter(set(self.units).__contains__, self.module.modules())]
         owners = {id(p): number for number, unit in enumerate(units) for p in unit.parameters()}  # The innermost wins.
         shards = [[p for p in unit.parameters() if owners[id(p)] == n] for n, unit in enumerate(units)]
         self.uneven = uneven = UnevenUnits(group, units, shards, self.weights.copies, reshards, self._after_pinning)

@@ -62,7 +62,7 @@ def choose_units(
         is_possible = (
             bool(free) and whole and current not in excluded and type(current).forward is not nn.Module.forward
         )
-        if is_possible and current not in units:
+        if is_possible and current not in set(units):
             units.append(current)
         return is_possible
 
@@ -86,7 +86,8 @@ def choose_units(
 
 
 def innermost(units: Sequence[nn.Module]) -> list[nn.Module]:
-    return [unit for unit in units if not any(inner is not unit and inner in units for inner in unit.modules())]
+    chosen = set(units)
+    return [unit for unit in units if len(chosen.intersection(unit.modules())) == 1]
 
 
 def _size(parameters: Collection[nn.Parameter]) -> int:
