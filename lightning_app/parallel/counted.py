@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -20,14 +21,20 @@ class CountedLoss(NamedTuple):
     ignored: int
     compute: Callable[..., Tensor]
 
-    def counted(self) -> float:
-        """What the mean divides by."""
+    def counted(self) -> Tensor:
+        """What the mean divides by. It stays on the device, so that nothing waits for it."""
         counted = self.target != self.ignored
-        return float(counted.count_nonzero() if self.weight is None else self.weight[self.target[counted].long()].sum())
+        terms = counted if self.weight is None else self.weight[self.target.long() * counted] * counted
+        return terms.detach().sum(dtype=torch.float64)
 
     def mean(self, count: float) -> Tensor:
         """With no target it is zero, where torch's would be NaN."""
         return self.compute() if count else self.compute(reduction="sum")
+
+    def over(self, divisor: Tensor) -> Tensor:
+        """The sum of the targets' losses, divided by ``divisor``. In float16 that sum alone could overflow."""
+        terms = self.compute(reduction="none")
+        return (terms.sum(dtype=torch.float64) / divisor).to(terms.dtype)
 
 
 def counted_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> CountedLoss | None:

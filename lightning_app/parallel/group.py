@@ -165,12 +165,12 @@ class Group:
             torch.sum(gathered[:, self.rank], 0, out=total[start : start + length])
 
     def average(self, vector: Tensor) -> torch.futures.Future[Tensor]:
-        """An average in place, on CPUs, that does not depend on the order of its terms.
+        """An average in place. On CPUs it does not depend on the order of its terms.
 
         DDP lays its buckets out anew after its first step, which changes that order for three ranks or more. In
         float32, a resumed run's first step would then round differently from the same step of an unbroken run.
         """
-        terms = vector.double() if self.size > 2 else vector
+        terms = vector.double() if self.size > 2 and vector.is_cpu else vector
         if self.transport and self.transport.carries(vector):
             first, *others = self.transport.gather(vector)
             terms.copy_(first)
@@ -179,8 +179,12 @@ class Group:
             future: torch.futures.Future[Any] = torch.futures.Future()
             future.set_result(vector.copy_(terms.div_(self.size)))
             return future
-        future = dist.all_reduce(terms, group=self.process_group, async_op=True).get_future()
-        return future.then(lambda done: vector.copy_(done.value()[0].div_(self.size)))
+
+        def divide(done: torch.futures.Future[Any]) -> Tensor:
+            done.value()  # Raises the collective's error.
+            return vector.copy_(terms.div_(self.size))
+
+        return dist.all_reduce(terms, group=self.process_group, async_op=True).get_future().then(divide)
 
     def sum_gradients(self, parameters: Sequence[Tensor], divisor: int = 1) -> None:
         """Add up the gradients of each parameter's copies. One that has no gradient on any rank keeps none."""

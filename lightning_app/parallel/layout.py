@@ -55,6 +55,7 @@ class Layout:
     compile: bool = False
     whole_batch: bool = False
     sync_batch_norm: bool = False
+    bf16_mixed: bool = False
     processes: int = 1
 
     def __post_init__(self) -> None:

@@ -26,10 +26,10 @@ class Packed(NamedTuple):
         return reader.load()
 
 
-def pack(value: Any) -> Packed | None:
-    """None for a value that cannot be copied."""
+def pack(value: Any, repeats: bool = False) -> Packed | None:
+    """None for a value that cannot be copied. With ``repeats``, a tensor is listed once for each place that has it."""
     file = io.BytesIO()
-    writer = _Writer(file)
+    writer = _Writer(file, repeats)
     try:
         writer.dump(value)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
@@ -38,8 +38,9 @@ def pack(value: Any) -> Packed | None:
 
 
 class _Writer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, repeats: bool) -> None:
         super().__init__(file)
+        self.repeats = repeats
         self.parts: tuple[list[Tensor], list[Any]] = ([], [])
         self._places: dict[int, tuple[int, int]] = {}
 
@@ -49,7 +50,7 @@ class _Writer(pickle.Pickler):
         )
         if not (is_local or isinstance(item, Tensor)):
             return None
-        if id(item) not in self._places:
+        if id(item) not in self._places or (self.repeats and not is_local):
             self._places[id(item)] = int(is_local), len(self.parts[is_local])
             self.parts[is_local].append(item)
         return self._places[id(item)]

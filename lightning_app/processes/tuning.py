@@ -68,13 +68,7 @@ def tune_allocator(parameters: int, sharded: bool) -> None:
     if not _IS_GLIBC or chosen or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
         return
     mallopt = ctypes.CDLL(None).mallopt
-    if parameters < _LARGE_MODEL or not sharded:
-        # Keep freed memory. Otherwise each step's activations are mapped anew and page-fault, a third of its time.
-        mallopt(_M_MMAP_THRESHOLD, 32 * _MEGABYTE)
-        mallopt(_M_TRIM_THRESHOLD, 1024 * _MEGABYTE)
-    else:
-        # Give freed memory back. Otherwise gathered weights fragment the heap, and sharding saves nothing.
-        mallopt(_M_MMAP_THRESHOLD, int(os.environ.get("XM", 1)) * _MEGABYTE)
-        mallopt(_M_TRIM_THRESHOLD, int(os.environ.get("XT", 1)) * _MEGABYTE)
-        if "XF" in os.environ:
-            mallopt(1, 0)
+    # Freed memory is kept, or each step's activations are mapped anew and page-fault, a third of its time. But a large
+    # sharded model gives its large blocks back, or gathered weights fragment the heap, and sharding saves nothing.
+    mallopt(_M_MMAP_THRESHOLD, (4 if sharded and parameters >= _LARGE_MODEL else 32) * _MEGABYTE)
+    mallopt(_M_TRIM_THRESHOLD, 1024 * _MEGABYTE)

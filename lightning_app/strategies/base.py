@@ -154,7 +154,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
         assert cluster is not None
         # Lightning would replace the layers, with ones that refuse CPUs.
         self._syncs_batch_norm, self._layer_sync = self._syncs_batch_norm or self._layer_sync is not None, None
-        layout = replace(layout, sync_batch_norm=self._syncs_batch_norm)
+        bf16_mixed = self.precision_plugin.precision == "bf16-mixed"
+        layout = replace(layout, sync_batch_norm=self._syncs_batch_norm, bf16_mixed=bf16_mixed)
         if layout.processes > 1 or layout.splits_model or dist.is_initialized():
             address, timeout = lambda: (cluster.main_address, cluster.main_port), timedelta(seconds=self.timeout)
             rendezvous.join(self.global_rank, self.world_size, address, self.root_device, timeout)
@@ -282,6 +283,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
     def _end_epoch(self, end: Callable[[], None]) -> None:
         if not internals.batches_begun(self.trainer):
             checks.report_empty_epoch(self.trainer)
+        self.steps.check_last_loss()
         self.placed.copy_buffers()
         end()
         self.run_state.end_epoch()

@@ -125,21 +125,16 @@ def notice_gradient_hooks(module: nn.Module, layout: Layout, say_once: SayOnce) 
                     )
 
 
-def check_losses(
-    ranks: Sequence[tuple[bool, bool, bool]], step: int, module: nn.Module, layout: Layout, say_once: SayOnce
+def notice_constant_losses(
+    ranks: Sequence[tuple[bool, bool]], module: nn.Module, layout: Layout, say_once: SayOnce
 ) -> None:
-    """``ranks`` says for each rank whether its loss is a constant, whether it has weight, and whether it is finite."""
-    if not all(is_finite for *_, is_finite in ranks):
-        raise UserError(
-            f"The loss is not finite at step {step}, so the run stops; its checkpoints are from before that. "
-            "Check the data for NaN, lower the learning rate, or set --trainer.gradient_clip_val."
-        )
-    constant = [is_constant for is_constant, *_ in ranks]
+    """``ranks`` says for each rank whether its loss is a constant, and whether it has weight."""
+    constant = [is_constant for is_constant, _ in ranks]
     if all(constant) and layout.replicas > 1:
         say_once("Notice: training_step returned a loss that depends on no weight, so that step trains nothing.")
     if all(constant) or not any(constant):
         return
-    if (True, True, True) in ranks and not hasattr(module, "batch_weight"):
+    if (True, True) in ranks and not hasattr(module, "batch_weight"):
         say_once(
             "Notice: training_step returned a constant for one rank's samples, which count as samples without a "
             "gradient. If the loss is a mean over only some samples, such as the labelled ones, the result "

@@ -204,7 +204,7 @@ class DivisionCheck:
         logs, losses, seen = list[Entry](), list[tuple[float, Tensor]](), list[Seen]()
 
         def on_loss(loss: CountedLoss) -> Tensor:
-            count = loss.counted()
+            count = float(loss.counted())
             losses.append((count, mean := loss.compute()))
             if whole is None or counting == "off" or len(losses) > len(whole.losses):
                 return mean

@@ -5,7 +5,7 @@ hands the merged values to Lightning. So the ranks need not log the same names, 
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -23,7 +23,8 @@ from lightning_app.strategies.hooks import WITHOUT_BATCH
 MERGED = "merged"
 """Stands in for the process group of a logged value that is the same on all ranks already."""
 
-_REDUCTIONS: dict[str, Any] = {"sum": sum, "max": max, "min": min, "mean": None}
+_REDUCTIONS = ("sum", "max", "min", "mean")
+_ON_DEVICE = ...  # In a message, in place of a value that follows on the device. It is itself after unpickling.
 
 
 class _Part(NamedTuple):
@@ -51,7 +52,7 @@ class Logs:
 
     def __init__(self, module: LightningModule, mesh: Mesh, after_logging: Callable[[], None]) -> None:
         self.module, self.world, self.after_logging = module, mesh.world, after_logging
-        self.counts = mesh.counts(mesh.world.rank)
+        self.counts, self._device = mesh.counts(mesh.world.rank), mesh.device
         self.names: set[str] = set()
         """All that any rank has logged."""
         self.latest_names: set[str] = set()
@@ -147,14 +148,14 @@ class Logs:
     def _swap(self, done: bool) -> bool:
         """One exchange. Returns whether all ranks have finished the step or hook."""
         trainer, own, self._own = self.module.trainer, self._own, []
-        parts = own if self.world.size == 1 else [tuple(part) for part in _with_floats(own)]
+        on_device = [part.value for part in own if _is_on_device(part.value)] if self.world.size > 1 else []
+        parts = own if self.world.size == 1 else [tuple(part._replace(value=_to_send(part.value))) for part in own]
         message = (parts, done, trainer.should_stop, self.remark)
         messages = self.world.meet(f"at the end of {self._place}", message)
         trainer.should_stop = any(stop for _, _, stop, _ in messages)
         self.remarks = [remark for *_, remark in messages if remark is not None]
-        for parts, *_ in messages:
-            for part in map(_Part._make, parts):
-                self._received.setdefault(part.name, []).append(part)
+        for part in self._with_values([list(map(_Part._make, parts)) for parts, *_ in messages], on_device):
+            self._received.setdefault(part.name, []).append(part)
         # A name waits for a rank that is still running and has not logged it yet.
         running = [{part[0] for part in parts} for parts, finished, *_ in messages if not finished]
         for name in [name for name in self._received if all(name in names for names in running)]:
@@ -162,6 +163,15 @@ class Logs:
                 self._hand_over(parts)
         self.after_logging()
         return not running
+
+    def _with_values(self, ranks: list[list[_Part]], own: list[Tensor]) -> Iterator[_Part]:
+        """All ranks' parts. Values on a GPU go from device to device, so that the host need not wait for them."""
+        rows: Any = [()] * len(ranks)
+        if most := max(sum(part.value is _ON_DEVICE for part in parts) for parts in ranks):
+            padding = torch.zeros(most - len(own), dtype=torch.float64, device=self._device)
+            rows = self.world.all_gather(torch.cat([*(value.to(padding)[None] for value in own), padding]))
+        for parts, values in zip(ranks, map(iter, rows), strict=True):
+            yield from (part._replace(value=next(values)) if part.value is _ON_DEVICE else part for part in parts)
 
     def _hand_over(self, parts: list[_Part]) -> None:
         first, module = parts[0], self.module
@@ -204,21 +214,24 @@ def _merge(parts: list[_Part], total_rows: int | None, largest_batch: int) -> tu
             weights = stated  # type: ignore[assignment]
     if len(parts) < 2:
         return parts[0].value if parts else None, size
-    if reduce := _REDUCTIONS[parts[0].across_ranks]:
-        return reduce(part.value for part in parts), size
+    if (reduction := parts[0].across_ranks) != "mean":
+        return _reduce(reduction, [part.value for part in parts]), size
     weights = weights if any(weights) else [part.rows for part in parts]
     # A share without weight may have logged 0 / 0.
     return sum(part.value * (w / sum(weights)) for part, w in zip(parts, weights, strict=True) if w), size
 
 
-def _with_floats(parts: list[_Part]) -> list[_Part]:
-    """``parts`` with Python numbers for values. Those on a GPU come over in one transfer."""
-    on_device = [part.value.double() for part in parts if isinstance(part.value, Tensor) and not part.value.is_cpu]
-    fetched = iter(torch.stack(on_device).tolist() if on_device else [])
+def _reduce(reduction: str, values: list[Any]) -> Any:
+    like = next((value for value in values if isinstance(value, Tensor)), None)
+    if like is None or reduction == "sum":
+        return {"sum": sum, "max": max, "min": min}[reduction](values)  # type: ignore[operator]
+    stacked = torch.stack([value if isinstance(value, Tensor) else like.new_full((), value) for value in values])
+    return stacked.max() if reduction == "max" else stacked.min()
 
-    def number(value: Any) -> float | None:
-        if isinstance(value, Tensor) and not value.is_cpu:
-            return next(fetched)
-        return None if value is None else float(value)
 
-    return [part._replace(value=number(part.value)) for part in parts]
+def _is_on_device(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu
+
+
+def _to_send(value: Any) -> Any:
+    return _ON_DEVICE if _is_on_device(value) else None if value is None else float(value)

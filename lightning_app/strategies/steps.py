@@ -1,6 +1,5 @@
 """Around each step: what its share counts for, and what the ranks tell each other when it has run."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -28,6 +27,7 @@ from lightning_app.strategies.division_schedule import Checks
 from lightning_app.strategies.exact_logging import Logs
 from lightning_app.strategies.feeding import Feed, deliveries_in
 from lightning_app.strategies.hooks import defined_hooks, package_of_hook
+from lightning_app.strategies.loss_watch import LossWatch, require_finite
 from lightning_app.strategies.placing import Placing
 from lightning_app.strategies.stopping import StopSignals
 
@@ -41,7 +41,7 @@ class Steps:
         self.feed, self.placing, self.logs, self.signals = feed, placing, logs, signals
         self.trainer, self.placed, self.layout, self.say_once = feed.trainer, placing.placed, feed.layout, feed.say_once
         self.module, self.checks_division = self.placed.module, checks_division
-        self._has_graph = False
+        self._has_graph, self._losses = False, LossWatch()
         self._after_backward: Callable[[], None] | None = None
         self._checks: defaultdict[tuple[str, int], Checks] = defaultdict(Checks)
         self._exchanges_each_batch: bool | None = None
@@ -106,8 +106,9 @@ class Steps:
         if not automatic:
             self._catch_up()
         if step.trains:
-            number = max(self.trainer.global_step + automatic, 1)
-            checks.check_losses(self.logs.remarks, number, self.module, self.layout, self.say_once)
+            require_finite(bad_step for bad_step, _ in self.logs.remarks)
+            kinds = [kind for _, kind in self.logs.remarks]
+            checks.notice_constant_losses(kinds, self.module, self.layout, self.say_once)
         if step.trains and not automatic:
             self.signals.exchange(self.placed.mesh.world)
         if isinstance(self.executor, PipelineExecutor) and step.counts:
@@ -121,6 +122,9 @@ class Steps:
         self._has_graph = not self.module.automatic_optimization
         if not self._has_graph:
             self._catch_up()
+
+    def check_last_loss(self) -> None:
+        require_finite(self.placed.mesh.world.meet("ending an epoch", self._losses.catch_up()))
 
     def require_no_graph(self, what: str) -> None:
         if self._has_graph:
@@ -141,9 +145,10 @@ class Steps:
                     )
                 # All ranks skip this batch. Lightning wants a loss, and this one gives no weight a gradient.
                 output = loss = torch.zeros((), device=self.placed.device, requires_grad=True).clone()
-            is_finite = not (step.loss_scale and isinstance(loss, Tensor)) or math.isfinite(loss.detach().sum())
+            number = max(self.trainer.global_step + automatic, 1)
+            bad_step = self._losses.add(number, loss if step.loss_scale and isinstance(loss, Tensor) else None)
             is_constant = automatic and isinstance(loss, Tensor) and loss.grad_fn is None
-            self.logs.remark = is_constant, step.loss_scale > 0, is_finite
+            self.logs.remark = bad_step, (is_constant, step.loss_scale > 0)
         return output
 
     def _check(self, step: Step, call: Call, batch: Any) -> Findings | None:

@@ -23,10 +23,11 @@ def first_rank_alone() -> Iterator[None]:
 
     The default group is replaced and not removed, so code that calls ``torch.distributed`` unguarded still runs.
     """
+    world = Group.world()
     with ExitStack() as undo:
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            group: Any = Group.world().first_rank_alone()
-            if dist.get_rank() == 0:
+        if world.size > 1:
+            group: Any = world.first_rank_alone()
+            if world.rank == 0:
                 counts = {name: os.environ[name] for name in _PROCESS_COUNTS if name in os.environ}
                 undo.callback(dist.destroy_process_group, group)
                 undo.callback(setattr, dist.group, "WORLD", dist.group.WORLD)
@@ -34,7 +35,7 @@ def first_rank_alone() -> Iterator[None]:
                 os.environ.update(dict.fromkeys(counts, "1"))
                 dist.group.WORLD = group
         yield
-    if (world := Group.world()).size > 1:  # Lightning makes a group around prepare_data.
+    if world.size > 1:  # Lightning makes a group around prepare_data.
         set_groups_made(max(world.all_gather_object(groups_made())))
 
 

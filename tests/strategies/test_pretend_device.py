@@ -1,5 +1,8 @@
 """What only a device other than the CPU shows. The corpus runs its core there too."""
 
+import math
+from itertools import pairwise
+
 import lightning as L
 import pytest
 import torch
@@ -7,6 +10,7 @@ from torch import nn
 
 from lightning_app.checkpoints import read_weights
 from lightning_app.data import BloodPressureDataModule
+from lightning_app.errors import UserError
 from lightning_app.models import BloodPressureLSTM
 from lightning_app.tasks import BloodPressureRegressor
 from tests.strategies import modules as m
@@ -16,6 +20,7 @@ from tests.strategies.harness import (
     each_kind,
     each_layout,
     on_ranks,
+    plain_fit,
     plainly_trained,
     stock_trainer,
     trainer_for,
@@ -114,3 +119,53 @@ def test_a_filler_sample_stays_out_of_synchronised_batch_norm(processes, device,
     module, trainer = Normalised(), trainer_for(layout, processes, device=device, max_epochs=3, sync_batchnorm=True)
     trainer.fit(module, module.loader())
     assert_same_weights(weights_of(trainer), plainly_trained(Normalised).state_dict())
+
+
+class Counts(L.Callback):
+    """The blocking transfers from the start of each training batch to the start of the next."""
+
+    def __init__(self):
+        self.totals = []
+
+    def on_train_batch_start(self, *args):
+        self.totals.append(torch.ops.pretend.blocking_transfers())
+
+
+class Padded(m.Base):
+    rows = 70
+
+    def dataset(self):
+        return torch.utils.data.TensorDataset(m.draw(self.rows, 6), m.labels(self.rows, 4) - 1)
+
+    def loss(self, batch):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1], ignore_index=-1)
+
+    def training_step(self, batch, batch_idx):
+        self.log("largest", batch[0].max(), reduce_fx="max", on_step=False, on_epoch=True)
+        return {"loss": super().training_step(batch, batch_idx), "inputs": batch[0] * 2}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("layout", "limit"), [("ddp", 0), ("fsdp", 0), ("pipeline", 2)])
+def test_a_training_step_hardly_waits_for_the_device(processes, device, layout, limit):
+    module, counts, expected = Padded(), Counts(), Padded()
+    trainer = trainer_for(layout, processes, device=device, max_epochs=1, callbacks=[counts], gradient_clip_val=0.5)
+    trainer.fit(module, module.loader())
+    assert max(b - a for a, b in pairwise(counts.totals[2:])) <= limit
+    losses = plain_fit(expected, [list(expected.loader())], clip_norm=0.5)
+    assert_same_weights(weights_of(trainer), expected.state_dict())
+    assert trainer.callback_metrics["train_step"].item() == pytest.approx(losses[-1], rel=1e-5)
+    assert trainer.callback_metrics["largest"].item() == m.draw(Padded.rows, 6).max().item()
+
+
+@on_ranks(2)
+@each_layout
+@pytest.mark.parametrize("step", [3, 9])
+def test_a_loss_that_is_not_finite_stops_the_run_and_names_its_step(processes, device, layout, step):
+    class Overflows(Padded):
+        def loss(self, batch):
+            return super().loss(batch) + (math.inf if self.global_step + 1 == step else 0)
+
+    module = Overflows()
+    with pytest.raises(UserError, match=f"The loss is not finite at step {step},"):
+        trainer_for(layout, processes, device=device, max_epochs=1).fit(module, module.loader())

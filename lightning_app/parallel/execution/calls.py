@@ -17,8 +17,8 @@ from lightning_app.parallel.torch_internals import is_in_backward, is_in_transfo
 class CallHandler:
     """Gets each call of a layer with weights. If it leaves one alone, it gets the calls of that layer's children."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, repeats: bool = False) -> None:
+        self.module, self.repeats = module, repeats
         self.layers: dict[str, nn.Module] = {}
         self.is_inside = False
         self._handled: set[str] = set()
@@ -45,7 +45,7 @@ class CallHandler:
 
     def _enter(self, name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         is_left_alone = self.is_inside or is_in_transform() or (is_in_backward() and name not in self._handled)
-        if is_left_alone or not (inputs := pack((args, kwargs))):
+        if is_left_alone or not (inputs := pack((args, kwargs), self.repeats)):
             return forward(*args, **kwargs)
         self._handled.add(name)
         options = tuple(value if isinstance(value, bool | str) else type(value) for value in (*args, *kwargs.values()))

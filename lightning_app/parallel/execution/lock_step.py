@@ -60,7 +60,8 @@ class _Blocks(CallHandler):
     """A block is a call whose weights are all on one rank, and that has no effect but its output and its buffers."""
 
     def __init__(self, placed: PlacedModel) -> None:
-        super().__init__(placed.module)
+        # FSDP wraps each argument of a unit, so on its own stage a tensor that is passed twice arrives as two.
+        super().__init__(placed.module, repeats=placed.layout.sharding is not None)
         self.placed, self.group = placed, placed.mesh.pipeline
         self.anchor = torch.empty(0, device=placed.device, requires_grad=True)
         """Every block's output depends on it, so that all ranks take part in its backward pass."""

@@ -16,9 +16,9 @@ from lightning_app.parallel.entries import Entry
 from lightning_app.parallel.execution.batch_norm import training_batch_norms
 from lightning_app.parallel.execution.executor import Call
 from lightning_app.parallel.execution.lock_step import LockStepExecutor
-from lightning_app.parallel.execution.scheduled import Attempt, ScheduledExecutor, cached, without_fused_encoder
+from lightning_app.parallel.execution.routes import Key, Route, Routes
+from lightning_app.parallel.execution.scheduled import Attempt, ScheduledExecutor, without_fused_encoder
 from lightning_app.parallel.execution.shared_tracer import SharedTracer
-from lightning_app.parallel.execution.stage import Route
 from lightning_app.parallel.placement.elsewhere import View
 from lightning_app.parallel.placement.placed_model import Backward, PlacedModel
 from lightning_app.parallel.planning.plan import Obstacle
@@ -26,9 +26,7 @@ from lightning_app.parallel.planning.tracing import Trace
 from lightning_app.parallel.records import Records
 from lightning_app.parallel.snapshot import MISSING, Change, same
 from lightning_app.parallel.torch_internals import BatchNorm
-from lightning_app.parallel.trees import tensors_in
 
-_ROUTES = 512  # How many to keep. Each is a few lists.
 _SETBACKS = 3  # After so many steps that the schedule could not run, it is not tried again.
 
 AddLogs = Callable[[Sequence[Entry], float, int], None]
@@ -39,7 +37,7 @@ class _OnlyThisStep(Obstacle):
 
 
 class PipelineExecutor:
-    """A step is traced for each new shape of input. A run whose steps leave the trace is taken back and run again.
+    """Each shape of input has a route, traced or predicted. A run that leaves it is taken back and run again.
 
     Args:
         placed: The cut model.
@@ -58,7 +56,7 @@ class PipelineExecutor:
         """What this rank would log if it ran whole steps."""
         self._given_up: set[Hashable] = set()
         self._setbacks: Counter[Hashable] = Counter()
-        self._routes: dict[Hashable, Route] = {}
+        self._routes = Routes()
         self.was_scheduled = False
 
     def run(self, step: Step, call: Call, batch: Any) -> Any:
@@ -106,7 +104,7 @@ class PipelineExecutor:
                 self.scheduled.run(attempt)
                 if (obstacle := self._judge(attempt)) is None:
                     return attempt
-                self._routes.clear()
+                self._routes = Routes()
             if not isinstance(obstacle, _OnlyThisStep) and (is_retry or not routes):
                 self._give_up(step, str(obstacle))
                 return None
@@ -145,14 +143,16 @@ class PipelineExecutor:
         """The route of each microbatch that has samples, or an obstacle on all ranks if any has one."""
         kind = (step.method, step.loader, tuple(child.training for child in self.module.modules()))
         batches = [microbatch.data for microbatch in microbatches or () if microbatch.rows]
-        keys = [(kind, *((tensor.shape, tensor.dtype) for tensor in tensors_in(data))) for data in batches]
-        self._routes |= {key: self._routes.pop(key) for key in keys if key in self._routes}
-        new = {key: data for key, data in zip(keys, batches, strict=True) if key not in self._routes}
+        keys = [Key.of(kind, data) for data in batches]
+        # A wrong prediction costs nothing but time, as long as its run can be taken back.
+        may_predict = step.is_first and not (self.placed.root or self._setbacks[step.method, step.loader])
+        found = {key: route for key in dict.fromkeys(keys) if (route := self._routes.find(key, may_predict))}
+        new = {key: data for key, data in zip(keys, batches, strict=True) if key not in found}
         counts = self.mesh.world.meet("beginning a schedule", len(new) if batches else None)
         if None in counts:
             return [], Obstacle("its batch cannot be cut into microbatches")
         if not any(counts):
-            return [self._routes[key] for key in keys], None
+            return [found[key] for key in keys], None
         # A trace of sharded stages gathers weights, so a replica whose shapes are known keeps the others company.
         spare = [(None, batches[0])] * (max(counts) - len(new))
         for key, data in (*new.items(), *spare):
@@ -162,8 +162,9 @@ class PipelineExecutor:
             if obstacle := next(filter(None, self.mesh.world.meet("tracing a step", obstacle)), None):
                 return [], obstacle
             if key is not None:
-                cached(self._routes, key, lambda: route, _ROUTES + len(keys))  # noqa: B023
-        return [self._routes[key] for key in keys], None
+                found[key] = route
+                self._routes.add(key, route)
+        return [found[key] for key in keys], None
 
     def _route(
         self, step: Step, call: Call, data: Any, others: list[Any], is_spare: bool

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule
+from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_app.parallel.batches.shares import join_rows
@@ -12,7 +13,7 @@ from lightning_app.parallel.entries import Entry, LoggedMetric
 from lightning_app.parallel.execution.executor import returned_loss
 from lightning_app.parallel.metric_internals import step_value
 from lightning_app.parallel.records import MetricUpdates
-from lightning_app.parallel.trees import map_tensors
+from lightning_app.parallel.trees import map_tensors, tensors_in
 
 
 class Microresult(NamedTuple):
@@ -38,17 +39,17 @@ def frozen(module: LightningModule, entry: Entry) -> Entry:
 
 
 def merge(results: Sequence[Microresult], metrics: MetricUpdates, step: str) -> Report:
-    outputs = [_to_cpu(result.output) for result in results]
+    outputs = [map_tensors(Tensor.detach, result.output) for result in results]
     output = join_rows(outputs, [result.rows for result in results], squeezed=step == "predict_step")
     if step == "training_step" and output is not None:
         losses = (returned_loss(own) * r.fraction for own, r in zip(outputs, results, strict=True) if r.fraction)
         loss = sum(losses, torch.zeros_like(returned_loss(output)))
         output = {**output, "loss": loss} if isinstance(output, dict) else loss
-    return Report(output, _to_cpu(metrics))
+    return Report(*_to_cpu((output, metrics)))
 
 
 def output_of(report: Report, device: torch.device, trains: bool) -> Any:
-    output = map_tensors(lambda tensor: tensor.to(device), report.output)
+    output = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), report.output)
     if not trains:
         return output
     with torch.enable_grad():  # Lightning goes on to call its backward method.
@@ -57,4 +58,8 @@ def output_of(report: Report, device: torch.device, trains: bool) -> Any:
 
 
 def _to_cpu(nested: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.detach().cpu(), nested)
+    """A device makes its copies in order, so it is enough to wait for one more."""
+    copies = map_tensors(lambda tensor: tensor.detach().to("cpu", non_blocking=True), nested)
+    for device in {tensor.device for tensor in tensors_in(nested) if not tensor.is_cpu}:
+        torch.zeros(1, device=device).cpu()
+    return copies

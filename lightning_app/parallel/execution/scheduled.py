@@ -26,8 +26,9 @@ from lightning_app.parallel.entries import Entry, entry_of
 from lightning_app.parallel.execution import results
 from lightning_app.parallel.execution.backward import without_nan_gradients
 from lightning_app.parallel.execution.executor import Call, returned_loss
+from lightning_app.parallel.execution.routes import Route
 from lightning_app.parallel.execution.schedules import Buffer, Event, Runner
-from lightning_app.parallel.execution.stage import Route, StageEnded, StageRun
+from lightning_app.parallel.execution.stage import StageEnded, StageRun
 from lightning_app.parallel.execution.stand_ins import StandIns
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.elsewhere import NotHere, View
@@ -48,7 +49,7 @@ class Attempt:
     microbatches: list[Microbatch]
     routes: list[Route]
     before: Records
-    targets: list[float] = field(default_factory=list)
+    targets: list[Tensor] = field(default_factory=list)
     """For each counted loss, the number of its targets in the whole batch."""
     outputs: list[results.Microresult] = field(default_factory=list)
     logs: list[tuple[list[Entry], float, int]] = field(default_factory=list)
@@ -126,6 +127,10 @@ class ScheduledExecutor:
                 attempt.problem = (
                     str(error) if isinstance(error, Obstacle) else "a layer uses a weight of another stage"
                 )
+            except Exception as error:
+                if not attempt.routes[index].is_predicted:
+                    raise
+                attempt.problem = f"it fails for a new shape of input ({error})"
         if values is None:
             return received.new_zeros(0)
         return root.prepare_backward([values])[0] if root and attempt.step.trains else values
@@ -138,10 +143,9 @@ class ScheduledExecutor:
         def over_batch(loss: CountedLoss) -> Tensor:
             if (total := next(totals, None)) is None:
                 raise Obstacle("it computes a cross-entropy in some steps only")
-            if not (total and part_of_batch):
+            if not part_of_batch:
                 return loss.compute()
-            count = loss.counted()
-            scaled = loss.mean(count) * (count / total / part_of_batch)
+            scaled = loss.over(total.to(loss.target.device) * part_of_batch)
             stand_ins.weighed[id(scaled)] = scaled
             return scaled
 
@@ -196,17 +200,18 @@ class ScheduledExecutor:
     def _count_targets(self, attempt: Attempt) -> None:
         """The first microbatch's backward pass needs the number of targets in all of them."""
         own = [self._targets_of(attempt, index) for index in range(len(attempt.routes))]
-        replicas = self.mesh.replicas.meet("counting a batch's targets", own if attempt.step.counts else [])
-        counts = [microbatch for replica in replicas for microbatch in replica]
-        if len(set(map(len, counts))) > 1:
+        replicas, device = self.mesh.replicas, self.placed.device
+        losses = set().union(*replicas.meet("counting a batch's targets", set(map(len, own))))
+        if len(losses) > 1:
             attempt.problem = "it computes a cross-entropy for some samples only"
-        else:
-            attempt.targets = [sum(loss) for loss in zip(*counts, strict=True)]
+        elif any(losses):
+            counts = torch.stack([count.to(device) for counts in own for count in counts]).view(len(own), -1)
+            attempt.targets = list(replicas.all_reduce(counts.sum(0) * attempt.step.counts))
 
-    def _targets_of(self, attempt: Attempt, index: int) -> list[float]:
-        route, fields, counts = attempt.routes[index], tensors_in(attempt.microbatches[index].data), list[float]()
+    def _targets_of(self, attempt: Attempt, index: int) -> list[Tensor]:
+        route, fields, counts = attempt.routes[index], tensors_in(attempt.microbatches[index].data), list[Tensor]()
         if all(loss.field is not None for loss in route.losses):
-            return [float((fields[loss.field or 0] != loss.ignored).sum()) for loss in route.losses]
+            return [(fields[loss.field or 0] != loss.ignored).sum(dtype=torch.float64) for loss in route.losses]
 
         def count(loss: CountedLoss) -> Tensor:
             counts.append(loss.counted())
@@ -216,7 +221,7 @@ class ScheduledExecutor:
 
         # The step makes its targets itself. So it runs as far as its losses, with stand-ins for its networks.
         run = StageRun(route, self.last, None, (*attempt.step.own_seed, index), self._stand_ins())
-        with torch.no_grad(), suppress(Obstacle):
+        with torch.no_grad(), suppress(Exception if route.is_predicted else Obstacle):
             self._call(attempt, run, index, lambda *args, **options: None, count)
         attempt.before.restore()
         return counts
@@ -236,7 +241,7 @@ class ScheduledExecutor:
         build = partial(
             Runner, self.schedule, stages, cuts, microbatches, training, self.placed.device, self.mesh.pipeline
         )
-        return cached(self._runners, (cuts, microbatches, training, trainable), build, _RUNNERS)
+        return _cached(self._runners, (cuts, microbatches, training, trainable), build, _RUNNERS)
 
     def _trained_on(self, stage: int) -> list[nn.Parameter]:
         """The tensors at which the stage's gradients arrive."""
@@ -257,7 +262,7 @@ def without_fused_encoder() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
-def cached(cache: dict[Hashable, Any], key: Hashable, build: Callable[[], Any], size: int) -> Any:
+def _cached(cache: dict[Hashable, Any], key: Hashable, build: Callable[[], Any], size: int) -> Any:
     """Keep the ``size`` latest used values. The ranks of a pipeline see the same keys, so they build together."""
     cache[key] = cache.pop(key) if key in cache else build()
     if len(cache) > size:

@@ -1,65 +1,20 @@
 """One stage's part of a step: what it receives, which blocks it runs, and what it sends on."""
 
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lightning_app.parallel.batches.seeds import reseed
+from lightning_app.parallel.execution.routes import Route
 from lightning_app.parallel.execution.stand_ins import StandIns
 from lightning_app.parallel.packing import pack
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.elsewhere import View, seen_as
 from lightning_app.parallel.planning.blocks import Output, Slot, intercept
-from lightning_app.parallel.planning.plan import Obstacle, Plan
-from lightning_app.parallel.planning.tracing import Inner, Trace
-
-
-class Route:
-    """The way of one kind of microbatch through the stages.
-
-    All that crosses a cut travels as one flat tensor. That keeps it and its gradient contiguous, which gloo needs, and
-    lets microbatches of different sizes share a receive buffer.
-    """
-
-    def __init__(self, module: LightningModule, trace: Trace, stages: Sequence[int], plan: Plan) -> None:
-        self.calls, self.stages = trace.calls, stages
-        self.blocks = {call.name: module.get_submodule(call.name) for call in self.calls}
-        self.crossing: list[dict[Output, Slot]] = [{} for _ in range(plan.stages + 1)]
-        """For each stage, what it receives. A skip connection appears at every cut that it passes."""
-        parameters = dict(module.named_parameters())
-        for stage, needs in (
-            *zip(stages, (c.needs for c in self.calls), strict=True),
-            (plan.stages - 1, trace.final_needs),
-        ):
-            for source in sorted(needs, key=str):
-                if isinstance(source, Output):
-                    for receiver in range(stages[source.call] + 1, stage + 1):
-                        self.crossing[receiver][source] = slot = self.calls[source.call].slots[source.number]
-                        if slot.dtype.is_complex:
-                            raise Obstacle(f"the output of {self.calls[source.call].name} is complex")
-                elif isinstance(source, Inner) and stages[source.call] != stage:
-                    raise Obstacle(f"it uses a tensor that {self.calls[source.call].name} does not return")
-                elif source in parameters and plan.rank_of(stage) not in plan.ranks_holding(str(source)):
-                    raise Obstacle(f"it uses the weight {source} outside its stage")
-        self.losses = trace.losses
-        if any(loss.block is not None and stages[loss.block] < plan.stages - 1 for loss in self.losses):
-            raise Obstacle("it computes a cross-entropy before the last stage")
-        self.caches: set[str] = set()
-        """The attributes in which the step keeps tensors that do not depend on its samples."""
-
-    def size(self, stage: int) -> int:
-        return sum(slot.shape.numel() for slot in self.crossing[stage].values())
-
-    def dtype(self, stage: int) -> torch.dtype:
-        """A type that holds all that ``stage`` receives exactly. float64 serves for indices and masks."""
-        kinds = [
-            slot.dtype if slot.dtype.is_floating_point else torch.float64 for slot in self.crossing[stage].values()
-        ]
-        return reduce(torch.promote_types, kinds) if kinds else torch.bfloat16
+from lightning_app.parallel.planning.plan import Obstacle
 
 
 class StageEnded(BaseException):
@@ -149,7 +104,12 @@ class StageRun:
     def _keep(self, index: int, output: Any) -> None:
         call = self.route.calls[index]
         sent = [slot for slot in call.slots if Output(index, slot.number) in self.route.crossing[self.stage + 1]]
-        tensors = packed.tensors if sent and (packed := pack(output)) else []
+        packed = pack(output) if sent or self.route.is_predicted else None
+        tensors = packed.tensors if packed else []
+        if self.route.is_predicted:
+            expected = call.form, [(slot.shape, slot.dtype) for slot in call.slots]
+            if not packed or (packed._replace(tensors=[]), [(t.shape, t.dtype) for t in tensors]) != expected:
+                raise Obstacle(f"the output of {call.name} does not follow from its outputs for other shapes")
         for slot in sent:
             if len(tensors) != len(call.slots) or tensors[slot.number].shape != slot.shape:
                 raise Obstacle(f"the shape of the output of {call.name} depends on the values of its input")

@@ -37,7 +37,9 @@ class TargetsOfReplicas:
             return call(batch)
 
     def _over_replicas(self, step: Step, sites: set[Hashable], loss: CountedLoss) -> Tensor:
-        count = loss.counted()
+        if not loss.target.is_cpu and self._all_are_here(step, sites):
+            return self._on_device(step, loss)
+        count = float(loss.counted())
         mean = loss.mean(count)
         own = call_site(), step.share.rows, count if step.counts else 0.0, float(mean.detach())
         shares = self.mesh.by_replica(self.mesh.world.meet(FOR_TARGETS, own))
@@ -61,4 +63,21 @@ class TargetsOfReplicas:
         factor = count * step.share.total / (total * step.share.rows) if step.counts else 0.0
         scaled = mean if factor == 1 else mean * factor
         scaled.detach().fill_(value)  # No backward pass reads it.
+        return scaled
+
+    def _all_are_here(self, step: Step, sites: set[Hashable]) -> bool:
+        """Whether all ranks have reached this call, and nothing about it calls for a notice."""
+        site = call_site()
+        if set(self.mesh.world.meet(FOR_TARGETS, (site, step.is_checked or site not in sites))) != {(site, True)}:
+            return False
+        sites.add(site)
+        return True
+
+    def _on_device(self, step: Step, loss: CountedLoss) -> Tensor:
+        """The same result without reading a number, for which the host would have to wait."""
+        share, counted = step.share, loss.counted()
+        total = self.mesh.replicas.all_reduce(counted if step.counts else counted.zero_())
+        scaled = loss.over(total * (max(share.rows, 1) / share.total))
+        part = scaled.detach().double() * (share.rows / share.total) if step.counts else torch.zeros_like(total)
+        scaled.detach().copy_(self.mesh.replicas.all_reduce(part))
         return scaled

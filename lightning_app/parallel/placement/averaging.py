@@ -70,8 +70,7 @@ class _Reducer:
         self.ddp = DistributedDataParallel(
             _Parameters(parameters), process_group=group.process_group, init_sync=False, gradient_as_bucket_view=views
         )
-        if parameters[0].is_cpu:
-            self.ddp.register_comm_hook(group, _average)
+        self.ddp.register_comm_hook(group, _average)
         self.reached: set[int] = set()
         self.nodes = [get_gradient_edge(parameter).node for parameter in parameters]
         self.handles = [node.register_prehook(partial(_note, self.reached, i)) for i, node in enumerate(self.nodes)]

@@ -103,8 +103,9 @@ class PlacedModel:
         if weights:
             elsewhere = stages.elsewhere if stages else set()
             units = [unit for unit in map(module.get_submodule, plan.units) if elsewhere.isdisjoint(unit.parameters())]
+            in_bfloat16 = set(map(module.get_submodule, plan.in_bfloat16))
             with seen_as(View.EMPTY):
-                self.root = shard(module, units, mesh, weights, elsewhere, patches)
+                self.root = shard(module, units, in_bfloat16, mesh, weights, elsewhere, patches)
             patches.wrap(module, "forward", self.root.run)  # For calls from outside any step or hook.
         elif stages:
             stages.move_to_device()

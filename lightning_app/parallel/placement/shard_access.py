@@ -39,6 +39,9 @@ _SPECIAL = {
 # Each rank can do these on its own shards.
 _ELEMENTWISE = {"add_", "sub_", "mul_", "div_", "lerp_", "copy_", "zero_", "fill_", "nan_to_num_", "addcmul_"}
 _ELEMENTWISE |= {"clamp_", "clamp_min_", "clamp_max_", "clip_", "__iadd__", "__isub__", "__imul__", "__idiv__"}
+# Autocast rounds the weights for these. Any other operation gets a weight in the precision of its shard.
+_ROUNDED = {"linear", "addmm", "mm", "matmul", "__matmul__", "multi_head_attention_forward", "dtype__get__"}
+_ROUNDED |= {f"conv{kind}{dimensions}d" for kind in ("", "_transpose") for dimensions in (1, 2, 3)}
 # These need only a number from each rank.
 _NORMS = {"norm", "linalg_vector_norm"}
 
@@ -102,7 +105,8 @@ class WholeWeights(TorchFunctionMode):
         if name in _OF_THE_SHARD and id(args[0]) in copies.shards:
             args = (copies.shards[id(args[0])], *args[1:])
         if any(id(tensor) in copies.shards for tensor in tensors):
-            args, kwargs = map_tensors(copies.usable, (args, kwargs))
+            is_rounded = name in _ROUNDED and torch.is_autocast_enabled(self.device.type)
+            args, kwargs = map_tensors(copies.usable if is_rounded else copies.exact, (args, kwargs))
             tensors = tensors_in((args, kwargs))
         if name.endswith("__set__"):
             return self._set(name.removesuffix("__set__"), *args)

@@ -44,6 +44,11 @@ class Copies:
         shard = self.shards.get(id(tensor))
         return tensor if shard is None or tensor is self.live(shard) else shard
 
+    def exact(self, tensor: Tensor) -> Tensor:
+        """Like ``usable``, but with the shard for a gathered parameter that has been rounded to bfloat16."""
+        shard = self.shards.get(id(tensor))
+        return shard if shard is not None and shard.dtype != tensor.dtype else self.usable(tensor)
+
     def source_of(self, tensor: Tensor) -> DTensor | None:
         """The DTensor that ``tensor`` was gathered from, if it is such a tensor or a view of one."""
         plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_app.errors import UserError
@@ -20,10 +20,13 @@ from lightning_app.parallel.placement.cpu_collectives import AllGather, Buffers,
 from lightning_app.parallel.placement.root_unit import Root
 from lightning_app.parallel.placement.shard_access import WholeWeights
 
+_BFLOAT16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+
 
 def shard(
     module: LightningModule,
     units: Sequence[nn.Module],
+    in_bfloat16: Collection[nn.Module],
     mesh: Mesh,
     weights: WholeWeights,
     elsewhere: Collection[nn.Parameter],
@@ -53,7 +56,12 @@ def shard(
             # The root's backward pass begins as soon as its forward pass ends.
             reshard = mesh.layout.reshards and unit is not root
             fully_shard(
-                unit, mesh=device_mesh, offload_policy=offload, ignored_params=ignored, reshard_after_forward=reshard
+                unit,
+                mesh=device_mesh,
+                mp_policy=_BFLOAT16 if unit in in_bfloat16 else MixedPrecisionPolicy(),
+                offload_policy=offload,
+                ignored_params=ignored,
+                reshard_after_forward=reshard,
             )
             if collectives:
                 unit.set_custom_all_gather(collectives[0])  # type: ignore[operator]

@@ -34,6 +34,8 @@ class Plan:
     costs: tuple[Stage, ...] = ()
     units: tuple[str, ...] = ()
     """The submodules whose weights are gathered just while they run, inner ones first."""
+    in_bfloat16: tuple[str, ...] = ()
+    """The units that are gathered in bfloat16."""
     recomputed: tuple[str, ...] = ()
     """The submodules whose activations are computed again in the backward pass."""
     obstacle: str | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from lightning_app.errors import UserError
@@ -29,9 +30,12 @@ def plan_units(module: nn.Module, layout: Layout, plan: Plan) -> Plan:
     units = choose_units(module, min_params, options.layer_classes, excluded, divides_large=options.min_params is None)
     recomputed = innermost(units or choose_units(module, 1, (), excluded)) if layout.recompute else []
     units = units if layout.sharding else []
-    return replace(
-        plan, units=tuple(map(names.__getitem__, units)), recomputed=tuple(map(names.__getitem__, recomputed))
-    )
+    units, lowered = with_bfloat16_units(units) if layout.bf16_mixed else (units, [])
+
+    def named(layers: Sequence[nn.Module]) -> tuple[str, ...]:
+        return tuple(names[layer] for layer in layers)
+
+    return replace(plan, units=named(units), in_bfloat16=named(lowered), recomputed=named(recomputed))
 
 
 def default_threshold(module: nn.Module) -> int:
@@ -83,6 +87,41 @@ def choose_units(
 
     visit(module)
     return units
+
+
+def with_bfloat16_units(units: Sequence[nn.Module]) -> tuple[list[nn.Module], list[nn.Module]]:
+    """All units, inner ones first, and those of them that hold only weights which autocast rounds to bfloat16 anyway.
+
+    A unit with other weights too, such as a norm's, keeps those in float32. Its other parts become units of their own.
+    """
+    found: dict[nn.Module, bool] = {}
+    taken: set[nn.Parameter] = set()
+
+    def visit(current: nn.Module, uses: dict[nn.Parameter, int]) -> None:
+        free = {p: count for p, count in _count_uses(current).items() if p not in taken}
+        holders = (layer for layer in current.modules() if not free.keys().isdisjoint(layer.parameters(recurse=False)))
+        is_possible = type(current).forward is not nn.Module.forward and all(uses[p] == n for p, n in free.items())
+        if free and is_possible and all(map(_is_rounded_by_autocast, holders)):
+            found[current] = True
+            taken.update(free)
+        elif free and not isinstance(current, nn.MultiheadAttention):  # That never calls its out_proj.
+            for child in current.children():
+                visit(child, uses)
+
+    for unit in units:
+        visit(unit, _count_uses(unit))
+        found.setdefault(unit, False)
+        taken.update(unit.parameters())
+    return list(found), [unit for unit, is_lowered in found.items() if is_lowered]
+
+
+def _is_rounded_by_autocast(layer: nn.Module) -> bool:
+    """Whether it looks like a linear layer, a convolution or attention. ``WholeWeights`` serves any that is not."""
+    own = dict(layer.named_parameters(recurse=False))
+    is_product = "weight" in own and own["weight"].ndim > 1 and own.keys() <= {"weight", "bias"}
+    is_table = isinstance(layer, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm)
+    is_float32 = all(parameter.dtype == torch.float32 for parameter in own.values())
+    return is_float32 and not is_table and (is_product or isinstance(layer, nn.MultiheadAttention))
 
 
 def innermost(units: Sequence[nn.Module]) -> list[nn.Module]:

@@ -1,0 +1,92 @@
+"""Under bf16-mixed, shards are gathered in bfloat16 wherever autocast would round them anyway."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.strategies import modules as m
+from tests.strategies.harness import assert_same_weights, on_ranks, stock_trainer, trainer_for, weights_of
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.gate = nn.LayerNorm(8), nn.Linear(8, 8)
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.mlp = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8))
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):  # As the router of a mixture of experts does.
+            gate = self.gate(x.float()).sigmoid()
+        tokens = self.norm(x.float())[:, None]
+        return x + gate * self.mlp(self.attention(tokens, tokens, tokens)[0][:, 0])
+
+
+class Blocks(m.Base):
+    rows = 16
+
+    def build(self):
+        return nn.Sequential(nn.Linear(6, 8), Block(), Block(), nn.Linear(8, 3))
+
+
+class Decays(nn.Linear):
+    """Its change to its own weight is far below the resolution of bfloat16."""
+
+    def forward(self, x):
+        self.weight.data.mul_(1 - 1e-4)
+        return super().forward(x)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("options", [{}, {"activation_checkpointing": True}, {"reshard_after_forward": False}])
+def test_products_get_bfloat16_weights_and_all_else_stays_exact(processes, options):
+    module, expected, seen = Blocks(), Blocks(), {}
+    for name in ("norm", "mlp.0", "attention"):
+        module.net[1].get_submodule(name).register_forward_hook(
+            lambda layer, *_, name=name: seen.update({name: next(layer.parameters()).dtype})
+        )
+    settings = {"max_epochs": 2, "precision": "bf16-mixed", "limit_val_batches": 0}
+    trainer = trainer_for("fsdp", processes, {"layer_classes": ["Block"], **options}, **settings)
+    trainer.fit(module, module.loader())
+    assert seen == {"norm": torch.float32, "mlp.0": torch.bfloat16, "attention": torch.bfloat16}
+    stock_trainer(**settings).fit(expected, expected.loader())
+    assert_same_weights(weights_of(trainer), expected.state_dict(), tolerance=1e-3)
+
+
+@on_ranks(2)
+def test_validation_gives_the_very_value_of_one_process(processes):
+    module, expected, options = Blocks(), Blocks(), {"precision": "bf16-mixed"}
+    trainer = trainer_for("fsdp", processes, {"layer_classes": ["Block"]}, **options)
+    (ours,) = trainer.validate(module, module.loader(), verbose=False)
+    (stock,) = stock_trainer(**options).validate(expected, expected.loader(), verbose=False)
+    assert ours["val"] == pytest.approx(stock["val"], rel=1e-6)
+
+
+@on_ranks(2)
+def test_a_write_to_a_rounded_weight_keeps_its_full_precision(processes):
+    class Decaying(m.Base):
+        lr = 0.0
+
+        def build(self):
+            return nn.Sequential(Decays(6, 8), nn.Linear(8, 3))
+
+    module, expected = Decaying(), Decaying()
+    trainer = trainer_for("fsdp", processes, max_epochs=1, precision="bf16-mixed", limit_val_batches=0)
+    trainer.fit(module, module.loader())
+    expected.net[0].weight.data *= (1 - 1e-4) ** 3
+    assert_same_weights(weights_of(trainer), expected.state_dict(), tolerance=1e-6)
+
+
+@on_ranks(4)
+@pytest.mark.slow
+def test_sharded_stages_gather_in_bfloat16_too(processes):
+    module, expected, seen = Blocks(), Blocks(), set()
+    for block in module.net[1:3]:
+        block.mlp[0].register_forward_hook(lambda layer, *_: seen.add(layer.weight.dtype))
+    settings = {"max_epochs": 2, "precision": "bf16-mixed", "limit_val_batches": 0}
+    options = {"shard_size": 2, "split_at": ["net.2"], "layer_classes": ["Block"]}
+    trainer = trainer_for("pipeline", processes, options, **settings)
+    trainer.fit(module, module.loader())
+    assert torch.bfloat16 in seen
+    stock_trainer(**settings).fit(expected, expected.loader())
+    assert_same_weights(weights_of(trainer), expected.state_dict(), tolerance=1e-3)

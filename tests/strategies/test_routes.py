@@ -1,0 +1,139 @@
+"""A pipeline predicts what a new shape of input sends between stages, and a wrong prediction changes no result."""
+
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_app.parallel.execution.routes import predict_sizes
+from tests.strategies import modules as m
+from tests.strategies.harness import assert_same_weights, on_ranks, plain_fit, trainer_for, weights_of
+
+LENGTHS = [5, 6, 7, 4, 11, 12, 9, 3]
+
+
+@given(st.lists(st.integers(2, 500), min_size=3, max_size=6, unique=True), st.integers(1, 9), st.integers(-2, 9))
+def test_sizes_that_follow_one_input_are_predicted(lengths, rows, offset):
+    def outputs(length):
+        return [rows, length + offset, rows * length, 64]
+
+    *seen, new = lengths
+    assert predict_sizes([(rows, n) for n in seen], list(map(outputs, seen)), (rows, new)) == outputs(new)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "new"),
+    [
+        ([(2, 5), (2, 6)], [[2, 5], [2, 6]], (3, 7)),  # The rows have never varied.
+        ([(5, 5), (6, 6)], [[5], [6]], (7, 8)),  # Either input would explain it.
+        ([(5,), (6,)], [[25], [36]], (7,)),
+    ],
+)
+def test_doubtful_sizes_are_not_predicted(inputs, outputs, new):
+    assert predict_sizes(inputs, outputs, new) is None
+
+
+class Layer(nn.Linear):
+    def __init__(self, longest=None):
+        super().__init__(6, 6)
+        self.longest = longest
+
+    def forward(self, x):
+        return super().forward(x[:, : self.longest]).tanh()
+
+
+class Sequences(m.Base):
+    def build(self):
+        return nn.ModuleList([Layer(), Layer(), Layer(), nn.Linear(6, 3)])
+
+    def loader(self):
+        samples = [(m.draw(n, 6, seed=n + row), (m.labels(n) + row) % 4 - 1) for n in LENGTHS for row in range(4)]
+        return DataLoader(samples, batch_size=4)
+
+    def loss(self, batch):
+        x, y = batch
+        for layer in self.net:
+            x = layer(x)
+        return F.cross_entropy(x.flatten(0, 1), y[:, : x.shape[1]].flatten(), ignore_index=-1)
+
+
+class CropsInALayer(Sequences):
+    def build(self):
+        return nn.ModuleList([Layer(longest=8), Layer(), Layer(), nn.Linear(6, 3)])
+
+
+class UsesOnlyTheShape(Sequences):
+    """The cropped tensor never crosses the cut, but its length enters the loss."""
+
+    def loss(self, batch):
+        x, y = batch
+        scale = self.net[0](x).shape[1]
+        logits = self.net[3](self.net[2](self.net[1](x)))
+        return F.cross_entropy(logits.flatten(0, 1), y.flatten(), ignore_index=-1) * scale / 8
+
+    build = CropsInALayer.build
+
+
+class CropsInTheStep(Sequences):
+    def loss(self, batch):
+        x, y = batch
+        return super().loss((x[:, :8], y[:, :8]))
+
+
+class CropsOnlyTheLoss(Sequences):
+    def loss(self, batch):
+        x, y = batch
+        for layer in self.net:
+            x = layer(x)
+        return F.cross_entropy(x[:, :8].flatten(0, 1), y[:, :8].flatten(), ignore_index=-1)
+
+
+class SkipsALayerWhenLong(Sequences):
+    def loss(self, batch):
+        x, y = batch
+        for layer in self.net[:: 3 if x.shape[1] > 8 else 1]:
+            x = layer(x)
+        return F.cross_entropy(x.flatten(0, 1), y.flatten(), ignore_index=-1)
+
+
+def fit(module, processes, **options):
+    strategy = {"stages": 2, "split_at": ["net.2"], "check_division": False}
+    trainer = trainer_for("pipeline", processes, strategy, max_epochs=1, limit_val_batches=0, **options)
+    trainer.fit(module, module.loader())
+    return weights_of(trainer)
+
+
+@on_ranks(2, 4)
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(
+    "module_class", [Sequences, CropsInALayer, UsesOnlyTheShape, CropsInTheStep, CropsOnlyTheLoss, SkipsALayerWhenLong]
+)
+def test_varying_lengths_train_as_in_one_process(processes, module_class, accumulate):
+    expected = module_class()
+    plain_fit(expected, [list(expected.loader())], accumulate=accumulate)
+    with redirect_stdout(StringIO()) as printed:
+        weights = fit(module_class(), processes, accumulate_grad_batches=accumulate)
+    assert_same_weights(weights, expected.state_dict())
+    assert "lock step" not in printed.getvalue()
+
+
+@on_ranks(2)
+def test_only_the_first_two_lengths_are_traced(processes):
+    class Noted(Sequences):
+        def loss(self, batch):
+            if not torch.is_grad_enabled():
+                Path(f"{self.global_step}.traced").touch()  # Any note in memory would be taken back with the trace.
+            return super().loss(batch)
+
+        def batch_weight(self, batch):
+            return (batch[1] != -1).sum()
+
+    fit(Noted(), processes)
+    assert {path.stem for path in Path().glob("*.traced")} == {"0", "1"}
