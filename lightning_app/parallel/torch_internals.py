@@ -129,3 +129,8 @@ def groups_made() -> int:
 
 def set_groups_made(count: int) -> None:
     torch.distributed.distributed_c10d._world.group_count = count
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether something intercepts the tensors that autograd saves, as activation checkpointing does."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

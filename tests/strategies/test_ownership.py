@@ -60,13 +60,16 @@ def test_no_patch_is_left_and_the_module_can_run_again(processes, layout, option
             trainer.fit(module, module.loader(), module.loader())
     else:
         trainer.fit(module, module.loader(), module.loader())
-    assert traces(trainer) == []
+    # A layer whose shards stay has two guards, which refuse to run it or to save it.
+    sharded = sum(any(isinstance(p, DTensor) for p in layer.parameters(recurse=False)) for layer in module.modules())
+    assert traces(trainer) == ["hook _forward_pre_hooks", "hook _state_dict_pre_hooks"] * sharded
     assert trainer._accelerator_connector.use_distributed_sampler and trainer.test_loop.inference_mode
     assert any(isinstance(p, DTensor) for p in module.parameters()) == (fails and (layout == "fsdp" or processes == 4))
     expected = plainly_trained(m.Base, 1).state_dict()
     assert_same_weights(weights_of(trainer), expected)
     trainer_for("ddp", processes).validate(module, module.loader(), verbose=False)
     assert_same_weights(module.state_dict(), expected)
+    assert traces(trainer) == []
 
 
 @on_ranks(2)

@@ -81,6 +81,7 @@ def torchs_source():
             *dir(torch.utils),
             *dir(torch),
             *dir(torch._C),
+            *dir(torch._C._autograd),
             *dir(torch.UntypedStorage),
             *dir(torch.overrides),
         ]

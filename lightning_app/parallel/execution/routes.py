@@ -136,7 +136,7 @@ def predict_sizes(
     columns = list(zip(zip(*inputs, strict=True), new, strict=True))
     if any(set(seen) != {size} and len(set(seen)) == 1 for seen, size in columns):
         return None
-    predicted = []
+    predicted: list[int] = []
     for sizes in zip(*outputs, strict=True):
         candidates = set(sizes) if len(set(sizes)) == 1 else set()
         for seen, size in columns if not candidates else ():

@@ -24,6 +24,7 @@ from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.counted import CountedLoss, OnCountedLoss
 from lightning_app.parallel.entries import Entry, entry_of
 from lightning_app.parallel.execution import results
+from lightning_app.parallel.execution.accumulation import AddingInPlace, large_weights
 from lightning_app.parallel.execution.backward import without_nan_gradients
 from lightning_app.parallel.execution.executor import Call, returned_loss
 from lightning_app.parallel.execution.routes import Route
@@ -55,6 +56,7 @@ class Attempt:
     logs: list[tuple[list[Entry], float, int]] = field(default_factory=list)
     """Each microbatch's entries, its fraction of the share, and its number of samples."""
     problem: str | None = None
+    added_in_place: set[int] = field(default_factory=set)
 
 
 class ScheduledExecutor:
@@ -78,6 +80,8 @@ class ScheduledExecutor:
                 self.module.zero_grad()
             if step.trains:
                 self.stages.keep_one_sum()
+            if step.trains and not placed.root and self.schedule != "zero_bubble":
+                attempt.added_in_place = large_weights(self.module.parameters())
             if self.is_last and step.counts_targets:
                 self._count_targets(attempt)
             runner = self._runner(attempt.routes, len(attempt.microbatches), step.trains)
@@ -184,7 +188,8 @@ class ScheduledExecutor:
             with OnCountedLoss(on_loss) if on_loss else nullcontext():
                 return attempt.call(batch)
 
-        with Patches() as patches, self.placed.alone():
+        adding = AddingInPlace(attempt.added_in_place) if attempt.added_in_place else nullcontext()
+        with Patches() as patches, self.placed.alone(), adding:
             patches.set(self.module, "log", log)
             return self.placed.run_step(run, call)
 
