@@ -8,7 +8,7 @@ from benchmarks.contenders.figures import Memory, now, report
 
 
 class Probe(Callback):
-    """Reports the training time, the peak memory and the test metrics."""
+    """Reports the training time, the peak memory, the test metrics and a validation's perplexity."""
 
     def __init__(self) -> None:
         self.memory = Memory()
@@ -20,6 +20,10 @@ class Probe(Callback):
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         report(train_seconds=now() - self.start, peak_mb=self.memory.peak_mb())
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if (name := "Perplexity/val") in trainer.callback_metrics:
+            report(**{name: float(trainer.callback_metrics[name])})
 
     def on_test_end(self, trainer: Trainer, module: LightningModule) -> None:
         report(**{name: float(value) for name, value in trainer.callback_metrics.items()})
