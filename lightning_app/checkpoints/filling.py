@@ -1,5 +1,6 @@
 """Copying stored tensors into a module, also into one that was built on the meta device."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,16 +53,18 @@ def _compute_unsaved_buffers(layer: nn.Module, outer: list[nn.Module]) -> None:
     empty = {name: buffer for name, buffer in unsaved_buffers(layer).items() if buffer is not None and buffer.is_meta}
     # Hugging Face's models initialise their layers, and torch's layers themselves.
     owner = next((one for one in reversed([*outer, layer]) if hasattr(one, _HUGGING_FACE)), None)
-    initialise = (lambda: getattr(owner, _HUGGING_FACE)(layer)) if owner else getattr(layer, "reset_parameters", None)
-    has_state = bool(layer.state_dict())  # It would be initialised too.
-    if empty and initialise and not has_state:
+    if empty and (owner or hasattr(layer, "reset_parameters")):
+        # A twin is initialised, which has no values but those buffers, since the layer's own weights must stay.
         marks = {name: _mark(buffer) for name, buffer in empty.items()}
+        memo = {id(t): nn.Parameter(t.to("meta"), False) for t in layer.parameters()}
+        memo |= {id(t): t.to("meta") for t in layer.buffers()}  # type: ignore[misc]
+        twin: Any = copy.deepcopy(layer, memo)
         for name, mark in marks.items():
-            setattr(layer, name, mark.clone())
-        initialise()
+            setattr(twin, name, mark.clone())
+        getattr(owner, _HUGGING_FACE)(twin) if owner else twin.reset_parameters()
         for name, mark in marks.items():
-            if getattr(layer, name).is_meta or getattr(layer, name).eq(mark).any():
-                setattr(layer, name, empty[name])
+            if not (getattr(twin, name).is_meta or getattr(twin, name).eq(mark).any()):
+                setattr(layer, name, getattr(twin, name))
     for child in layer.children():
         _compute_unsaved_buffers(child, [*outer, layer])
 

@@ -61,21 +61,23 @@ class _Patched:
     def __init__(self, owner: Any) -> None:
         self.owner = owner
         self.originals = {"__getstate__": vars(owner).get("__getstate__", _MISSING)}
-        self.makers: dict[str, list[Callable[[], Any]]] = {}
+        self.makers: dict[str, dict[Callable[[], Any], Any]] = {}
+        """For each name, the makers of its patches, in order and each with what it has made."""
         vars(owner)["__getstate__"] = self
 
     def add(self, name: str, make: Callable[[], Any]) -> None:
         self.originals.setdefault(name, vars(self.owner).get(name, _MISSING))
-        self.makers.setdefault(name, []).append(make)
-        vars(self.owner)[name] = make()
+        vars(self.owner)[name] = self.makers.setdefault(name, {})[make] = make()
 
     def remove(self, name: str, make: Callable[[], Any]) -> None:
-        attributes = vars(self.owner)
-        self.makers[name].remove(make)
+        """Later patches are made anew. Earlier ones stay the same objects, so that no snapshot sees a change."""
+        attributes, makers = vars(self.owner), self.makers[name]
+        earlier = list(makers).index(make)
+        del makers[make]
         self._restore(attributes, name)
-        for remaining in self.makers[name]:
-            attributes[name] = remaining()
-        if not self.makers[name]:
+        for number, remaining in enumerate(makers):
+            attributes[name] = makers[remaining] = makers[remaining] if number < earlier else remaining()
+        if not makers:
             del self.makers[name], self.originals[name]
         if not self.makers:
             self._restore(attributes, "__getstate__")

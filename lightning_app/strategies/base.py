@@ -251,7 +251,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
             self.feed.close()
             self.placed.release(self.optimizers, stays_split=failed or self.is_too_large)
             self.mesh.close(failed)
-        if not (is_split(self.module) or any(parameter.is_meta for parameter in self.module.parameters())):
+        if not (is_split(self.module) or any(t.is_meta for t in (*self.module.parameters(), *self.module.buffers()))):
             super().teardown()
 
     def _peek(self) -> FirstStep:

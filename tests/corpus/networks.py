@@ -293,6 +293,12 @@ class PaddedLlama(Llama):
         return self.net(input_ids=batch, attention_mask=real, labels=batch.masked_fill(~real, -100)).loss
 
 
+class CheckpointedLlama(Llama):
+    def __init__(self):
+        super().__init__()
+        self.net.gradient_checkpointing_enable()
+
+
 @expect(refused={"fsdp pipeline": "whole_model"})
 class SavesPretrained(Llama):
     def on_train_epoch_end(self):

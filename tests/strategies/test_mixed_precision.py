@@ -3,7 +3,11 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_app import UserError
+from lightning_app.parallel.torch_internals import without_modes
 from tests.strategies import modules as m
 from tests.strategies.harness import assert_same_weights, on_ranks, stock_trainer, trainer_for, weights_of
 
@@ -29,12 +33,79 @@ class Blocks(m.Base):
         return nn.Sequential(nn.Linear(6, 8), Block(), Block(), nn.Linear(8, 3))
 
 
-class Decays(nn.Linear):
-    """Its change to its own weight is far below the resolution of bfloat16."""
+class Recomputed(Blocks):
+    def forward(self, x):
+        x = checkpoint(self.net[1], self.net[0](x), use_reentrant=False)
+        return self.net[3](checkpoint(self.net[2], x, use_reentrant=True))
+
+
+class Decays(nn.Sequential):
+    """Its change to a weight is far below the resolution of bfloat16."""
 
     def forward(self, x):
-        self.weight.data.mul_(1 - 1e-4)
+        self[0].weight.data.mul_(1 - 1e-4)
+        assert self[0].weight.dtype == torch.float32
         return super().forward(x)
+
+
+class Transposes(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T
+
+
+class Experts(m.Base):
+    """The ranks use different experts, and none uses the spare one."""
+
+    expert = nn.Linear
+
+    def build(self):
+        return nn.ModuleList([self.expert(6, 3) for _ in range(7)])
+
+    def apply_expert(self, expert, x):
+        return expert(x)
+
+    def forward(self, x):
+        output = x.new_zeros(len(x), 3)
+        for number in x.argmax(1).unique():
+            chosen = x.argmax(1) == number
+            output[chosen] = self.apply_expert(self.net[number], x[chosen]).float()
+        return output
+
+
+class OwnExperts(Experts):
+    expert = Transposes
+
+
+def true_type(layer):
+    """The user's code is told the type that one process would have."""
+    with without_modes():
+        return next(layer.parameters()).dtype
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("module_class", [Experts, OwnExperts, Recomputed])
+def test_uneven_use_and_recomputation_train_as_in_one_process(processes, module_class, accumulate):
+    module, expected = module_class(), module_class()
+    settings = {"max_epochs": 2, "precision": "bf16-mixed", "accumulate_grad_batches": accumulate}
+    trainer = trainer_for("fsdp", processes, **settings)
+    trainer.fit(module, module.loader(), module.loader())
+    stock_trainer(**settings).fit(expected, expected.loader(), expected.loader())
+    assert_same_weights(weights_of(trainer), expected.state_dict(), tolerance=1e-3)
+
+
+@on_ranks(2)
+def test_ranks_that_gather_different_weights_stop(processes):
+    class Outside(Experts):
+        def apply_expert(self, expert, x):
+            return x @ expert.weight.T
+
+        def loader(self):
+            return DataLoader(TensorDataset(torch.eye(6)[:2], torch.tensor([0, 1])), batch_size=2)
+
+    module = Outside()
+    with pytest.raises(UserError, match=r"rank 0 is using net.0.weight, .* rank 1 is using net.1.weight"):
+        trainer_for("fsdp", processes, max_epochs=1).fit(module, module.loader())
 
 
 @on_ranks(2)
@@ -43,7 +114,7 @@ def test_products_get_bfloat16_weights_and_all_else_stays_exact(processes, optio
     module, expected, seen = Blocks(), Blocks(), {}
     for name in ("norm", "mlp.0", "attention"):
         module.net[1].get_submodule(name).register_forward_hook(
-            lambda layer, *_, name=name: seen.update({name: next(layer.parameters()).dtype})
+            lambda layer, *_, name=name: seen.update({name: true_type(layer)})
         )
     settings = {"max_epochs": 2, "precision": "bf16-mixed", "limit_val_batches": 0}
     trainer = trainer_for("fsdp", processes, {"layer_classes": ["Block"], **options}, **settings)
@@ -68,12 +139,13 @@ def test_a_write_to_a_rounded_weight_keeps_its_full_precision(processes):
         lr = 0.0
 
         def build(self):
-            return nn.Sequential(Decays(6, 8), nn.Linear(8, 3))
+            return nn.Sequential(Decays(nn.Linear(6, 8)), nn.Linear(8, 3))
 
     module, expected = Decaying(), Decaying()
-    trainer = trainer_for("fsdp", processes, max_epochs=1, precision="bf16-mixed", limit_val_batches=0)
+    options = {"max_epochs": 1, "precision": "bf16-mixed", "limit_val_batches": 0}
+    trainer = trainer_for("fsdp", processes, {"layer_classes": ["Decays"]}, **options)
     trainer.fit(module, module.loader())
-    expected.net[0].weight.data *= (1 - 1e-4) ** 3
+    expected.net[0][0].weight.data *= (1 - 1e-4) ** 3
     assert_same_weights(weights_of(trainer), expected.state_dict(), tolerance=1e-6)
 
 
@@ -82,7 +154,7 @@ def test_a_write_to_a_rounded_weight_keeps_its_full_precision(processes):
 def test_sharded_stages_gather_in_bfloat16_too(processes):
     module, expected, seen = Blocks(), Blocks(), set()
     for block in module.net[1:3]:
-        block.mlp[0].register_forward_hook(lambda layer, *_: seen.add(layer.weight.dtype))
+        block.mlp[0].register_forward_hook(lambda layer, *_: seen.add(true_type(layer)))
     settings = {"max_epochs": 2, "precision": "bf16-mixed", "limit_val_batches": 0}
     options = {"shard_size": 2, "split_at": ["net.2"], "layer_classes": ["Block"]}
     trainer = trainer_for("pipeline", processes, options, **settings)

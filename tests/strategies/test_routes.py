@@ -124,6 +124,21 @@ def test_varying_lengths_train_as_in_one_process(processes, module_class, accumu
     assert "lock step" not in printed.getvalue()
 
 
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("processes", "options"),
+    [(2, {"activation_checkpointing": True}), (4, {"shard_size": 2}), (4, {"shard_size": 2, "min_params": 1})],
+)
+def test_sharded_and_recomputed_stages_overlap(processes, options):
+    module, expected = Sequences(), Sequences()
+    trainer = trainer_for("pipeline", processes, {"stages": 2, **options}, max_epochs=1)
+    with redirect_stdout(StringIO()) as printed:
+        trainer.fit(module, module.loader(), module.loader())
+    plain_fit(expected, [list(expected.loader())])
+    assert_same_weights(weights_of(trainer), expected.state_dict())
+    assert "Notice" not in printed.getvalue()
+
+
 @on_ranks(2)
 def test_only_the_first_two_lengths_are_traced(processes):
     class Noted(Sequences):

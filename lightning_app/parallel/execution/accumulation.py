@@ -49,6 +49,7 @@ class AddingInPlace(TorchFunctionMode):
         return (
             not torch.compiler.is_compiling()
             and id(weight) in self.weights
+            and weight.requires_grad
             and type(input) is Tensor
             and input.layout == torch.strided
             and not (input.is_nested or torch.is_autocast_enabled(weight.device.type))

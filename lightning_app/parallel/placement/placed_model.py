@@ -275,10 +275,10 @@ class PlacedModel:
         if self.root:
             self.root.free()
 
-    def _meet(self) -> None:
+    def _meet(self, weight: str) -> None:
         if self.root and not self.borrowing:  # Otherwise the ranks have met to borrow the weight.
             with self.root.weights.pause():
-                self.mesh.world.meet("using weights that fsdp has to gather from all ranks")
+                self.mesh.world.meet(f"using {weight}, which fsdp has to gather from all ranks")
 
     # Gradients and buffers
 

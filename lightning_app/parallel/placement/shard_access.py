@@ -1,7 +1,7 @@
 """Letting the user's code read and write sharded weights as if they were whole."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ _SPECIAL = {
 _ELEMENTWISE = {"add_", "sub_", "mul_", "div_", "lerp_", "copy_", "zero_", "fill_", "nan_to_num_", "addcmul_"}
 _ELEMENTWISE |= {"clamp_", "clamp_min_", "clamp_max_", "clip_", "__iadd__", "__isub__", "__imul__", "__idiv__"}
 # Autocast rounds the weights for these. Any other operation gets a weight in the precision of its shard.
-_ROUNDED = {"linear", "addmm", "mm", "matmul", "__matmul__", "multi_head_attention_forward", "dtype__get__"}
+_ROUNDED = {"linear", "addmm", "multi_head_attention_forward"}
 _ROUNDED |= {f"conv{kind}{dimensions}d" for kind in ("", "_transpose") for dimensions in (1, 2, 3)}
 # These need only a number from each rank.
 _NORMS = {"norm", "linalg_vector_norm"}
@@ -53,10 +53,10 @@ class WholeWeights(TorchFunctionMode):
 
     Args:
         device: Where gathered copies go.
-        meet: Called before the ranks communicate. It raises if the others are not coming.
+        meet: Called with a weight's name before the ranks gather it. It raises if the others want another, or none.
     """
 
-    def __init__(self, device: torch.device, meet: Callable[[], None]) -> None:
+    def __init__(self, device: torch.device, meet: Callable[[str], None]) -> None:
         super().__init__()
         self.device, self.meet = device, meet
         self.before_grad: Callable[[], None] = lambda: None
@@ -84,6 +84,11 @@ class WholeWeights(TorchFunctionMode):
     def active(self) -> Iterator[None]:
         with self.pause(False), self:
             yield
+
+    def run_in_any_pass(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """For a layer with rounded weights, which the user's activation checkpointing may call in the backward pass."""
+        with self.active() if self.paused and torch_internals.is_in_backward() else nullcontext():
+            return forward(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.paused:
@@ -133,6 +138,8 @@ class WholeWeights(TorchFunctionMode):
         return alias
 
     def _requires_grad(self, func: Any, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+        if not isinstance(tensor, nn.Parameter):
+            return func(tensor, requires_grad)
         self._set("requires_grad", tensor, requires_grad)
         return tensor
 
@@ -176,7 +183,8 @@ class WholeWeights(TorchFunctionMode):
             copy = self._whole(first.detach())
             return nn.Parameter(copy, first.requires_grad) if isinstance(first, nn.Parameter) else copy
         if name == "equal" and all(isinstance(tensor, DTensor) for tensor in tensors):
-            self.meet()  # BaseFinetuning compares every pair of weights, so they are not gathered for it.
+            # BaseFinetuning compares every pair of weights, so they are not gathered for it.
+            self.meet(self.copies.describe(first))
             return first.shape == tensors[1].shape and func(*args)
         if name in _NORMS and not differentiated and len(tensors) == 1:
             return map_tensors(self._whole, func(*args, **kwargs))
@@ -234,7 +242,7 @@ class WholeWeights(TorchFunctionMode):
         mesh = tensor.device_mesh
         is_split = not all(placement.is_replicate() for placement in tensor.placements)
         if is_split:
-            self.meet()
+            self.meet(self.copies.describe(tensor))
         # Each rank's gradient is for its own rows. A sum and a division, since gloo has no averaging reduction.
         moved: Any = tensor.to(self.device)
         # A scalar parameter, which some ranks may not use, gets its average after the backward pass.

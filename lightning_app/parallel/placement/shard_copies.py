@@ -25,15 +25,22 @@ class Copies:
         """By the ``id`` of an original or a gathered parameter."""
         self._originals: dict[int, nn.Parameter] = {}  # By the id of the shard.
         self._gathered: dict[torch.UntypedStorage, Tensor] = {}  # By the shard's storage, which its aliases share.
+        self._names: dict[torch.UntypedStorage, str] = {}  # By the same.
         self._by_storage: WeakKeyDictionary[torch.UntypedStorage, DTensor] = WeakKeyDictionary()
         self._aliases: WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Tensor]]] = WeakKeyDictionary()
 
-    def add_original(self, shard: DTensor, original: nn.Parameter) -> None:
+    def add_original(self, name: str, shard: DTensor, original: nn.Parameter) -> None:
         self.shards[id(original)], self._originals[id(shard)] = shard, original
+        self._names[local(shard).untyped_storage()] = name
+
+    def describe(self, sharded: Tensor) -> str:
+        return self._names.get(local(sharded).untyped_storage(), f"a tensor of shape {tuple(sharded.shape)}")
 
     def add_gathered(self, shard: DTensor, gathered: Tensor) -> None:
         self.shards[id(gathered)] = self._by_storage[gathered.untyped_storage()] = shard
         self._gathered[local(shard).untyped_storage()] = gathered
+        if gathered.dtype != shard.dtype:
+            gathered.grad_dtype = shard.dtype  # Gradients are added up and averaged in full precision.
         self.share_hooks(shard)
 
     def add_temporary(self, source: DTensor, temporary: Tensor) -> None:

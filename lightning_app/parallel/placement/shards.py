@@ -20,7 +20,7 @@ from lightning_app.parallel.placement.cpu_collectives import AllGather, Buffers,
 from lightning_app.parallel.placement.root_unit import Root
 from lightning_app.parallel.placement.shard_access import WholeWeights
 
-_BFLOAT16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+_BFLOAT16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, cast_forward_inputs=False)
 
 
 def shard(
@@ -49,6 +49,8 @@ def shard(
     root, buffers = Root(module, weights), Buffers()
     shares_memory = mesh.device.type == "cpu" and mesh.shards.transport is not None
     collectives = (AllGather(mesh.shards, buffers), ReduceScatter(mesh.shards, buffers)) if shares_memory else None
+    for layer in {layer for unit in in_bfloat16 for layer in unit.modules() if hasattr(layer, "weight")}:
+        patches.wrap(layer, "forward", weights.run_in_any_pass)
     with _undoing_fully_shard(module, patches):
         # Inner units first: each call takes the weights that no earlier one has, and moves those to the device.
         for unit in (*units, root):
@@ -70,7 +72,7 @@ def shard(
                 parameter.data = parameter.new_empty(0)
         for name, parameter in module.named_parameters():
             if isinstance(parameter, DTensor):
-                weights.copies.add_original(parameter, originals[name])
+                weights.copies.add_original(name, parameter, originals[name])
         root.watch(units, patches)
     if not mesh.layout.pipeline:
         root.allow_uneven_use(mesh.replicas, mesh.layout.reshards, patches)

@@ -1,5 +1,6 @@
 """Choosing the units: the submodules whose weights are gathered together, just while they run."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -13,6 +14,9 @@ from lightning_app.parallel.planning.plan import Plan
 
 # Small units mean many small collectives, and large ones mean much memory. A sixteenth of the model suits most.
 _UNITS, _SMALLEST, _LARGEST = 16, 100_000, 100_000_000
+_PRODUCTS = re.compile(
+    r"(torch\.nn\..*\.(Linear|Conv(Transpose)?[123]d|MultiheadAttention)|transformers\..*\.Conv1D)\.forward"
+)
 
 
 def plan_units(module: nn.Module, layout: Layout, plan: Plan) -> Plan:
@@ -26,6 +30,7 @@ def plan_units(module: nn.Module, layout: Layout, plan: Plan) -> Plan:
         return len(holders) > 1 or names[layer] in ancestors(plan.cuts)
 
     excluded = {layer for layer in names if spans_stages(layer)} if plan.cuts else {module}
+    excluded |= {layer.out_proj for layer in names if isinstance(layer, nn.MultiheadAttention)}  # It is never called.
     min_params = default_threshold(module) if options.min_params is None else options.min_params
     units = choose_units(module, min_params, options.layer_classes, excluded, divides_large=options.min_params is None)
     recomputed = innermost(units or choose_units(module, 1, (), excluded)) if layout.recompute else []
@@ -116,12 +121,12 @@ def with_bfloat16_units(units: Sequence[nn.Module]) -> tuple[list[nn.Module], li
 
 
 def _is_rounded_by_autocast(layer: nn.Module) -> bool:
-    """Whether it looks like a linear layer, a convolution or attention. ``WholeWeights`` serves any that is not."""
+    """Whether it is one of torch's products, or GPT-2's linear layer. A subclass may use its weight in any way."""
     own = dict(layer.named_parameters(recurse=False))
-    is_product = "weight" in own and own["weight"].ndim > 1 and own.keys() <= {"weight", "bias"}
-    is_table = isinstance(layer, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm)
-    is_float32 = all(parameter.dtype == torch.float32 for parameter in own.values())
-    return is_float32 and not is_table and (is_product or isinstance(layer, nn.MultiheadAttention))
+    is_plain = all(p.dtype == torch.float32 and name.endswith(("weight", "bias")) for name, p in own.items())
+    forward = type(layer).forward
+    name = f"{getattr(forward, '__module__', '')}.{getattr(forward, '__qualname__', '')}"
+    return is_plain and _PRODUCTS.fullmatch(name) is not None
 
 
 def innermost(units: Sequence[nn.Module]) -> list[nn.Module]:
