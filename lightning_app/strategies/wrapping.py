@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_app.console import SayOnce
@@ -15,6 +16,7 @@ from lightning_app.parallel.execution import batch_norm
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.parallel.records import Records
+from lightning_app.parallel.snapshot import Change
 from lightning_app.parallel.trees import tensors_in
 from lightning_app.strategies import hooks, internals
 from lightning_app.strategies.division_results import accumulates
@@ -48,7 +50,7 @@ def wrap_hooks(
     def merged(owner: HookOwner, name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         current, run = step() if name in hooks.IN_BATCH else None, partial(hook, *args, **kwargs)
         if current and not current.counts and name not in hooks.WITHOUT_BATCH:
-            run = partial(_without_trace_of_samples, run, (args, kwargs), placed.module, owner)
+            run = partial(_without_trace_of_samples, run, (args, kwargs), placed, owner)
         if current and not current.is_whole and placed.layout.sync_batch_norm and name not in hooks.WITHOUT_BATCH:
             run = partial(_with_whole_statistics, run, placed, current)
         if (
@@ -89,19 +91,38 @@ class _Uses(TorchFunctionMode):
     def __init__(self, nested: Any) -> None:
         super().__init__()
         self.watched, self.any = {id(tensor) for tensor in tensors_in(nested)}, False
+        self._gathered: dict[int, Tensor] = {}  # Tensors of the whole batch, and those computed from them alone.
+
+    def gathering(self, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._note_gathered(gather(*args, **kwargs))
+
+    def has_only_gathered(self, change: Change) -> bool:
+        is_list = isinstance(change.target, list)
+        return self._are_gathered(tensors_in(change.after[len(change.before) :] if is_list else change.after))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.any = self.any or any(id(tensor) in self.watched for tensor in tensors_in((args, kwargs)))
-        return func(*args, **kwargs or {})
+        tensors = tensors_in((args, kwargs))
+        self.any = self.any or any(id(tensor) in self.watched for tensor in tensors)
+        result = func(*args, **kwargs or {})
+        return self._note_gathered(result) if self._are_gathered(tensors) else result
+
+    def _are_gathered(self, tensors: list[Tensor]) -> bool:
+        return bool(tensors) and all(id(tensor) in self._gathered for tensor in tensors)
+
+    def _note_gathered(self, result: Any) -> Any:
+        self._gathered |= {id(tensor): tensor for tensor in tensors_in(result)}
+        return result
 
 
-def _without_trace_of_samples(hook: Callable[[], Any], arguments: Any, *owners: HookOwner) -> Any:
+def _without_trace_of_samples(hook: Callable[[], Any], arguments: Any, placed: PlacedModel, owner: HookOwner) -> Any:
     """For a batch hook whose samples count nowhere. One that does not look at them may be counting batches."""
-    before = Records(*owners)
-    with _Uses(arguments) as uses:
+    before, strategy = Records(placed.module, owner), placed.module.trainer.strategy
+    with Patches() as patches, _Uses(arguments) as uses:
+        for name in ("all_gather", "gather_rows"):
+            patches.wrap(strategy, name, uses.gathering)
         output = hook()
     if uses.any:
-        before.undo_filler()
+        before.undo_filler({change.place.path for change in before.changes() if uses.has_only_gathered(change)})
     return output
 
 

@@ -59,6 +59,7 @@ def all_cases():
     for schedule in ("gpipe", "interleaved_1f1b", "zero_bubble"):
         yield case(4, "pipeline", m.Tied, marks=slow, **sharded, schedule=schedule, reshard_after_forward=True)
     yield case(4, "pipeline", m.Penalised, marks=slow, **sharded)
+    yield case(4, "pipeline", m.GPT2, marks=slow, **sharded, whole_batch=True)
     yield case(4, "pipeline", m.Tied, {"accumulate": 2}, slow, **sharded, whole_batch=True)
     yield case(4, "pipeline", m.Awkward, marks=slow, stages=2, whole_batch=True)
     yield case(2, "pipeline", m.Branching)

@@ -189,6 +189,20 @@ def test_from_pretrained_spills_only_what_it_converts(tmp_path):
     torch.testing.assert_close(converted.state_dict(), saved.double().state_dict(), rtol=0, atol=0)
 
 
+def test_a_buffer_beside_weights_is_computed_and_the_weights_stay(tmp_path):
+    class Scaled(nn.Linear):
+        def reset_parameters(self):
+            super().reset_parameters()
+            self.register_buffer("scale", torch.full((2,), 3.0), persistent=False)
+
+    saved = nn.Sequential(Scaled(2, 2))
+    torch.save(saved.state_dict(), tmp_path / "saved.pt")
+    with torch.device("meta"):
+        model = nn.Sequential(Scaled(2, 2))
+    load_pretrained(model, tmp_path / "saved.pt")
+    assert model[0].scale.tolist() == [3, 3] and model[0].weight.equal(saved[0].weight)
+
+
 def test_a_model_on_the_meta_device_is_filled_from_a_folder_of_safetensors(tmp_path):
     saved, tokens = llama(), torch.arange(12).view(2, 6)
     saved.save_pretrained(tmp_path / "saved", max_shard_size="300KB")

@@ -76,13 +76,17 @@ class _Blocks(CallHandler):
     def handle(self, name: str, forward: Callable[..., Any], inputs: Packed, kind: Hashable) -> tuple[Any] | None:
         layer, borrowing = self.layers[name], self.placed.borrowing
         assert borrowing is not None
-        if self._owners.get(kind, 0) is None or has_users_hooks_inside(layer):
+        if has_users_hooks_inside(layer):
+            return None
+        # A trial gathers weights, so the replicas that share them make it together, although only one has a mask.
+        is_new = any(self.placed.mesh.shards.meet(f"calling {name}", kind not in self._owners))
+        if not is_new and self._owners[kind] is None:
             return None
         self.group.meet(f"calling {name}")
         # An operation on a weight that is an argument borrows it.
         tensors = [tensor.clone() if self.placed.name_of(tensor) else tensor for tensor in inputs.tensors]
         with borrowing.in_block(next(layer.buffers(), None) is not None), self.inside():
-            if kind not in self._owners:
+            if is_new:
                 self._owners[kind] = self._find_owner(name, forward, inputs._replace(tensors=tensors))
             owner = self._owners[kind]
             return None if owner is None else (self._run_on(owner, name, forward, inputs, tensors),)

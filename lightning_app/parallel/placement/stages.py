@@ -20,7 +20,7 @@ class Stages:
         self.module, self.plan, self.mesh = module, plan, mesh
         self.elsewhere: set[nn.Parameter] = set()
         """The parameters of other ranks' stages."""
-        self._are_summed = False
+        self._repeated_sums: list[nn.Parameter] = []
         self._tied: dict[tuple[int, ...], tuple[Group | None, list[str]]] = {}
         for name, parameter in module.named_parameters():
             if len(ranks := tuple(plan.ranks_holding(name))) > 1:
@@ -49,17 +49,16 @@ class Stages:
 
     def sum_tied_gradients(self) -> None:
         """Add up the gradients of a weight that several stages hold, so that it stays one weight."""
-        self._are_summed = True
-        for group, names in self._tied.values():
+        self._repeated_sums = []
+        for ranks, (group, names) in self._tied.items():
             if group:
-                group.sum_gradients([self.module.get_parameter(name) for name in names])
+                group.sum_gradients(tied := [self.module.get_parameter(name) for name in names])
+                self._repeated_sums += tied if self.mesh.stage_rank != ranks[0] else []
 
     def keep_one_sum(self) -> None:
         """Before a backward pass that may add to gradients which were summed already: they must count once."""
-        for ranks, (group, names) in self._tied.items():
-            for name in names if group and self._are_summed and self.mesh.stage_rank != ranks[0] else ():
-                self.module.get_parameter(name).grad = None
-        self._are_summed = False
+        while self._repeated_sums:  # Not by name, which during a step gives FSDP's gathered parameter.
+            self._repeated_sums.pop().grad = None
 
     def align_gradients(self) -> None:
         """Zero bubble's gradients can have other strides than their weights. Fused optimizers walk both by address."""
