@@ -18,8 +18,17 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
     return tuple(value.shape) if isinstance(value, Tensor | InFolder) and not lazy else None
 
 
+def own_entries(module: nn.Module) -> dict[str, Any]:
+    """The state dict, with the module's own parameter objects."""
+    try:
+        return module.state_dict(keep_vars=True)
+    except TypeError:  # The user's own state_dict may take no arguments.
+        own = dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
+        return {key: own.get(key, value) for key, value in module.state_dict().items()}
+
+
 def fitting_entries(module: nn.Module, stored: Mapping[str, Any]) -> dict[str, Tensor | InFolder]:
-    current = module.state_dict(keep_vars=True)
+    current = own_entries(module)
     tensors = ((key, value) for key, value in stored.items() if shape_of(value) is not None)
     return {key: value for key, value in tensors if shape_of(current.get(key)) == shape_of(value)}
 
@@ -30,7 +39,7 @@ def fill_module(module: nn.Module, stored: Mapping[str, Tensor | InFolder]) -> d
 
     Giving those entries to ``load_state_dict`` then runs the module's hooks and checks, and copies nothing.
     """
-    current = module.state_dict(keep_vars=True)
+    current = own_entries(module)
     fill((current[key], value) for key, value in stored.items() if not current[key].is_meta)
     if on_meta := {id(current[key]): key for key in stored if current[key].is_meta}:
         filled: dict[int, Tensor] = {}
@@ -45,7 +54,7 @@ def fill_module(module: nn.Module, stored: Mapping[str, Tensor | InFolder]) -> d
                 if id(tensor) in filled:
                     setattr(layer, name, filled[id(tensor)])
         _compute_unsaved_buffers(module, [])
-    return module.state_dict(keep_vars=True)
+    return own_entries(module)
 
 
 def _compute_unsaved_buffers(layer: nn.Module, outer: list[nn.Module]) -> None:

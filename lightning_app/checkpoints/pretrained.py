@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from lightning_app import checkpoints
 from lightning_app.checkpoints.archives import Damaged, check_file, pinned_path
-from lightning_app.checkpoints.filling import fill_module
+from lightning_app.checkpoints.filling import fill_module, own_entries
 from lightning_app.checkpoints.folder import INDEX
 from lightning_app.checkpoints.limits import Unacceptable, check_sharing
 from lightning_app.console import say
@@ -43,7 +43,7 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], allow_partia
         What this package stored beside the weights, or an empty dict for other files.
     """
     weights, info = _read(Path(path).expanduser())
-    wanted = model.state_dict(keep_vars=True)
+    wanted = own_entries(model)
     weights = _match_names(weights, wanted)
     fitting = {name: weights[name] for name in wanted if name in weights and weights[name].shape == wanted[name].shape}
     # A tied weight has several names, and safetensors stores only one of them.

@@ -44,7 +44,7 @@ class OwnSampler(m.Base):
         ("pipeline", {"stages": 2, "shard_size": 2}, m.Base, "does not divide the 1 replica that 2 processes make"),
         ("fsdp", {"layer_classes": ["Conv2d"]}, m.Base, "no such layer. Choose from: Linear, Sequential"),
         ("fsdp", {"shard_size": 3}, m.Base, "does not divide the 2 processes. Choose from: 1, 2"),
-        ("fsdp", {}, Lazy, "lazy or on the meta device"),
+        ("fsdp", {}, Lazy, "needs initialised weights, and some are lazy"),
         ("ddp", {}, WholeLoss, "LBFGS needs the whole loss"),
     ],
 )
