@@ -19,6 +19,7 @@ COMMANDS = {
     "test": ("run:test", "Evaluate a model on the test data."),
     "predict": ("run:predict", "Write a model's predictions."),
     "verify": ("verify:main", "Check that a layout trains as one plain process does."),
+    "plan": ("plan:main", "Compare the layouts of a job on devices that need not be here."),
     "crossval": ("crossval:main", "Cross-validate a blood-pressure job by subject."),
     "export": ("export:main", "Write a checkpoint's network as .pth, .safetensors, .onnx or a Hugging Face folder."),
     "init": ("init:main", "Write the shipped configs into the current folder."),
@@ -41,7 +42,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _prepare_process(command: str, arguments: list[str], module: str) -> None:
     """Shorten the start-up of a process that runs nothing but this command."""
-    if command not in ("init", "export"):
+    if command not in ("init", "export", "plan"):
         standby.start(processes_wanted(arguments))
     with quick_imports():
         import_module(f"{__name__}.{module}")

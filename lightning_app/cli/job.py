@@ -174,16 +174,22 @@ class JobCLI(LightningCLI):
         others = self.config.clone()
         model, data = (Namespace(**{name: others.pop(name)} if name in others else {}) for name in ("model", "data"))
 
+        has_weights = self.command != "plan"
+
         def build_model() -> LightningModule:
             if self.config.seed_everything is not False:
                 seed_everything(self.config.seed_everything, workers=True, verbose=False)
             self.config_init = instantiate(self.parser, others)
             splits_model = getattr(self.config_init.trainer.strategy, "splits_model", False)
-            with spilling() if splits_model or self.command == "export" else nullcontext():
+            with spilling() if has_weights and (splits_model or self.command == "export") else nullcontext():
                 return instantiate(self.parser, model, instantiate_groups=False).model
 
-        built = build_to_fit(build_model, self.checkpoint) if self.checkpoint else build_model()
+        built = build_to_fit(build_model, self.checkpoint) if self.checkpoint and has_weights else build_model()
         return built, instantiate(self.parser, data, instantiate_groups=False).get("data")
+
+    def configured_trainer_options(self) -> dict[str, Any]:
+        """The Trainer's arguments as they were given, whatever this machine has."""
+        return dict(vars(instantiate(self.parser, Namespace(trainer=self.config.trainer.clone())).trainer))
 
     def trainer_options(self, **changes: Any) -> dict[str, Any]:
         """The Trainer's arguments that go with the modules built last, fitted to this machine."""

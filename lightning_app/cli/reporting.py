@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lightning_app.console import process_rank
-from lightning_app.errors import UserError, is_out_of_memory
+from lightning_app.errors import UserError, is_out_of_device_memory, is_out_of_memory
 from lightning_app.processes.ranks import Ranks
 
 _PEER_GONE = re.compile(
@@ -58,13 +58,13 @@ def _explain(error: Exception) -> tuple[str, float]:
         return f"{label}: to predict, Lightning needs a loader's options by name: DataLoader(data, batch_size=...).", 0
     if isinstance(error, UserError | OSError) or type(error).__name__ == "MisconfigurationException":
         return f"{label}: {error}", 0
-    if is_out_of_memory(error):
+    if is_out_of_memory(error) or is_out_of_device_memory(error):
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "site-packages" not in frame.filename]
         place = f" in {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-        return (
-            f"{label}: memory ran out{place}: {error}\nLower the sizes of the model, the data or the batch. "
-            "--print_config shows them, with those that a checkpoint brings.",
-            0,
+        advice = (
+            "Lower the sizes of the model, the data or the batch. --print_config shows them, with those that a "
+            "checkpoint brings."
         )
+        return "\n".join([f"{label}: memory ran out{place}: {error}", advice, *getattr(error, "__notes__", ())]), 0
     text = "".join(traceback.format_exception(error)).rstrip()
     return f"{label}:\n{text}" if rank else text, 0

@@ -1,10 +1,14 @@
 """``lightning-app fit``, ``validate``, ``test`` and ``predict``."""
 
+import math
 import os
 import shlex
 import shutil
 from functools import partial
 from pathlib import Path
+
+import torch
+from lightning.pytorch import Trainer
 
 from lightning_app.callbacks.last_checkpoint import Interrupted
 from lightning_app.callbacks.progress import format_number
@@ -12,7 +16,8 @@ from lightning_app.callbacks.run_logger import LOCK, RunLogger
 from lightning_app.cli.arguments import without
 from lightning_app.cli.job import Job, JobCLI
 from lightning_app.console import say
-from lightning_app.errors import UserError
+from lightning_app.errors import UserError, is_out_of_device_memory, is_out_of_memory
+from lightning_app.processes.machine import host_memory
 
 _OPTIONS = {"validate": {"verbose": False}, "test": {"verbose": False}, "predict": {"return_predictions": False}}
 
@@ -43,7 +48,9 @@ def run(command: str, argv: list[str]) -> None:
         say(f"Stopped and saved. To resume:\n  {_resume_command(argv, Path(interrupted.path))}")
         _say_folder(job)
         raise
-    except Exception:
+    except Exception as error:
+        if command == "fit" and (is_out_of_memory(error) or is_out_of_device_memory(error)):
+            error.add_note(f"To see which layout or batch would fit:\n  {_plan_command(argv, job.trainer)}")
         _remove_unused_folder(job)
         raise
     width = max(map(len, job.files.metrics), default=0)
@@ -64,6 +71,19 @@ def _resume_command(argv: list[str], checkpoint: Path) -> str:
         if os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
             program[1:3] = ["OPTIONS_AS_BEFORE"]
     return shlex.join([*program, "fit", *without(argv, "--ckpt_path"), "--ckpt_path", str(checkpoint)])
+
+
+def _plan_command(argv: list[str], trainer: Trainer) -> str:
+    device, machines = trainer.strategy.root_device, trainer.num_nodes
+    options = ["--trainer.num_nodes", str(machines)] if machines > 1 else []
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory, options = host_memory() / trainer.num_devices, [*options, "--trainer.accelerator", "cpu"]
+    size = f"{memory / 1e9:.1f}GB" if math.isfinite(memory) else "MEMORY"
+    return shlex.join(
+        ["lightning-app", "plan", *argv, *options, "--devices", str(trainer.num_devices), "--memory", size]
+    )
 
 
 def _remove_unused_folder(job: Job) -> None:

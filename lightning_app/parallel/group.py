@@ -170,15 +170,18 @@ class Group:
         DDP lays its buckets out anew after its first step, which changes that order for three ranks or more. In
         float32, a resumed run's first step would then round differently from the same step of an unbroken run.
         """
-        terms = vector.double() if self.size > 2 and vector.is_cpu else vector
-        if self.transport and self.transport.carries(vector):
-            first, *others = self.transport.gather(vector)
-            terms.copy_(first)
-            for other in others:
-                terms += other
+        is_wide = self.size > 2 and vector.is_cpu
+        if self.transport and (is_wide or self.transport.carries(vector)):
+            for piece in vector.split(self.transport.capacity // vector.element_size()):
+                first, *others = self.transport.gather(piece)
+                total = first.to(torch.float64, copy=True) if is_wide else piece.copy_(first)
+                for other in others:
+                    total += other
+                piece.copy_(total.div_(self.size))
             future: torch.futures.Future[Any] = torch.futures.Future()
-            future.set_result(vector.copy_(terms.div_(self.size)))
+            future.set_result(vector)
             return future
+        terms = vector.double() if is_wide else vector
 
         def divide(done: torch.futures.Future[Any]) -> Tensor:
             done.value()  # Raises the collective's error.

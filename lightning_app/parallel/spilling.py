@@ -118,9 +118,7 @@ def spilling(module: nn.Module | None = None) -> Iterator[None]:
     with ExitStack() as stack:
         if outer is None:
             stack.callback(_active.reset, _active.set(spiller))
-            # torch's hook for new parameters misses those of a deep copy.
-            stack.callback(setattr, nn.Parameter, "__new__", vars(nn.Parameter)["__new__"])
-            nn.Parameter.__new__ = _reporting_to(spiller.watch)  # type: ignore[method-assign]
+            stack.enter_context(reporting_parameters(spiller.watch))
             if _ONE_BY_ONE not in os.environ:
                 os.environ[_ONE_BY_ONE] = "1"
                 stack.callback(os.environ.pop, _ONE_BY_ONE, None)
@@ -155,8 +153,10 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return ordered.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
-def _reporting_to(report: Callable[[Tensor], None]) -> Any:
-    make, thread = nn.Parameter.__new__, threading.current_thread()
+@contextmanager
+def reporting_parameters(report: Callable[[Tensor], None]) -> Iterator[None]:
+    """Report each parameter that this thread makes. torch's own hook for that misses those of a deep copy."""
+    original, make, thread = vars(nn.Parameter)["__new__"], nn.Parameter.__new__, threading.current_thread()
 
     def new(cls: type[nn.Parameter], *args: Any, **kwargs: Any) -> nn.Parameter:
         parameter = make(cls, *args, **kwargs)
@@ -164,7 +164,11 @@ def _reporting_to(report: Callable[[Tensor], None]) -> Any:
             report(parameter)
         return parameter
 
-    return staticmethod(new)
+    nn.Parameter.__new__ = staticmethod(new)  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        nn.Parameter.__new__ = original  # type: ignore[method-assign]
 
 
 def can_spill(tensor: Tensor) -> bool:

@@ -82,6 +82,20 @@ def without_modes() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+def without_dispatch_modes() -> Any:
+    return torch._C._DisableTorchDispatch()
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which this thread makes them."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 def innermost_mode() -> Any:
     return torch.overrides._get_current_function_mode()
 

@@ -94,6 +94,24 @@ def training_loaders(trainer: Trainer) -> list[Any]:
     return [] if combined is None else combined.flattened
 
 
+def combined_training_loaders(trainer: Trainer) -> CombinedLoader:
+    """A new ``CombinedLoader`` over the loaders that training uses."""
+    return combined_like(trainer.fit_loop._combined_loader, training=True)
+
+
+def replace_training_step(
+    trainer: Trainer, patches: Patches, replacement: Callable[[Callable[[Any], Any]], Any]
+) -> None:
+    """Hand ``replacement`` a function that runs the step, the backward pass and the optimizer on any batch."""
+
+    def instead(run: Callable[..., Any], *args: Any) -> Any:
+        *others, arguments = args
+        return replacement(lambda batch: run(*others, arguments | {"batch": batch}))
+
+    for loop in (trainer.fit_loop.epoch_loop.automatic_optimization, trainer.fit_loop.epoch_loop.manual_optimization):
+        patches.wrap(loop, "run", instead)
+
+
 def epochs_of_loading(trainer: Trainer) -> dict[str, int]:
     """The epochs in which the training and validation loaders were last built."""
     fit = trainer.fit_loop

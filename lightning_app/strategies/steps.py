@@ -31,7 +31,7 @@ from lightning_app.strategies.loss_watch import LossWatch, require_finite
 from lightning_app.strategies.placing import Placing
 from lightning_app.strategies.stopping import StopSignals
 
-_SPARE_MEMORY = 1 / 8  # Of a device, for gradients that are not scattered yet.
+SPARE_MEMORY = 1 / 8  # Of a device, for gradients that are not scattered yet.
 # A shard has no gradient at all before the exchange, where a replica has at least its own.
 _SEE_SHARDS = ("on_after_backward", "on_before_backward", "on_train_batch_start", "on_train_batch_end", "backward")
 
@@ -83,7 +83,7 @@ class Steps:
                 size = sum(p.numel() * p.element_size() for p in self.module.parameters() if p.requires_grad)
                 memory = host_memory() / self.trainer.num_devices
                 memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else memory
-                is_needed |= sharding.cpu_offload or size > _SPARE_MEMORY * memory
+                is_needed |= sharding.cpu_offload or size > SPARE_MEMORY * memory
             self._exchanges_each_batch = any(self.placed.mesh.world.meet("beginning to accumulate", is_needed))
         return self._exchanges_each_batch
 

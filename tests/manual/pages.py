@@ -67,7 +67,7 @@ def run_shortened(arguments, processes):
     from lightning_app.cli import main
 
     command = arguments[0]
-    if command in ("init", "export") or arguments[-2].endswith("help"):
+    if command in ("init", "export", "plan") or arguments[-2].endswith("help"):
         if dist.get_rank() == 0:
             assert _status(main, arguments) == 0, arguments
     else:

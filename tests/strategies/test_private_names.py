@@ -84,6 +84,7 @@ def torchs_source():
             *dir(torch._C._autograd),
             *dir(torch.UntypedStorage),
             *dir(torch.overrides),
+            *dir(torch.ones(1, requires_grad=True).clone().grad_fn),
         ]
     )
 

@@ -29,15 +29,9 @@ def divide(
         weigh: Says what a microbatch counts for, if not its samples.
         least: The fewest samples in a microbatch, unless their number was chosen.
     """
-    assert layout.pipeline is not None
     if not (rows := step.form.rows(batch)):
         return None
-    most = fewest = rows
-    if layout.sharding:  # Replicas that share weights gather them together, so they run equally many microbatches.
-        most, fewest = -(-step.share.total // layout.replicas), max(step.share.total // layout.replicas, 1)
-    ranks, chosen = layout.pipeline_ranks, layout.pipeline.microbatches
-    count = chosen or ranks * min(max(most // (ranks * least), 1), _FOR_EACH_RANK)
-    filled = min(count, fewest if chosen else max(fewest // least, 1))
+    count, filled = count_microbatches(rows, step.share.total, layout, least)
     if rows < filled:
         return None
     shares = [Share.of(rows, index, filled) for index in range(filled)]
@@ -46,3 +40,14 @@ def divide(
     total = sum(weights) or 1.0
     result = [Microbatch(data, part.rows, w / total) for data, part, w in zip(parts, shares, weights, strict=True)]
     return result + [Microbatch(None, 0, 0.0)] * (count - filled)
+
+
+def count_microbatches(rows: int, total: int, layout: Layout, least: int) -> tuple[int, int]:
+    """How many a share of ``rows`` out of ``total`` samples makes, and how many of those get any samples."""
+    assert layout.pipeline is not None
+    most = fewest = rows
+    if layout.sharding:  # Replicas that share weights gather them together, so they run equally many microbatches.
+        most, fewest = -(-total // layout.replicas), max(total // layout.replicas, 1)
+    ranks, chosen = layout.pipeline_ranks, layout.pipeline.microbatches
+    count = chosen or ranks * min(max(most // (ranks * least), 1), _FOR_EACH_RANK)
+    return count, min(count, fewest if chosen else max(fewest // least, 1))

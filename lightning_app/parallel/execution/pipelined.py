@@ -184,8 +184,7 @@ class PipelineExecutor:
         ):
             again = _by_path(self._trace(step, call, others[0] if others else data)[0])
             for path, change in changes.items():
-                is_new = change.before is MISSING or change.before is None or change.target is None
-                if not (is_new and path in again and same(again[path].after, change.after)) or _is_number(change):
+                if not (_may_be_cache(change) and path in again and same(again[path].after, change.after)):
                     return None, Obstacle(f"it changes {path}")
                 if not (others and isinstance(change.after, Tensor)):
                     obstacle = _OnlyThisStep(f"it changes {path}")
@@ -212,6 +211,11 @@ def microbatches_of(placed: PlacedModel, step: Step, batch: Any) -> list[Microba
     return divide(batch, step, placed.layout, weigh, least=2 if training_batch_norms(placed.module) else 1)
 
 
+def lasting_change(trace: Trace) -> str | None:
+    """Something that the traced step changes, and that is sure to put a pipeline in lock step."""
+    return next((path for path, change in _by_path(trace).items() if not _may_be_cache(change)), None)
+
+
 def announce_lock_step(method: str, reason: str, say_once: SayOnce) -> None:
     say_once(
         f"Notice: the pipeline runs {method} in lock step, because {reason}. The step runs once for each replica, but "
@@ -229,6 +233,7 @@ def _by_path(trace: Trace) -> dict[str, Change]:
     return {change.place.path: change for change in _of_state(trace.changes)}
 
 
-def _is_number(change: Change) -> bool:
-    """Whether it may be a counter, or a tensor that replaces an earlier one and may depend on it."""
-    return type(change.before) in (int, float) or isinstance(change.before, Tensor)
+def _may_be_cache(change: Change) -> bool:
+    """Not if it may be a counter, or a tensor that replaces an earlier one and may depend on it."""
+    is_new = change.before is MISSING or change.before is None or change.target is None
+    return is_new and not (type(change.before) in (int, float) or isinstance(change.before, Tensor))

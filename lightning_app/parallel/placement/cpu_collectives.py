@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.torch_internals import has_aliases
 
-_LARGEST_KEPT = 64 << 20  # Bytes. A larger unit is most often the root, whose buffer would add to the peak.
+LARGEST_KEPT = 64 << 20  # Bytes. A larger unit is most often the root, whose buffer would add to the peak.
 
 
 class Buffers:
@@ -24,7 +24,7 @@ class Buffers:
 
     def take(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
         nbytes = torch.Size(size).numel() * dtype.itemsize
-        if nbytes > _LARGEST_KEPT or torch.is_inference_mode_enabled():
+        if nbytes > LARGEST_KEPT or torch.is_inference_mode_enabled():
             return torch.empty(*size, dtype=dtype)
         number = next((n for n, buffer in enumerate(self._kept) if not has_aliases(buffer)), len(self._kept))
         if number == len(self._kept) or len(self._kept[number]) < nbytes:

@@ -31,7 +31,9 @@ def plan_stages(
     """
     assert layout.pipeline is not None
     timed = cuts is None and layout.pipeline.balance == "time"
-    return _plan(module, lambda opened, timed: _trace(module, opened, step, device, timed), layout, cuts, timed)
+    return plan_from_traces(
+        module, lambda opened, timed: _trace(module, opened, step, device, timed), layout, cuts, timed
+    )
 
 
 def plan_by_memory(module: LightningModule, layout: Layout, cuts: Sequence[str] | None, obstacle: str) -> Plan:
@@ -49,16 +51,17 @@ def plan_by_memory(module: LightningModule, layout: Layout, cuts: Sequence[str] 
             ]
         )
 
-    return replace(_plan(module, list_blocks, layout, cuts, timed=False), obstacle=obstacle)
+    return replace(plan_from_traces(module, list_blocks, layout, cuts, timed=False), obstacle=obstacle)
 
 
-def _plan(
+def plan_from_traces(
     module: LightningModule,
     trace_with: Callable[[Collection[str], bool], Trace],
     layout: Layout,
     cuts: Sequence[str] | None,
     timed: bool,
 ) -> Plan:
+    """``trace_with`` takes the modules to open, and whether the calls need their times."""
     stages = layout.stages
     opened = worth_opening(module, stages) | ancestors(cuts or [])
     fine = trace_with(opened, timed)
@@ -69,11 +72,11 @@ def _plan(
 
     # From here on a block is as large as the cuts allow, which keeps the code between blocks small.
     trace = trace_with(ancestors(cuts), False)
-    holders = _find_holders(module, trace, _stages_of(trace, cuts), stages - 1)
+    holders = _find_holders(module, trace, stages_of(trace, cuts), stages - 1)
 
     def cost(stage: int) -> Stage:
-        blocks = (call.name for call, at in zip(trace.calls, _stages_of(trace, cuts), strict=True) if at == stage)
-        seconds = sum(call.seconds for call, at in zip(fine.calls, _stages_of(fine, cuts), strict=True) if at == stage)
+        blocks = (call.name for call, at in zip(trace.calls, stages_of(trace, cuts), strict=True) if at == stage)
+        seconds = sum(call.seconds for call, at in zip(fine.calls, stages_of(fine, cuts), strict=True) if at == stage)
         size = sum(parameter.numel() for name, parameter in module.named_parameters() if stage in holders[name])
         return Stage(tuple(blocks), size, seconds if timed else None)
 
@@ -171,7 +174,7 @@ def _check_cuts(trace: Trace, cuts: Sequence[str]) -> list[str]:
     return [firsts[index] for index in sorted(firsts)]
 
 
-def _stages_of(trace: Trace, cuts: Sequence[str]) -> list[int]:
+def stages_of(trace: Trace, cuts: Sequence[str]) -> list[int]:
     stages = [0]
     for call in trace.calls:
         stages.append(stage_after(cuts, call.name, stages[-1]))

@@ -1,0 +1,116 @@
+"""Starting a job in a stock Trainer with hollow weights, and taking over at its first step."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_app.errors import UserError
+from lightning_app.parallel.batches.seeds import remember_random_state
+from lightning_app.parallel.layout import Layout
+from lightning_app.parallel.patches import Patches
+from lightning_app.planner.hardware import Hardware
+from lightning_app.planner.hollow import Hollow
+from lightning_app.planner.job import FLOAT16_MIXED, Job
+from lightning_app.planner.weightless import fill_meta_tensors, own_copy, without_weights
+from lightning_app.strategies import checks, internals
+from lightning_app.verification.rehearsal import MemoryLogger, common_options, fresh_copies, training_callbacks
+
+Build = Callable[[], tuple[LightningModule, Any]]
+Result = TypeVar("Result")
+
+
+class _Done(BaseException):
+    """Leaves the Trainer before any hook for the end of training could save hollow weights."""
+
+
+class _OneDevice(SingleDeviceStrategy):
+    @contextmanager
+    def whole_model(self, device: Any = None) -> Iterator[None]:
+        yield
+
+
+def dry_run(build: Build, hardware: Hardware, options: Mapping[str, Any], use: Callable[[Job], Result]) -> Result:
+    """Run the job's set-up and its hooks up to the first step, and return what ``use`` makes of it there."""
+    hollow, results = Hollow(), list[Result]()
+
+    def take_over(step: Callable[[Any], Any]) -> None:
+        results.append(use(Job(trainer, step, hollow, hardware, options)))
+        trainer.callbacks = []  # type: ignore[attr-defined]
+        raise _Done
+
+    def set_up(run: Callable[[Trainer], None], trainer: Trainer) -> None:
+        fill_meta_tensors(module, hollow)
+        checks.check_module(module, Layout())
+        run(trainer)
+
+    with ExitStack() as stack:
+        folder, patches = stack.enter_context(TemporaryDirectory(prefix="plan-")), stack.enter_context(Patches())
+        stack.callback(remember_random_state())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "GPU available but not used|.*does not have many workers|.*LeafSpec")
+        trainer = _trainer(options, folder)
+        stack.enter_context(without_weights(hollow))
+        if not hardware.is_cpu:
+            stack.enter_context(_kernels_of_a_gpu())
+        module, data = build()
+        module = own_copy(module, hollow)
+        patches.wrap(module, "configure_callbacks", lambda configure: training_callbacks(configure()))
+        patches.wrap(trainer.strategy, "setup", set_up)
+        patches.wrap(trainer.fit_loop, "setup_data", partial(_requiring_samples, trainer))
+        internals.replace_training_step(trainer, patches, take_over)
+        try:
+            trainer.fit(module, data)
+        except _Done:
+            return results[0]
+    raise UserError("The job ran no training step, so there is nothing to plan. Check its data and length.")
+
+
+def _trainer(options: Mapping[str, Any], folder: str) -> Trainer:
+    """Accumulation is added when a step is replayed. A CPU has no 16-mixed, whose tensors are as large as bf16's."""
+    precision = options.get("precision")
+    return Trainer(
+        **common_options(options, steps=10**9) | {"accumulate_grad_batches": 1, "limit_val_batches": 0},
+        strategy=_OneDevice("cpu"),
+        accelerator="cpu",
+        devices=1,
+        precision="bf16-mixed" if str(precision) in FLOAT16_MIXED else precision,
+        plugins=options.get("plugins"),
+        logger=MemoryLogger(folder),
+        default_root_dir=folder,
+        callbacks=fresh_copies(training_callbacks(options.get("callbacks"))),
+    )
+
+
+def _requiring_samples(trainer: Trainer, build_loaders: Callable[[], None]) -> None:
+    with checks.requiring_samples(trainer, "train"):
+        build_loaders()
+
+
+@contextmanager
+def _kernels_of_a_gpu() -> Iterator[None]:
+    """On a GPU, dropout keeps one byte for each element, and attention with dropout keeps no matrix of scores."""
+    attention, dropout = F.scaled_dot_product_attention, F.dropout
+
+    def fused_attention(*args: Any, **kwargs: Any) -> Tensor:
+        if len(args) > 4:
+            return attention(*args[:4], 0.0, *args[5:], **kwargs)
+        return attention(*args, **kwargs | {"dropout_p": 0.0})
+
+    def fused_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        is_fused = training and not inplace and 0 < p < 1
+        return torch.native_dropout(input, p, True)[0] if is_fused else dropout(input, p, training, inplace)
+
+    F.scaled_dot_product_attention, F.dropout = fused_attention, fused_dropout
+    try:
+        yield
+    finally:
+        F.scaled_dot_product_attention, F.dropout = attention, dropout

@@ -1,0 +1,237 @@
+"""A job that stands at its first step with hollow weights, and can be asked for recordings of that step."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from lightning_app.errors import UserError
+from lightning_app.parallel.execution import batch_norm
+from lightning_app.parallel.execution.accumulation import AddingInPlace, large_weights
+from lightning_app.parallel.group import Group
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.planning.timing import LocalTracer
+from lightning_app.parallel.planning.tracing import Trace
+from lightning_app.parallel.trees import map_tensors, tensors_in
+from lightning_app.planner.batches import LargestBatch
+from lightning_app.planner.guesses import EndlessLoop
+from lightning_app.planner.hardware import Hardware
+from lightning_app.planner.hollow import Hollow, Shape
+from lightning_app.planner.recording import Recorder, Recording
+from lightning_app.strategies import internals
+
+FLOAT16_MIXED = ("16", "16-mixed")
+_CPU = torch.device("cpu")
+
+
+class Weight(NamedTuple):
+    size: int
+    """Its bytes, which are also those of its gradient."""
+    state: int
+    """The bytes that the optimizers keep for it."""
+    rows: int
+    """The length of its first dimension, along which it is sharded."""
+    trains: bool
+
+
+class Variant(NamedTuple):
+    """How a layout runs a step."""
+
+    rows: int
+    recomputed: tuple[str, ...] = ()
+    adds_in_place: bool = False
+    """As the stages of a pipeline do with large weights' gradients."""
+
+
+class Job:
+    """Wraps a Trainer that has reached its first step.
+
+    Attributes:
+        weights: By name.
+        other_state: The bytes of the module's buffers, and of whatever else lasts from step to step.
+        uncounted: Why the figures are only lower bounds, if they are.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        step: Callable[[Any], Any],
+        hollow: Hollow,
+        hardware: Hardware,
+        options: Mapping[str, Any],
+    ) -> None:
+        self.trainer, self.module, self.hardware = trainer, trainer.lightning_module, hardware
+        self.accumulation: int = options.get("accumulate_grad_batches") or 1
+        self.syncs_batch_norm = bool(options.get("sync_batchnorm"))
+        is_float16 = str(options.get("precision")) in FLOAT16_MIXED
+        self.precision = "16-mixed" if is_float16 else str(trainer.precision)
+        self.batch = LargestBatch(trainer, hardware.ranks)
+        self.uncounted: list[str] = []
+        self._step, self._hollow = step, hollow
+        self._recorder = Recorder(self.module, hollow, hardware.speeds)
+        self._recordings: dict[Variant, Recording] = {}
+        self._checks_guesses = True
+        for optimizer in trainer.optimizers:
+            self._prepare(optimizer)
+        # The first step makes the optimizer's state. With high answers it reaches every expert, for instance.
+        first = Variant(-(-self.batch.rows // hardware.ranks))
+        self._attempt(first, high=False)
+        if hollow.guesses.shapes or hollow.guesses.reads:
+            self._attempt(first, high=True)
+        self._recordings[first] = self._record(first)
+        self._checks_guesses = bool(self.uncounted)
+        self.weights = {name: self._weight(parameter) for name, parameter in self.module.named_parameters()}
+        self.other_state = self._other_state()
+
+    def recording(self, variant: Variant) -> Recording:
+        if variant not in self._recordings:
+            self._recordings[variant] = self._record(variant)
+        return self._recordings[variant]
+
+    def trace(self, rows: int, opened: Collection[str]) -> Trace:
+        """What a pipeline learns of a microbatch."""
+        module, plugin = self.module, self.trainer.precision_plugin
+        arguments = (0,) if is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2) else ()
+
+        def call(batch: Any) -> Any:
+            with plugin.train_step_context():
+                return module.training_step(batch, *arguments)
+
+        self._hollow.guesses.begin(high=False)
+        with self._hollow.step():
+            return LocalTracer(module, opened, _CPU, timed=False).run(call, self._on_device(rows))
+
+    def _record(self, variant: Variant) -> Recording:
+        guesses = self._hollow.guesses
+        low = self._attempt(variant, high=False)
+        if guesses.shapes:
+            self._note(
+                f"the sizes of some tensors depend on values that the weights would give ({_list(guesses.shapes)})"
+            )
+        if not (self._checks_guesses and guesses.reads) or guesses.shapes:
+            return low
+        places = list(guesses.reads)
+        high = self._attempt(variant, high=True)
+        if high.sizes() == low.sizes():
+            return low
+        self._note(f"the step's course depends on values that the weights would give ({_list(places)})")
+        return min(low, high, key=lambda recording: (not recording.gradients(), recording.peak()))
+
+    def _attempt(self, variant: Variant, high: bool) -> Recording:
+        """A run in which no answer leads into an assertion, or to a step that trains nothing."""
+        guesses = self._hollow.guesses
+        while True:
+            guesses.begin(high)
+            try:
+                if (recording := self._run(variant)).gradients() or not guesses.revise():
+                    return recording
+            except UserError:
+                raise
+            except Exception as error:
+                if isinstance(error, EndlessLoop):
+                    self._note(f"a loop runs until the weights give some value ({guesses.latest_place()})")
+                if guesses.revise():
+                    continue
+                if not (guesses.reads or guesses.shapes or isinstance(error, NotImplementedError)):
+                    raise
+                if not (high and guesses.shapes):
+                    self._note(f"without real values, the step stopped with {error!r:.200}")
+                return self._recorder.recording
+
+    def _run(self, variant: Variant) -> Recording:
+        module, batch = self.module, self._on_device(variant.rows)
+        with Patches() as patches:
+            for name in variant.recomputed:
+                patches.wrap(module.get_submodule(name), "forward", partial(checkpoint, use_reentrant=False))
+            norms = batch_norm.training_batch_norms(module)
+            synchronised = {n: name for n, name in norms.items() if self.syncs_batch_norm or _is_synchronised(n)}
+            batch_norm.synchronise(synchronised if self.hardware.ranks > 1 else {}, Group(), True, bool, patches)
+            patches.wrap(self.trainer.strategy, "training_step", partial(self._training_step, variant))
+            with self._hollow.step(), self._recorder.record() as recording:
+                recording.batch = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
+                self._step(batch)
+        return recording
+
+    def _training_step(self, variant: Variant, step: Callable[..., Any], *args: Any) -> Any:
+        adding = AddingInPlace(large_weights(self.module.parameters())) if variant.adds_in_place else nullcontext()
+        with _NotingGrad(self._recorder.recording), adding:
+            return step(*args)
+
+    def _on_device(self, rows: int) -> Any:
+        batch = map_tensors(Tensor.clone, self.batch.part(rows))
+        return internals.transfer(self.module, self.trainer.precision_plugin.convert_input(batch), _CPU, 0)
+
+    def _prepare(self, optimizer: Optimizer) -> None:
+        """Mark the update, which begins once the optimizer has called its closure."""
+        for group in optimizer.param_groups if not self.hardware.is_cpu else ():
+            if "foreach" in group and group["foreach"] is None and not group.get("fused"):
+                group["foreach"] = True  # torch's default on a GPU, which makes temporaries for all weights at once.
+
+        def step(update: Callable[..., Any], closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+            def marking() -> Any:
+                self._recorder.end_update()
+                loss = closure() if closure else None
+                self._add_missing_gradients(optimizer)
+                self._recorder.begin_update(optimizer)
+                return loss
+
+            try:
+                return update(closure=marking, **options)
+            finally:
+                self._recorder.end_update()
+
+        Patches().wrap(optimizer, "step", step)
+
+    def _add_missing_gradients(self, optimizer: Optimizer) -> None:
+        """Low answers may have passed by a weight that high ones have reached. Real steps will reach it too."""
+        for name, parameter in self.module.named_parameters() if self._hollow.guesses.shapes else ():
+            if parameter.grad is None and optimizer.state.get(parameter):
+                parameter.grad = self._hollow.empty(Shape.of(parameter))
+                self._recorder.note_gradient(name, parameter)
+
+    def _weight(self, parameter: Tensor) -> Weight:
+        state = tensors_in([optimizer.state.get(parameter) for optimizer in self.trainer.optimizers])
+        rows = len(parameter) if parameter.ndim else 1
+        return Weight(parameter.nbytes, sum(tensor.nbytes for tensor in state), rows, parameter.requires_grad)
+
+    def _other_state(self) -> int:
+        """Such as a callback's average of the weights."""
+        parameters = list(self.module.parameters())
+        states = [list(optimizer.state.values()) for optimizer in self.trainer.optimizers]
+        counted = tensors_in((parameters, [parameter.grad for parameter in parameters], states))
+        storages = {*self._hollow.unknown, *_storages(list(self.module.buffers()))} - _storages(counted)
+        return sum(storage.nbytes() for storage in storages)
+
+    def _note(self, reason: str) -> None:
+        if reason not in self.uncounted:
+            self.uncounted.append(reason)
+
+
+class _NotingGrad(TorchFunctionMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self.recording = recording
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.recording.differentiates |= func is torch.autograd.grad
+        return func(*args, **kwargs or {})
+
+
+def _is_synchronised(layer: torch.nn.Module) -> bool:
+    return isinstance(layer, torch.nn.SyncBatchNorm)
+
+
+def _storages(tensors: list[Tensor]) -> set[torch.UntypedStorage]:
+    return {tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided}
+
+
+def _list(places: list[str]) -> str:
+    return "; ".join(places[:3]) + f"; and {len(places) - 3} more" * (len(places) > 3)

@@ -1,0 +1,170 @@
+"""Comparing a job's layouts, and finding what would help if none fits."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lightning_app.errors import UserError
+from lightning_app.parallel.execution.batch_norm import training_batch_norms
+from lightning_app.parallel.layout import Layout
+from lightning_app.parallel.planning.plan import Obstacle
+from lightning_app.planner import candidates
+from lightning_app.planner.candidates import Candidate
+from lightning_app.planner.comparison import MARGIN, Comparison, Row
+from lightning_app.planner.dry_run import Build, dry_run
+from lightning_app.planner.estimates import Load, estimate
+from lightning_app.planner.hardware import Hardware, format_bytes, parse_memory
+from lightning_app.planner.job import Job
+from lightning_app.strategies import checks
+
+_LOWER_PRECISIONS = {"64-true": ("32-true", "bf16-mixed", "bf16-true"), "32-true": ("bf16-mixed", "bf16-true")}
+_LOWER_PRECISIONS |= dict.fromkeys(("bf16-mixed", "16-mixed"), ("bf16-true",))
+_MOST_RANKS = 4096
+
+
+def plan(build: Build, devices: int, memory: str | int, **trainer_options: Any) -> Comparison:
+    """Compare the layouts of a job on devices that need not be here. No weights are allocated and no ranks started.
+
+    Args:
+        build: Returns a fresh module and its data: a data module, a training loader, or None if it has its own.
+        devices: How many devices each machine has.
+        memory: The memory of one device, such as ``"80GB"``, or its bytes.
+        trainer_options: Arguments of the job's Trainer, such as ``num_nodes``, ``precision``, ``callbacks`` and
+            ``accumulate_grad_batches``. The plan is for GPUs, unless ``accelerator`` is ``"cpu"``. Of a ``strategy``,
+            the options that shape no layout are kept, such as ``whole_batch``.
+    """
+    machines = trainer_options.get("num_nodes", 1)
+    for option, count in (("--devices", devices), ("--trainer.num_nodes", machines)):
+        if type(count) is not int or count < 1:
+            raise UserError(f"{option} must be a whole number of at least 1, not {count}.")
+    hardware = Hardware(devices, machines, parse_memory(memory), trainer_options.get("accelerator") == "cpu")
+    given = trainer_options.get("strategy")
+    comparison, precision = dry_run(build, hardware, trainer_options, lambda job: (_compare(job, given), job.precision))
+    for lower in _LOWER_PRECISIONS.get(precision, ()) if comparison.recommended is None else ():
+        with suppress(Exception):  # Not every model runs in every precision.
+            if row := dry_run(build, hardware, trainer_options | {"precision": lower}, partial(_fitting, given=given)):
+                comparison.remedies.append(f"A lower precision: --trainer.precision {lower} ({row.name})")
+                break
+    return comparison
+
+
+def _compare(job: Job, given: Any) -> Comparison:
+    hardware, load = job.hardware, Load(job.batch.rows, job.accumulation)
+    if load.rows < hardware.ranks:
+        raise UserError(
+            f"The batch has {load.rows} sample{'s' * (load.rows > 1)}, fewer than the {hardware.ranks} replicas that "
+            f"would divide it. A loader's batch size is the global one: raise it to at least {hardware.ranks}, or plan "
+            "for fewer devices."
+        )
+    timed: list[tuple[float, Row]] = []
+    omitted: dict[str, list[str]] = {}
+    waiting = [*candidates.data_parallel(hardware, given), *candidates.pipelines(hardware, given)]
+    for candidate in waiting:
+        try:
+            timed.append(_row(job, candidate, hardware, load))
+        except UserError as error:
+            reason = f"The stages could not overlap, because {error}." if isinstance(error, Obstacle) else str(error)
+            omitted.setdefault(reason, []).append(candidate.name)
+        else:
+            if "stages" in candidate.options and not (
+                timed[-1][1].fits or candidate.options["activation_checkpointing"]
+            ):
+                waiting.append(candidate.recomputing())
+    if not timed:
+        raise UserError(next(iter(omitted)))
+    rows = [row for _, row in sorted(timed, key=lambda pair: pair[0])]
+    comparison = Comparison(hardware, _describe(job), _describe_batch(job), rows, list(job.uncounted))
+    comparison.notes = [f"Left out: {'; '.join(names)}. {reason}" for reason, names in omitted.items()]
+    if getattr(given, "whole_batch", False) and hardware.ranks > 1:
+        comparison.uncounted.append("under whole_batch each rank also holds the whole batch's outputs and loss")
+    if comparison.recommended is None:
+        comparison.remedies = list(_remedies(job, given, comparison))
+    return comparison
+
+
+def _row(job: Job, candidate: Candidate, hardware: Hardware, load: Load) -> tuple[float, Row]:
+    """With its estimated time. Raises ``UserError`` if ``fit`` would refuse it, or could not overlap its stages."""
+    layout = candidate.kind(**candidate.options).choose_layout().on(hardware.ranks)
+    layout = replace(layout, bf16_mixed=job.precision == "bf16-mixed")
+    checks.check_module(job.module, layout)
+    checks.check_optimizers(job.trainer.optimizers, layout)
+    if layout.pipeline:
+        _require_overlap(job, layout)
+    try:
+        cost = estimate(job, layout, load)
+    except UserError:
+        raise
+    except Exception as error:  # The same step has run with neither recomputation nor microbatches.
+        if not (layout.pipeline or layout.recompute):
+            raise
+        raise UserError(f"The step raised {error!r:.200} in that layout.") from error
+    options = candidate.options | ({"split_at": list(cost.cuts)} if cost.cuts else {})
+    fits = cost.memory.total <= (1 - MARGIN) * hardware.memory
+    return cost.seconds, Row(
+        candidate.name, candidate.kind, options, cost.memory, cost.host, cost.sent, cost.idle, fits
+    )
+
+
+def _require_overlap(job: Job, layout: Layout) -> None:
+    """A pipeline in lock step is slower than fsdp, and no smaller."""
+    if job.precision == "16-mixed":
+        raise UserError("Pipelines refuse 16-mixed. With bf16-mixed they would be compared too.")
+    obstacles = {
+        "whole_batch is set": layout.whole_batch,
+        "the module optimizes manually": not job.module.automatic_optimization,
+        "BatchNorm is to see the whole batch": job.syncs_batch_norm and training_batch_norms(job.module),
+        "the loader has its own DistributedSampler": job.batch.is_per_rank,
+        "the batch cannot be cut into microbatches": not job.batch.can_be_cut,
+    }
+    if reason := next((reason for reason, holds in obstacles.items() if holds), None):
+        raise Obstacle(reason)
+
+
+def _fitting(job: Job, given: Any, hardware: Hardware | None = None, load: Load | None = None) -> Row | None:
+    """A layout of ddp or fsdp that fits, with other devices or another batch."""
+    hardware, load = hardware or job.hardware, load or Load(job.batch.rows, job.accumulation)
+    timed = []
+    for candidate in candidates.data_parallel(hardware, given):
+        with suppress(UserError):
+            timed.append(_row(job, candidate, hardware, load))
+    return next((row for _, row in sorted(timed, key=lambda pair: pair[0]) if row.fits), None)
+
+
+def _remedies(job: Job, given: Any, comparison: Comparison) -> Iterator[str]:
+    hardware, rows, batches = job.hardware, job.batch.rows, job.accumulation
+    more = hardware
+    while more.ranks < _MOST_RANKS:
+        doubled = (
+            {"machines": 2 * more.machines} if more.machines > 1 or more.devices > 4 else {"devices": 2 * more.devices}
+        )
+        more = replace(more, **doubled)  # type: ignore[arg-type]
+        needed = rows * more.ranks // hardware.ranks if job.batch.is_per_rank else max(rows, more.ranks)
+        if row := _fitting(job, given, more, Load(needed, batches)):
+            options = f"--devices {more.devices}" + f" --trainer.num_nodes {more.machines}" * (more.machines > 1)
+            larger = f", and a batch of {needed}" * (needed > rows and not job.batch.is_per_rank)
+            yield f"More devices: {options}{larger} ({row.name})"
+            break
+    for parts in (count for count in range(2, rows // hardware.ranks + 1) if rows % count == 0):
+        if job.module.automatic_optimization and (
+            row := _fitting(job, given, load=Load(rows // parts, batches * parts))
+        ):
+            size = rows // parts // (hardware.ranks if job.batch.is_per_rank else 1)
+            accumulation = f"--trainer.accumulate_grad_batches {batches * parts}"
+            yield f"A smaller batch: a batch size of {size}, with {accumulation} ({row.name})"
+            break
+    least = min(comparison.rows, key=lambda row: row.memory.total)
+    yield f"Larger devices: {format_bytes(1.005 * least.memory.total / (1 - MARGIN))} each ({least.name})"
+
+
+def _describe(job: Job) -> str:
+    parameters = list(job.module.parameters())
+    total, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
+    optimizers = " and ".join(dict.fromkeys(type(optimizer).__name__ for optimizer in job.trainer.optimizers))
+    count = "all" if trained == total else f"{trained:,}"
+    return f"{total:,} parameters, {count} trained by {optimizers}, in {job.precision}"
+
+
+def _describe_batch(job: Job) -> str:
+    return job.batch.describe() + f". {job.accumulation} batches make one step" * (job.accumulation > 1)

@@ -1,0 +1,214 @@
+"""The memory of one rank, followed through a recorded step: as a replica, or with sharded weights."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from lightning_app.parallel.layout import Layout
+from lightning_app.parallel.placement.cpu_collectives import LARGEST_KEPT
+from lightning_app.parallel.planning.blocks import ancestors
+from lightning_app.parallel.planning.plan import Plan
+from lightning_app.planner.comparison import Memory
+from lightning_app.planner.job import Job
+from lightning_app.planner.recording import Action, Event, Phase, Recording
+
+_ROOT = ""
+
+
+class Ledger:
+    """Bytes by their purpose, now and at the moment when their sum was largest."""
+
+    def __init__(self) -> None:
+        self.now: dict[str, float] = dict.fromkeys(Memory._fields, 0.0)
+        self.peak, self._total, self._highest = Memory(0, 0, 0, 0, 0), 0.0, 0.0
+
+    def add(self, purpose: str, size: float) -> None:
+        self.now[purpose] += size
+        self._total += size
+        if self._total > self._highest:
+            self._highest, self.peak = self._total, Memory(*map(round, self.now.values()))
+
+
+class Replica:
+    """A rank that holds ``names`` whole: all weights, or those of its stage.
+
+    Attributes:
+        device: The ledger of its device.
+        home: That of the place where its weights rest and are updated, which is the host's under offload.
+        exchanges: Whether the running backward pass averages the gradients.
+    """
+
+    def __init__(self, job: Job, layout: Layout, names: Collection[str]) -> None:
+        self.job, self.layout = job, layout
+        self.weights = {name: job.weights[name] for name in names}
+        self.device = Ledger()
+        is_offloaded = layout.sharding and layout.sharding.cpu_offload and not job.hardware.is_cpu
+        self.home = Ledger() if is_offloaded else self.device
+        self.exchanges = True
+        self._gradients: set[str] = set()
+        self.device.add("buffers", job.other_state)
+        for name, weight in self.weights.items():
+            self.home.add("weights", weight.size * self.fraction(name))
+            self.home.add("optimizer", weight.state * self.fraction(name))
+        self._has_buckets = layout.replicas > 1 and not layout.splits_model
+        if self._has_buckets:  # DDP's, which stay when the gradients are dropped.
+            self.device.add("gradients", sum(weight.size for weight in self.weights.values() if weight.trains))
+
+    def fraction(self, name: str) -> float:
+        """How much of a weight rests on this rank."""
+        return 1.0
+
+    def replay(self, events: Iterable[Event], clears: bool) -> None:
+        for event in events:
+            if event.action is Action.CLEAR:
+                self.clear([event.weight or ""] if clears else [])
+                continue
+            self.move(event.phase, event.tick)
+            if event.action is Action.GRADIENT:
+                self.add_gradient(event.weight or "")
+            elif event.phase is not Phase.UPDATE:
+                self.device.add("activations", 0 if self.arrives_rounded(event.weight) else event.size)
+            elif event.weight is None or event.weight in self.weights:
+                self.home.add("optimizer", event.size * (self.fraction(event.weight) if event.weight else 1))
+
+    def add_gradient(self, name: str) -> None:
+        if self._has_buckets and self.exchanges and self.job.module.automatic_optimization:
+            self.clear([name])  # It is now a view of a bucket.
+        elif name in self.weights and name not in self._gradients:
+            self._gradients.add(name)
+            self.home.add("gradients", self.weights[name].size * self.fraction(name))
+
+    def clear(self, names: Iterable[str]) -> None:
+        for name in self._gradients.intersection(names):
+            self._gradients.remove(name)
+            self.home.add("gradients", -self.weights[name].size * self.fraction(name))
+
+    def arrives_rounded(self, name: str | None) -> bool:
+        """Whether autocast has no copy to make of a weight."""
+        return False
+
+    def begin_step(self) -> None:
+        """Before the forward pass of a batch."""
+
+    def move(self, phase: Phase, tick: int) -> None:
+        """Go to another place in the model."""
+
+    def finish_step(self) -> None:
+        """After the last backward pass of a batch."""
+
+
+class Unit(NamedTuple):
+    names: list[str]
+    size: float
+    """Its bytes while it is gathered."""
+    scale: float
+    """A half if it is gathered in bfloat16."""
+
+
+def units_of(job: Job, plan: Plan, names: Collection[str]) -> dict[str, Unit]:
+    """Those that hold any of ``names``. A weight belongs to the innermost unit around it."""
+    members: dict[str, list[str]] = {_ROOT: []}
+    chosen = {_ROOT, *plan.units}
+    for name in names:
+        members.setdefault(max(ancestors([name]) & chosen, key=len), []).append(name)
+    scales = {unit: 0.5 if unit in plan.in_bfloat16 else 1.0 for unit in members}
+    return {u: Unit(own, scales[u] * sum(job.weights[n].size for n in own), scales[u]) for u, own in members.items()}
+
+
+class Shards(Replica):
+    """A rank of FSDP2. A unit is gathered into one buffer and copied out of it, and its gradients go the other way."""
+
+    def __init__(self, job: Job, layout: Layout, names: Collection[str], plan: Plan, recording: Recording) -> None:
+        super().__init__(job, layout, names)
+        self.units = units_of(job, plan, names)
+        self._unit_of = {name: unit for unit, (own, _, _) in self.units.items() for name in own}
+        self._reshards = layout.reshards and not recording.differentiates
+        calls = [span for span in recording.spans if span.name in self.units and span.name != _ROOT]
+        self._running_at: dict[int, list[str]] = {}
+        for span in calls:
+            for tick in range(span.start, span.stop):
+                self._running_at.setdefault(tick, []).append(span.name)
+        ended = [span.name for span in sorted(calls, key=lambda span: span.stop)]
+        self._prefetched = dict(zip(ended[1:], ended, strict=False))
+        self._phase, self._running = Phase.FORWARD, list[str]()
+        self._gathered: set[str] = set()
+        self._whole_gradients: dict[str, float] = {}
+        self._buffers: Counter[str] = Counter()
+        self._kept: Counter[str] = Counter()
+
+    def fraction(self, name: str) -> float:
+        rows = max(self.weights[name].rows, 1)
+        return -(-rows // self.layout.shards) / rows
+
+    def arrives_rounded(self, name: str | None) -> bool:
+        return name in self._unit_of and self.units[self._unit_of[name]].scale < 1
+
+    def add_gradient(self, name: str) -> None:
+        if name in self.weights and name not in self._whole_gradients:
+            self._whole_gradients[name] = self.weights[name].size * self.units[self._unit_of[name]].scale
+            self.device.add("gradients", self._whole_gradients[name])
+
+    def begin_step(self) -> None:
+        self._gather(_ROOT)
+        self._resize("gather", 0)
+
+    def move(self, phase: Phase, tick: int) -> None:
+        running = [] if phase is Phase.UPDATE else self._running_at.get(tick, [])
+        if phase is self._phase and running == self._running:
+            return
+        staying = running if phase is self._phase else []
+        for unit in (unit for unit in reversed(self._running) if unit not in staying):
+            self._leave(unit)
+        if self._phase is Phase.BACKWARD and phase is not Phase.BACKWARD and not self.layout.pipeline:
+            self.finish_step()
+        entered = [unit for unit in running if phase is not self._phase or unit not in self._running]
+        self._phase, self._running = phase, running
+        for unit in (_ROOT, *entered) if entered else ():
+            self._gather(unit)
+            if phase is Phase.BACKWARD and unit != _ROOT:
+                following = self._prefetched.get(unit)
+                self._resize("gather", self.units[following].size if following and self._reshards else 0)
+
+    def finish_step(self) -> None:
+        self._resize("gather", 0)
+        for unit in reversed(self.units):
+            self._free(unit)
+            self._scatter(unit)
+        self._resize("scatter", 0)
+        self._phase, self._running = Phase.FORWARD, []
+
+    def _leave(self, unit: str) -> None:
+        if self._phase is Phase.FORWARD:
+            self._resize("gather", 0)
+        if self._reshards:
+            self._free(unit)
+        if self._phase is Phase.BACKWARD and self._reshards:
+            self._scatter(unit)
+
+    def _gather(self, unit: str) -> None:
+        if unit not in self._gathered:
+            self._gathered.add(unit)
+            self._resize("gather", self.units[unit].size)
+            self.device.add("weights", self.units[unit].size)
+
+    def _free(self, unit: str) -> None:
+        if unit in self._gathered:
+            self._gathered.remove(unit)
+            self.device.add("weights", -self.units[unit].size)
+
+    def _scatter(self, unit: str) -> None:
+        names = [name for name in self.units[unit].names if name in self._whole_gradients]
+        if names and self.exchanges:
+            size = sum(map(self._whole_gradients.pop, names))
+            self._resize("scatter", size)
+            self.device.add("gradients", -size)
+            for name in names:
+                super().add_gradient(name)
+
+    def _resize(self, buffer: str, size: float) -> None:
+        """CPU ranks keep their smaller buffers, to use them again."""
+        if self.job.hardware.is_cpu and size <= LARGEST_KEPT:
+            self._kept[buffer], size = max(self._kept[buffer], round(size)), 0
+        held = round(size) + self._kept[buffer] if self.layout.shards > 1 else 0
+        self.device.add("buffers", held - self._buffers[buffer])
+        self._buffers[buffer] = held
