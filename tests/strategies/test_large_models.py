@@ -114,6 +114,13 @@ def test_each_layer_of_a_deep_stack_is_a_unit(container):
     assert plan_units(module, Layout(Sharding()), Plan()).units == tuple(f"net.1.{number}" for number in range(30))
 
 
+def test_a_layer_whose_parts_are_units_is_recomputed_whole():
+    with torch.device("meta"):
+        module = nn.Sequential(*(nn.TransformerEncoderLayer(4096, 4, 32768) for _ in range(8)))
+    plan = plan_units(module, Layout(Sharding(), recompute=True), Plan())
+    assert "0.linear1" in plan.units and plan.recomputed == tuple("01234567")
+
+
 @on_ranks(2)
 @pytest.mark.parametrize(("memory", "exchanges"), [(1e12, 1), (1e6, 2)])
 def test_accumulated_gradients_are_scattered_once_unless_memory_is_short(processes, memory, exchanges):

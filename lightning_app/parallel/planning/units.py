@@ -1,6 +1,7 @@
 """Choosing the units: the submodules whose weights are gathered together, just while they run."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -34,6 +35,8 @@ def plan_units(module: nn.Module, layout: Layout, plan: Plan) -> Plan:
     min_params = default_threshold(module) if options.min_params is None else options.min_params
     units = choose_units(module, min_params, options.layer_classes, excluded, divides_large=options.min_params is None)
     recomputed = innermost(units or choose_units(module, 1, (), excluded)) if layout.recompute else []
+    if options.min_params is None and not options.layer_classes:
+        recomputed = _repeated_layers_around(recomputed, module, excluded)
     units = units if layout.sharding else []
     units, lowered = with_bfloat16_units(units) if layout.bf16_mixed else (units, [])
 
@@ -132,6 +135,20 @@ def _is_rounded_by_autocast(layer: nn.Module) -> bool:
 def innermost(units: Sequence[nn.Module]) -> list[nn.Module]:
     chosen = set(units)
     return [unit for unit in units if len(chosen.intersection(unit.modules())) == 1]
+
+
+def _repeated_layers_around(
+    units: Sequence[nn.Module], module: nn.Module, excluded: Collection[nn.Module]
+) -> list[nn.Module]:
+    """In a large transformer a layer's MLP is a unit of its own. Recomputing only that would save little."""
+    around: dict[nn.Module, nn.Module] = {}
+    for stack in module.modules():  # Outer ones come first, and so give way to inner ones.
+        layers = list(stack.children()) if isinstance(stack, nn.ModuleList | nn.Sequential) else []
+        kinds = Counter(map(type, layers))
+        for layer in layers:
+            if kinds[type(layer)] > 1 and layer not in excluded and type(layer).forward is not nn.Module.forward:
+                around |= dict.fromkeys(layer.modules(), layer)
+    return innermost(list(dict.fromkeys(around.get(unit, unit) for unit in units)))
 
 
 def _size(parameters: Collection[nn.Parameter]) -> int:
