@@ -72,9 +72,9 @@ def train(job: Job, row: Row, steps: int, callback: Callback, **options: Any) ->
     trainer.fit(job[0](), job[1])
 
 
-def measured_peak(job: Job, row: Row, **options: Any) -> int:
+def measured_peak(job: Job, row: Row, steps: int = _COUNTED_STEPS, **options: Any) -> int:
     with LiveBytes() as live:
-        train(job, row, _COUNTED_STEPS, window := Window(live), **options)
+        train(job, row, steps, window := Window(live), **options)
     return window.peak
 
 

@@ -77,7 +77,7 @@ def _plan_command(argv: list[str], trainer: Trainer) -> str:
     device, machines = trainer.strategy.root_device, trainer.num_nodes
     options = ["--trainer.num_nodes", str(machines)] if machines > 1 else []
     if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
+        memory: float = torch.cuda.get_device_properties(device).total_memory
     else:
         memory, options = host_memory() / trainer.num_devices, [*options, "--trainer.accelerator", "cpu"]
     size = f"{memory / 1e9:.1f}GB" if math.isfinite(memory) else "MEMORY"

@@ -19,7 +19,7 @@ FOR_UNIT, FOR_WEIGHTS, FOR_TARGETS = _REQUESTS = (
     "asking for weights of other stages",
     "counting the targets of a loss",
 )
-_BUCKET = 1 << 22  # Elements in one collective: few calls for a small model, and little spare memory for a large one.
+BUCKET = 1 << 22  # Elements in one collective: few calls for a small model, and little spare memory for a large one.
 _MESSAGE_BYTES = 2048  # Enough for some thirty logged values. A longer message takes a second collective.
 _HEADER = struct.Struct("<8sQ")
 _MAGIC = b"lapp-msg"
@@ -264,7 +264,7 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         bucket: list[Tensor] = []
         size = 0
         for tensor in (tensor for tensor in tensors if (tensor.dtype, tensor.device) == kind):
-            if bucket and size + tensor.numel() > _BUCKET:
+            if bucket and size + tensor.numel() > BUCKET:
                 yield bucket
                 bucket, size = [], 0
             bucket.append(tensor)

@@ -153,7 +153,8 @@ class Snapshot:
             copied = item.numel() <= self.largest_array or place.metric is not None
             self.uncopied += [] if copied else [item]
             saved = item.detach().clone() if copied else None
-            return partial(self._changed_tensor, item, item.data, torch_internals.write_count(item), saved, place)
+            by_value = self.by_value or place.metric is not None
+            return partial(_changed_tensor, item, item.data, torch_internals.write_count(item), saved, place, by_value)
         if type(item) is np.ndarray:
             copied = item.flags.writeable and item.size <= self.largest_array and item.dtype != object
             return partial(_changed_array, item, item.copy(), place) if copied else None
@@ -169,23 +170,24 @@ class Snapshot:
         attributes = getattr(item, "__dict__", None)
         return partial(_changed_keys, attributes, dict(attributes), place) if isinstance(attributes, dict) else None
 
-    def _changed_tensor(
-        self, tensor: Tensor, memory: Tensor, writes: int, saved: Tensor | None, place: Place
-    ) -> Iterator[Change]:
-        moved = (tensor.data_ptr(), tensor.shape) != (memory.data_ptr(), memory.shape)
-        written = torch_internals.write_count(tensor) != writes
-        if saved is not None and (self.by_value or place.metric is not None):
-            written = not same(memory, saved)
 
-        def undo() -> None:
-            if written and saved is not None:
-                memory.copy_(saved)
-            if moved:
-                tensor.data = memory
+def _changed_tensor(
+    tensor: Tensor, memory: Tensor, writes: int, saved: Tensor | None, place: Place, by_value: bool
+) -> Iterator[Change]:
+    moved = (tensor.data_ptr(), tensor.shape) != (memory.data_ptr(), memory.shape)
+    written = torch_internals.write_count(tensor) != writes
+    if saved is not None and by_value:
+        written = not same(memory, saved)
 
-        if moved or written:
-            after = tensor if saved is None else tensor.detach().clone()
-            yield Change(place, saved, after, None if written and saved is None else undo, tensor)
+    def undo() -> None:
+        if written and saved is not None:
+            memory.copy_(saved)
+        if moved:
+            tensor.data = memory
+
+    if moved or written:
+        after = tensor if saved is None else tensor.detach().clone()
+        yield Change(place, saved, after, None if written and saved is None else undo, tensor)
 
 
 def same(one: Any, other: Any, tolerance: float = 0.0) -> bool:

@@ -1,5 +1,7 @@
 """Starting a job in a stock Trainer with hollow weights, and taking over at its first step."""
 
+import signal
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -40,9 +42,11 @@ class _OneDevice(SingleDeviceStrategy):
 
 def dry_run(build: Build, hardware: Hardware, options: Mapping[str, Any], use: Callable[[Job], Result]) -> Result:
     """Run the job's set-up and its hooks up to the first step, and return what ``use`` makes of it there."""
-    hollow, results = Hollow(), list[Result]()
+    hollow, results, on_sigterm = Hollow(), list[Result](), signal.getsignal(signal.SIGTERM)
 
     def take_over(step: Callable[[Any], Any]) -> None:
+        if threading.current_thread() is threading.main_thread():  # Lightning's handler waits for the step to end.
+            signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
         results.append(use(Job(trainer, step, hollow, hardware, options)))
         trainer.callbacks = []  # type: ignore[attr-defined]
         raise _Done
@@ -77,8 +81,9 @@ def dry_run(build: Build, hardware: Hardware, options: Mapping[str, Any], use: C
 def _trainer(options: Mapping[str, Any], folder: str) -> Trainer:
     """Accumulation is added when a step is replayed. A CPU has no 16-mixed, whose tensors are as large as bf16's."""
     precision = options.get("precision")
+    common: dict[str, Any] = common_options(options, 10**9) | {"accumulate_grad_batches": 1, "limit_val_batches": 0}
     return Trainer(
-        **common_options(options, steps=10**9) | {"accumulate_grad_batches": 1, "limit_val_batches": 0},
+        **common,
         strategy=_OneDevice("cpu"),
         accelerator="cpu",
         devices=1,
@@ -102,8 +107,10 @@ def _kernels_of_a_gpu() -> Iterator[None]:
 
     def fused_attention(*args: Any, **kwargs: Any) -> Tensor:
         if len(args) > 4:
-            return attention(*args[:4], 0.0, *args[5:], **kwargs)
-        return attention(*args, **kwargs | {"dropout_p": 0.0})
+            args = *args[:4], 0.0, *args[5:]
+        else:
+            kwargs["dropout_p"] = 0.0
+        return attention(*args, **kwargs)
 
     def fused_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         is_fused = training and not inplace and 0 < p < 1

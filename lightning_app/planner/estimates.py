@@ -172,9 +172,7 @@ def _among_replicas(rank: Replica, plan: Plan, recording: Recording, batches: in
     """In a ring of n ranks, each sends (n - 1) / n of what is gathered or scattered, and twice that for an average."""
     job, layout, shards = rank.job, rank.layout, rank.layout.shards
     hardware, groups, units = job.hardware, layout.replicas // shards, units_of(job, plan, rank.weights)
-    gradients = sum(
-        u.scale * job.weights[name].size for u in units.values() for name in u.names if job.weights[name].trains
-    )
+    gradients = sum(weight.size for weight in rank.weights.values() if weight.trains)
     exchanges = batches if layout.pipeline and layout.sharding else exchanges
     gathers = {name: 2 if name and layout.reshards else 1 for name in units} if layout.sharding else {}
     moved = batches * sum(count * units[name].size for name, count in gathers.items())

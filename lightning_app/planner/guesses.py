@@ -9,6 +9,7 @@ from pathlib import Path
 
 _MOST_READS = 300  # From one line in one step. More are taken for a loop that waits for a value to change.
 _BYSTANDERS = ("lightning.", "torchmetrics.", "lightning_app.parallel.", "lightning_app.strategies.")
+_MODES = ("__torch_function__", "__torch_dispatch__")  # They only pass on what the code before them has called.
 
 
 class EndlessLoop(Exception):
@@ -38,7 +39,7 @@ class Guesses:
             return None
         self._latest = place, is_flag
         self.reads[place] += 1
-        if self.reads[place] > _MOST_READS and not self._flags.get(place):
+        if self.reads[place] > _MOST_READS * (100 if place in self._flags else 1):
             raise EndlessLoop
         return int(self._flags.get(place, self.high)) if is_flag else self.high + (place in self._raised)
 
@@ -69,9 +70,9 @@ def _caller() -> str | None:
     frame = inspect.currentframe()
     while frame:
         name = frame.f_globals.get("__name__", "")
-        if name.startswith(_BYSTANDERS):
+        is_ours = name.startswith("lightning_app.planner.") or frame.f_code.co_name in _MODES
+        if name.startswith(_BYSTANDERS) and not is_ours:
             return None
-        is_ours = name.startswith("lightning_app.planner.")
         if not is_ours and (name.partition(".")[0] not in ("torch", "contextlib") or name.startswith("torch.optim.")):
             return f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
         frame = frame.f_back

@@ -5,6 +5,7 @@ computed from them. What comes from the batch alone is really computed, so that 
 torch's fake tensors would lose those, and its meta device takes other paths through attention and RNNs.
 """
 
+import math
 import mmap
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -101,6 +102,8 @@ class Hollow(torch_internals.TorchDispatchMode):
         unknown = list(filter(self.is_unknown, tensors))
         if kind.is_resize and unknown:
             return args[0].set_(self.empty(Shape.of(torch.empty(args[1], dtype=args[0].dtype, device="meta"))))
+        if kind.name == "empty" and not self._in_step and (tensor := _unreserved(args[0], kwargs)) is not None:
+            return tensor
         if kind.is_view or not (unknown or (self._in_step and kind.makes_tensors)):
             return func(*args, **kwargs)
         if unknown and kind.reads:
@@ -122,7 +125,7 @@ class Hollow(torch_internals.TorchDispatchMode):
             return result
         for given, made in zip(tensors_in(written), tensors_in(result), strict=False):
             if given.shape != made.shape:
-                given.set_(made)
+                given.set_(made.untyped_storage(), 0, made.shape, made.stride())
         return written[0] if kind.returns == 1 else tuple(written) or None
 
     def _shapes_of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -182,6 +185,16 @@ class _Reads(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _unreserved(size: list[int], options: dict[str, Any]) -> Tensor | None:
+    """A huge ``torch.empty``. The system would refuse to reserve a layer that is larger than its memory."""
+    dtype, is_plain = options.get("dtype") or torch.get_default_dtype(), options.get("memory_format") is None
+    nbytes = math.prod(size) * dtype.itemsize
+    if nbytes <= _LARGEST_FALLBACK or not is_plain or torch.device(options.get("device") or "cpu").type != "cpu":
+        return None
+    storage = torch.frombuffer(mmap.mmap(-1, nbytes, **_PAGES), dtype=dtype).untyped_storage()
+    return torch.empty(0, dtype=dtype).set_(storage, 0, size, torch.empty(size, device="meta").stride())
+
+
 def _on_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
@@ -196,4 +209,4 @@ def _key(value: Any) -> Hashable:
         return Shape.of(value)
     if isinstance(value, list | tuple):
         return tuple(map(_key, value))
-    return type(value), value if isinstance(value, Hashable) else None
+    return value.__class__.__name__, value if isinstance(value, Hashable) else None

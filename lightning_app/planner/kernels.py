@@ -86,7 +86,7 @@ def on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _lstm_workspace(input: Tensor, output: Tensor) -> int:
-    """oneDNN keeps the gates and outputs, and five arrays of states that each hold two layers and one more time step."""
+    """oneDNN keeps the gates and outputs, and five arrays of states, each with two layers and one more time step."""
     (steps, rows, features), hidden = input.shape, output.shape[-1]
 
     def padded(width: int) -> int:

@@ -1,9 +1,11 @@
 """The memory of one rank, followed through a recorded step: as a replica, or with sharded weights."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterable
+from itertools import count
 from typing import NamedTuple
 
+from lightning_app.parallel.group import BUCKET
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.placement.cpu_collectives import LARGEST_KEPT
 from lightning_app.parallel.planning.blocks import ancestors
@@ -50,9 +52,10 @@ class Replica:
         for name, weight in self.weights.items():
             self.home.add("weights", weight.size * self.fraction(name))
             self.home.add("optimizer", weight.state * self.fraction(name))
+        self._trained = sum(weight.size for weight in self.weights.values() if weight.trains)
         self._has_buckets = layout.replicas > 1 and not layout.splits_model
         if self._has_buckets:  # DDP's, which stay when the gradients are dropped.
-            self.device.add("gradients", sum(weight.size for weight in self.weights.values() if weight.trains))
+            self.device.add("gradients", self._trained)
 
     def fraction(self, name: str) -> float:
         """How much of a weight rests on this rank."""
@@ -95,6 +98,13 @@ class Replica:
 
     def finish_step(self) -> None:
         """After the last backward pass of a batch."""
+        copy = 0
+        if self.layout.pipeline and self.layout.replicas > 1:  # A stage's small gradients travel in one flat tensor.
+            copy = min(self._trained, 4 * BUCKET)
+        elif self.job.hardware.is_cpu and self.layout.replicas > 2:  # They average in float64, a megabyte at a time.
+            copy = 2 * min(self._trained, 1 << 20)
+        self.device.add("buffers", copy)
+        self.device.add("buffers", -copy)
 
 
 class Unit(NamedTuple):
@@ -133,8 +143,10 @@ class Shards(Replica):
         self._phase, self._running = Phase.FORWARD, list[str]()
         self._gathered: set[str] = set()
         self._whole_gradients: dict[str, float] = {}
-        self._buffers: Counter[str] = Counter()
-        self._kept: Counter[str] = Counter()
+        self._buffers: dict[str, float] = {}
+        self._pool: defaultdict[int, float] = defaultdict(float)
+        self._borrowed: dict[str, int] = {}
+        self._has_pool = job.hardware.is_cpu and job.hardware.machines == 1 and layout.shards == layout.processes
 
     def fraction(self, name: str) -> float:
         rows = max(self.weights[name].rows, 1)
@@ -145,7 +157,7 @@ class Shards(Replica):
 
     def add_gradient(self, name: str) -> None:
         if name in self.weights and name not in self._whole_gradients:
-            self._whole_gradients[name] = self.weights[name].size * self.units[self._unit_of[name]].scale
+            self._whole_gradients[name] = self.weights[name].size
             self.device.add("gradients", self._whole_gradients[name])
 
     def begin_step(self) -> None:
@@ -206,9 +218,15 @@ class Shards(Replica):
                 super().add_gradient(name)
 
     def _resize(self, buffer: str, size: float) -> None:
-        """CPU ranks keep their smaller buffers, to use them again."""
-        if self.job.hardware.is_cpu and size <= LARGEST_KEPT:
-            self._kept[buffer], size = max(self._kept[buffer], round(size)), 0
-        held = round(size) + self._kept[buffer] if self.layout.shards > 1 else 0
-        self.device.add("buffers", held - self._buffers[buffer])
-        self._buffers[buffer] = held
+        """CPU ranks that share memory keep their smaller buffers in one pool, to use them again."""
+        if self.layout.shards == 1:
+            return
+        self._borrowed.pop(buffer, None)
+        self.device.add("buffers", -self._buffers.pop(buffer, 0))
+        if not self._has_pool or size > LARGEST_KEPT:
+            self._buffers[buffer] = size
+            self.device.add("buffers", size)
+        elif size:
+            self._borrowed[buffer] = place = next(n for n in count() if n not in self._borrowed.values())
+            self.device.add("buffers", max(size - self._pool[place], 0))
+            self._pool[place] = max(self._pool[place], size)

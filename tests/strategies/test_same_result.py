@@ -70,7 +70,8 @@ def all_cases():
         for module in (m.Awkward, m.ViT, m.GPT2, m.TwoHeads, m.Pressure, m.ResNet):
             for processes, stages in ((2, 2), (3, 3), (4, 2)):
                 marks = [] if (module, processes) == (m.Awkward, 2) else slow
-                marks = marks + [pytest.mark.exhaustive] * (processes > 2 and module is not m.Awkward)
+                is_sample = module is m.Awkward or (processes == 2 and (schedule == "1f1b" or module is m.GPT2))
+                marks = marks + [pytest.mark.exhaustive] * (not is_sample)
                 yield case(processes, "pipeline", module, marks=marks, schedule=schedule, stages=stages)
 
 

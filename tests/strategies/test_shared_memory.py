@@ -60,7 +60,7 @@ class Wide(m.Base):
 
 @on_ranks(2, 3)
 @pytest.mark.parametrize("case", ["large", "no pipes"])
-def test_what_shared_memory_cannot_carry_goes_through_gloo(processes, case):
+def test_what_shared_memory_cannot_carry_at_once_is_averaged_too(processes, case):
     module, expected = (Wide() if case == "large" else m.Base() for _ in range(2))
     trainer = trainer_for("ddp", processes, max_epochs=3)
     with mock.patch.object(os, "mkfifo", os.mkfifo if case == "large" else mock.Mock(side_effect=PermissionError)):
