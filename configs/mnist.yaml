@@ -22,7 +22,7 @@ model:
       init_args: {lr: 0.02, betas: [0.9, 0.99], weight_decay: 0.1}
     scheduler:
       class_path: lightning_app.schedules.WarmupCosine
-      init_args: {warmup: 0.25} # of all steps; so high a rate needs a long warm-up
+      init_args: {warmup: 0.25} # of all steps; so high a learning rate needs a long warm-up
     scheduler_interval: step
     label_smoothing: 0.1
 data:

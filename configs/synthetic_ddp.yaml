@@ -1,6 +1,6 @@
 # lightning-app fit --config configs/synthetic_ddp.yaml
 #
-# What DDP does, on two linear layers and 32 random rows. After each epoch, expect each rank to list its own 16 rows,
+# What DDP does, on two linear layers and 32 random samples. After each epoch, expect each rank to list its own 16,
 # and the ranks' weights to be equal. The labels are random, so the loss stays near ln 2 = 0.69.
 name: synthetic_ddp
 seed_everything: 0

@@ -1,7 +1,7 @@
 # lightning-app fit --config configs/synthetic_fsdp.yaml
 # lightning-app test --name synthetic_fsdp --ckpt_path last
 #
-# What FSDP does, on an MLP of 577 parameters and 16 random rows. Expect each rank to hold about half of every weight.
+# What FSDP does, on an MLP of 577 parameters and 16 random samples. Expect each rank to hold about half of every weight.
 # The checkpoint holds the whole model and optimizer, so test, in one fresh process, repeats the last Loss/val.
 name: synthetic_fsdp
 seed_everything: 42

@@ -1,6 +1,6 @@
 # lightning-app fit --config configs/synthetic_pipeline.yaml
 #
-# What a pipeline does, on four linear layers and 16 random rows. Expect emb and layers.0 on the first rank, and
+# What a pipeline does, on four linear layers and 16 random samples. Expect emb and layers.0 on the first rank, and
 # layers.1 and lm on the second. The labels are random, so the loss stays near ln 2 = 0.69.
 name: synthetic_pipeline
 seed_everything: 0

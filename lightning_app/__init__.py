@@ -1,4 +1,4 @@
-"""Train one LightningModule under DDP, FSDP or a pipeline, with the same result and one checkpoint format."""
+"""Train one LightningModule under DDP, FSDP or a pipeline, with one checkpoint format."""
 
 from typing import TYPE_CHECKING
 

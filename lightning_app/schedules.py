@@ -11,26 +11,27 @@ from lightning_app.errors import UserError
 
 
 class WarmupCosine(LRScheduler):
-    """A linear rise to each parameter group's own rate, then half a cosine down to the floor.
+    """A linear rise to each parameter group's own learning rate, then half a cosine down to the floor.
 
-    A unit is one call of ``step``: an epoch or an optimizer step. With floor m, peak p, W warm-up units and T in all,
-    unit e has m + (e+1)(p−m)/W while e < W, then m + (p−m)(1 + cos(π(e−W)/(T−W)))/2, and m from T on.
+    The schedule counts calls of ``step``, which come after each epoch or after each optimizer step. With floor m, peak
+    p, W steps of warm-up and T in all, the learning rate at step e is m + (e+1)(p−m)/W while e < W, then
+    m + (p−m)(1 + cos(π(e−W)/(T−W)))/2, and m from T on.
 
     Args:
-        optimizer: The optimizer, whose rates are the peaks.
-        warmup: Number of warm-up units or, below 1, their fraction of ``total``.
-        total: Number of units in all. If it is not given, this package's tasks set it to the trainer's length.
-        floor: The rate that the warm-up rises from and the cosine falls to.
+        optimizer: The optimizer, whose learning rates are the peaks.
+        warmup: Length of the warm-up in steps or epochs or, below 1, as a fraction of ``total``.
+        total: Length of the schedule in steps or epochs. By default this package's tasks set it to the run's length.
+        floor: The learning rate that the warm-up rises from and the cosine falls to.
     """
 
     def __init__(
         self, optimizer: Optimizer, warmup: int | float = 0, total: int | None = None, floor: float = 0.0
     ) -> None:
         if not warmup >= 0 or (warmup >= 1 and warmup % 1 != 0):
-            raise UserError(f"warmup is {warmup}. Give a whole number of units, or a fraction of the total below 1.")
+            raise UserError(f"warmup is {warmup}. Give a whole number of steps or epochs, or a fraction below 1.")
         peak = max(float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups)
         if not 0 <= floor <= peak:
-            raise UserError(f"floor is {floor}. Give a rate between 0 and the optimizer's own, {peak}.")
+            raise UserError(f"floor is {floor}. Give a learning rate between 0 and the optimizer's own, {peak}.")
         self.warmup = warmup
         self.floor = floor
         self._total: int | None = None
@@ -39,14 +40,14 @@ class WarmupCosine(LRScheduler):
 
     @property
     def total(self) -> int | None:
-        """Number of units in all. Setting it corrects the current rate, which may depend on it."""
+        """The number of steps in all. Setting it corrects the current learning rate, which may depend on it."""
         return self._total
 
     @total.setter
-    def total(self, units: int | None) -> None:
-        if units is not None and not 1 <= units < math.inf:
-            raise UserError(f"WarmupCosine cannot last {units} units. Set its total, or max_epochs or max_steps.")
-        self._total = None if units is None else int(units)
+    def total(self, steps: int | None) -> None:
+        if steps is not None and not 1 <= steps < math.inf:
+            raise UserError(f"WarmupCosine cannot last {steps} steps. Set its total, or max_epochs or max_steps.")
+        self._total = None if steps is None else int(steps)
         self._apply_rates()
 
     def get_lr(self) -> list[float | Tensor]:
@@ -60,18 +61,18 @@ class WarmupCosine(LRScheduler):
         self._step_count = self.last_epoch + 1
         self.total = self.total or state_dict.get("_total")
 
-    def _height(self, unit: int) -> float:
-        """How far the rate stands between the floor (0) and the peak (1)."""
+    def _height(self, step: int) -> float:
+        """How far the learning rate stands between the floor (0) and the peak (1)."""
         warmup = self.warmup if self.warmup >= 1 else round(self.warmup * (self.total or 0))
-        if unit < warmup:
-            return (unit + 1) / warmup
+        if step < warmup:
+            return (step + 1) / warmup
         if self.total is None:
-            if unit == 0:  # The constructor asks for this one, before a task has had the chance to set the total.
+            if step == 0:  # The constructor asks for this one, before a task has had the chance to set the total.
                 return 1.0
             raise UserError("WarmupCosine does not know how long the run is. Give it a total.")
-        if unit >= self.total:
+        if step >= self.total:
             return 0.0
-        return (1 + math.cos(math.pi * (unit - warmup) / (self.total - warmup))) / 2
+        return (1 + math.cos(math.pi * (step - warmup) / (self.total - warmup))) / 2
 
     def _apply_rates(self) -> None:
         self._last_lr = self.get_lr()

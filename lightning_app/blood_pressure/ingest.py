@@ -165,7 +165,7 @@ class _Writer:
             self.orientations[item.name], self.reader_notes[item.name] = windows.orientation, item.notes
             return
         if item.rate_assumed:
-            self.notes.add(f"A window table gives no rate, and was taken to be at {item.rate:g} Hz.")
+            self.notes.add(f"A window table gives no sampling rate, and was taken to be at {item.rate:g} Hz.")
         numbers = [
             self.numbers[name] if name in self.numbers else self._number(name, *_person(item, row))
             for row, name in enumerate(item.records)
@@ -184,7 +184,7 @@ class _Writer:
                 ):
                     self.notes.add(f"Some ready-made windows are scaled unlike the first ones trained on. {_REMEDY}")
                 return
-            self.notes.add("Ready-made windows of another length or rate were prepared like raw recordings.")
+            self.notes.add("Ready-made windows of another length or sampling rate were prepared like raw recordings.")
         for row, number in enumerate(numbers):
             cuff = np.array([[np.nan, *item.pressures[row]]])
             recording = Recording("", item.ppg[row].astype(float), item.rate, cuff=cuff)

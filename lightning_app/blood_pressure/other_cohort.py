@@ -27,7 +27,7 @@ def load_test_dir(
         raise UserError(_for_test_dir(str(error))) from error
     windows.skipped = [_for_test_dir(line) for line in windows.skipped]
     if "rate" in own:
-        windows.notes.append(f"Files that give no rate were read at {own['rate']:g} Hz.")
+        windows.notes.append(f"Files that give no sampling rate were read at {own['rate']:g} Hz.")
     return windows
 
 
@@ -61,7 +61,7 @@ def load_other_cohort(
     if inherited:
         windows.notes.append(_remark(inherited))
     if options.rate:
-        windows.notes.append(f"Files that give no rate were read at {options.rate:g} Hz.")
+        windows.notes.append(f"Files that give no sampling rate were read at {options.rate:g} Hz.")
     return windows
 
 
@@ -80,4 +80,4 @@ def _for_test_dir(message: str) -> str:
     """The readers name the options of data_dir."""
     for general, own in _TEST_OPTIONS.items():
         message = message.replace(general, own)
-    return message.replace("Drop the option", "Give that option the files' rate")
+    return message.replace("Drop the option", "Give that option the files' sampling rate")

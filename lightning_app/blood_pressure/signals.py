@@ -128,7 +128,9 @@ def prepare_recording(
     """Cut a recording into windows. If ``labelled``, each gets its reference pressures or is rejected."""
     ppg, rate = recording.ppg, recording.rate
     if not RATE_RANGE[0] <= rate <= RATE_RANGE[1]:
-        raise UserError(f"its rate is {rate:g} Hz; a pulse waveform needs {RATE_RANGE[0]} to {RATE_RANGE[1]} Hz")
+        raise UserError(
+            f"its sampling rate is {rate:g} Hz; a pulse waveform needs {RATE_RANGE[0]} to {RATE_RANGE[1]} Hz"
+        )
     waves, start_s = _cut(recording, preparation)
     length = round(preparation.samples / preparation.rate * rate)
     starts = np.round(start_s * rate).astype(int)

@@ -27,7 +27,7 @@ class RateMonitor(Callback):
     on_train_start = on_validation_end = on_train_epoch_start
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        # Read now: by the end of the batch the schedule has moved on to the next step's rate.
+        # Read now: by the end of the batch the schedule has moved on to the next step's learning rate.
         self._rates = [group["lr"] for optimizer in trainer.optimizers for group in optimizer.param_groups]
         self._step = trainer.global_step
 

@@ -33,7 +33,7 @@ class ShowReplicas(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         inputs = _inputs(batch)
         share = getattr(trainer.strategy, "share", None)
-        if inputs is None or (share is not None and not share.rows):  # An empty share runs a filler row.
+        if inputs is None or (share is not None and not share.rows):  # An empty share runs a filler sample.
             return
         self._count += len(inputs)
         self._first_rows += inputs[: self.limit - len(self._first_rows)].detach().cpu().clone()
@@ -64,7 +64,7 @@ def _inputs(batch: Any) -> Tensor | None:
 
 
 def _numbers_in(dataset: Any, rows: list[Tensor]) -> list[str]:
-    """Where each row stands in the data set, or "?" for one that is not there, such as an augmented one."""
+    """Where each sample stands in the data set, or "?" for one that is not there, such as an augmented one."""
     if not (rows and isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
         return []
     samples = (_inputs(dataset[number]) for number in range(len(dataset)))

@@ -55,7 +55,7 @@ def write_weights(weights: Mapping[str, Any], output: Path, metadata: Mapping[st
 def _write_safetensors(weights: Mapping[str, Any], metadata: Mapping[str, str], file: BinaryIO) -> None:
     """The library needs all tensors at once and refuses tied ones, so it supplies only the names of the dtypes."""
     if others := [name for name, value in weights.items() if not isinstance(value, Tensor | InFolder)]:
-        raise UserError(f"safetensors holds only tensors, and {others[0]} is none. Export to .pth instead.")
+        raise UserError(f"safetensors holds only tensors, and {others[0]} is not one. Export to .pth instead.")
     names = sorted(weights, key=lambda name: -weights[name].dtype.itemsize)  # which keeps every tensor aligned
     table: dict[str, Any] = {"__metadata__": dict(metadata)}
     end = 0

@@ -100,7 +100,7 @@ def _loading(what: str, name: str | os.PathLike[str], option: str) -> Iterator[s
     path = Path(name).expanduser()
     is_path = isinstance(name, os.PathLike) or name.startswith((".", "/", "~")) or path.is_file()
     if not name or (is_path and not path.is_dir()):
-        raise UserError(f"{option}: {str(name)!r} is no folder. Give a name on the Hugging Face Hub, or a folder.")
+        raise UserError(f"{option}: {str(name)!r} is not a folder. Give a name on the Hugging Face Hub, or a folder.")
     try:
         with without_progress_bars():
             yield str(path.resolve()) if path.is_dir() else str(name)

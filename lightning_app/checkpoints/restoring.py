@@ -37,7 +37,7 @@ def load_weights(module: nn.Module, stored: dict[str, Any], strict: bool, source
 
 
 def load_settings(optimizer: Optimizer, stored: Mapping[str, Any], source: str) -> None:
-    """Load the optimizer's rates and other settings, but none of its state."""
+    """Load the optimizer's learning rates and other settings, but none of its state."""
     sizes = [[len(group["params"]) for group in groups] for groups in (stored["param_groups"], optimizer.param_groups)]
     if sizes[0] != sizes[1]:
         raise UserError(

@@ -19,7 +19,7 @@ COMMANDS = {
     "test": ("run:test", "Evaluate a model on the test data."),
     "predict": ("run:predict", "Write a model's predictions."),
     "verify": ("verify:main", "Check that a layout trains as one plain process does."),
-    "plan": ("plan:main", "Compare the layouts of a job on devices that need not be here."),
+    "plan": ("plan:main", "Compare the layouts of a job for devices that you do not have yet."),
     "crossval": ("crossval:main", "Cross-validate a blood-pressure job by subject."),
     "export": ("export:main", "Write a checkpoint's network as .pth, .safetensors, .onnx or a Hugging Face folder."),
     "init": ("init:main", "Write the shipped configs into the current folder."),
@@ -52,7 +52,7 @@ def _prepare_process(command: str, arguments: list[str], module: str) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lightning-app",
-        description="Train one LightningModule under DDP, FSDP or a pipeline, with the same result.",
+        description="Train one LightningModule under DDP, FSDP or a pipeline, with one checkpoint format.",
         epilog="For a command's options: lightning-app COMMAND --help",
     )
     parser.add_argument("--version", action="version", version=version("lightning-parallel"))

@@ -6,10 +6,15 @@ from typing import Any
 import torch
 
 from lightning_app.errors import UserError
+from lightning_app.processes.ranks import PROCESSES
+from lightning_app.strategies import GlobalBatchStrategy
 
 
-def choose_devices(options: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Return ``accelerator``, ``devices`` and ``num_nodes`` for the Trainer's ``options``, and notices for the user."""
+def choose_devices(options: dict[str, Any], may_use_fewer: bool = False) -> tuple[dict[str, Any], list[str]]:
+    """Return ``accelerator``, ``devices`` and ``num_nodes`` for the Trainer's ``options``, and notices for the user.
+
+    With ``may_use_fewer``, ``accelerator: auto`` prefers too few GPUs to CPU processes, if the layout allows that.
+    """
     accelerator, devices, nodes = options["accelerator"], options["devices"], options["num_nodes"]
     notices = []
     wanted = _count(devices)
@@ -24,7 +29,13 @@ def choose_devices(options: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     gpus = torch.cuda.device_count() if accelerator != "cpu" else 0
     needed = max(devices) + 1 if isinstance(devices, list) else wanted or 1
     found = f"{gpus or 'no'} CUDA GPU{'' if gpus == 1 else 's'}"
-    if accelerator == "auto":
+    if accelerator == "auto" and may_use_fewer and 0 < gpus < needed and _can_run_on(gpus, options):
+        notices.append(
+            f"Running on the {found} that this machine has, and not on {needed} devices. The global batch stays the "
+            f"same. For {needed} CPU processes, set --trainer.accelerator cpu."
+        )
+        accelerator, devices = "cuda", gpus
+    elif accelerator == "auto":
         accelerator = "cuda" if gpus >= needed else "cpu"
         if accelerator == "cpu":
             notices.append(f"Running on the CPU: this machine has {found}{f', not {needed}' if gpus else ''}.")
@@ -36,6 +47,22 @@ def choose_devices(options: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     if accelerator == "cpu":
         devices = wanted or 1
     return {"accelerator": accelerator, "devices": devices, "num_nodes": nodes}, notices
+
+
+def _can_run_on(gpus: int, options: dict[str, Any]) -> bool:
+    """Whether the number of processes is ours to lower. Under Lightning's strategies that would change the batch."""
+    strategy, devices = options["strategy"], options["devices"]
+    is_launched = "LOCAL_WORLD_SIZE" in os.environ or int(os.environ.get("SLURM_NTASKS", 1)) > 1
+    # A rank that we have started must choose as rank 0 did, and launch() has fixed their number.
+    is_launched |= int(os.environ.get(PROCESSES, gpus)) != gpus
+    names_gpus = isinstance(devices, list) or "," in str(devices)
+    if is_launched or names_gpus or options["num_nodes"] > 1 or not isinstance(strategy, GlobalBatchStrategy):
+        return False
+    try:
+        strategy.choose_layout().on(gpus)
+    except UserError:
+        return False
+    return True
 
 
 def _count(devices: list[int] | str | int) -> int | None:

@@ -95,7 +95,7 @@ class JobCLI(LightningCLI):
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_default_arguments_to_parser(parser)
-        parser.add_argument("--name", type=str | None, help="Names the job's folder. Default: the model's class.")
+        parser.add_argument("--name", type=str | None, help="The name of the job's folder. Default: the model's class.")
         parser.add_argument(
             "--ckpt_path",
             type=str | None,
@@ -199,7 +199,8 @@ class JobCLI(LightningCLI):
             raise UserError(
                 f"--trainer.strategy {strategy} is unknown. Choose {', '.join(STRATEGIES)} or a class path."
             )
-        devices, notices = choose_devices(options)
+        # verify is to check the layout that was asked for.
+        devices, notices = choose_devices(options, may_use_fewer=self.command != "verify")
         for notice in notices:
             self._say_once(notice)
         return options | devices

@@ -42,7 +42,7 @@ class BloodPressureDataModule(OptionalValidation):
         test_dir: Separate test data. Subjects and signals that it shares with data_dir are not trained on.
         batch_size: Windows in a global batch.
         format: The files' format, where it is not recognised or a folder holds several.
-        rate: Samples a second, for files that do not say.
+        rate: The sampling rate in Hz, for files that do not state it.
         ppg_channel: The PPG's name, if it is not a usual one; without a header, its column or row, counted from 1.
         abp_channel: The same for the arterial pressure waveform. "none" leaves it to the cuff readings.
         labels: The table of cuff readings, if it is not among the recordings.
@@ -58,9 +58,9 @@ class BloodPressureDataModule(OptionalValidation):
         fold: Which fold tests, counted from 0.
         same_subject_ids: An ID in test_dir means the same person as in data_dir.
         shuffle_labels: Shuffle the pressures among the windows, as a control that must learn nothing.
-        seed: Draws the split. By default the checkpoint's, or else the global seed.
+        seed: The seed of the random split. By default the checkpoint's, or else the global seed.
         simulated: Without a data_dir, simulate this many subjects.
-        predict_rate: The rate of a recording to predict from. The training files' rate is never applied to it.
+        predict_rate: The sampling rate of a recording to predict from. That of the training files is never used.
         predict_channel: As ppg_channel, for a recording to predict from.
         cache_dir: Where prepared windows are kept. By default ~/.cache/lightning_app/blood_pressure.
         num_workers: Loader processes. They help only when the cache is on a slow disk.
@@ -72,7 +72,7 @@ class BloodPressureDataModule(OptionalValidation):
         subject_column: The same for the subjects' IDs.
         record_column: The same for the records' names.
         label_time_column: The same for the times of cuff readings in a label table. "none" ignores them.
-        test_rate: As rate, for test_dir.
+        test_rate: The sampling rate of the files in test_dir.
         test_channel: As ppg_channel, for test_dir.
         test_abp_channel: As abp_channel, for test_dir.
         calibration: Cuff readings that shift the estimates of predict: "120/80", with its time in seconds "120/80@30",
@@ -385,7 +385,7 @@ class BloodPressureDataModule(OptionalValidation):
             notes.append("The checkpoint was trained on these data without the pulse check, so it stays off for them.")
         notes += self._polarity_notes(self._windows[-1])
         if self._options.rate and not self._is_other_cohort:
-            notes.append(f"Files that give no rate were read at {self._options.rate:g} Hz.")
+            notes.append(f"Files that give no sampling rate were read at {self._options.rate:g} Hz.")
         if self.test_dir and self._is_other_cohort:
             notes.append(f"test_split is 1, so all of {self.data_dir} was tested, and not test_dir.")
         unit = "subjects" if self.has_subjects else "records"

@@ -1,4 +1,4 @@
-"""Random rows, for watching a strategy work."""
+"""Random samples, for watching a strategy work."""
 
 from typing import Literal
 
@@ -9,14 +9,14 @@ from lightning_app.errors import UserError
 
 
 class SyntheticDataModule(TensorDataModule):
-    """Seeded random rows with random binary labels. Every rank and every stage of a run gets the same rows.
+    """Seeded random samples with random binary labels. Every rank and every stage of a run gets the same ones.
 
     Args:
-        rows: Number of rows.
-        features: Numbers in a row.
+        rows: Number of samples.
+        features: Numbers in a sample.
         distribution: Uniform between 0 and 1, or standard normal.
-        seed: Decides the rows and labels, whatever the run's own seed is.
-        batch_size: Rows in a step, over all ranks together.
+        seed: Decides the samples and labels, whatever the run's own seed is.
+        batch_size: Samples in a step, over all ranks together.
         shuffle: Whether each training epoch has a new order.
     """
 

@@ -43,7 +43,7 @@ class Rows(Dataset[Batch]):
 class Images(Rows):
     """Grey images, stored as bytes (a quarter of the memory) and served with mean 0.5 and deviation 0.5 taken out.
 
-    An image is moved by up to ``shift`` pixels along each axis. How far depends on its row and on ``epoch()`` alone,
+    An image is moved by up to ``shift`` pixels along each axis. How far depends on its index and on ``epoch()`` alone,
     and not on the rank that fetches it, so that every layout trains on the same images.
     """
 
@@ -60,7 +60,7 @@ class Images(Rows):
 
     def _shifted(self, pixels: Tensor, rows: Tensor) -> Tensor:
         generator = torch.Generator().manual_seed(self.epoch())
-        # Rows share the entries of a short table, which is cheap enough to draw again for each batch.
+        # Images share the entries of a short table, which is cheap enough to draw again for each batch.
         offsets = torch.randint(2 * self.shift + 1, (2, 251), generator=generator).to(rows.device)
         top, left = offsets[:, rows % offsets.shape[1]]
         height, width = pixels.shape[2:]
@@ -80,7 +80,7 @@ def resize(pixels: Tensor) -> Tensor:
 
 
 def hold_out(rows: Tensor, fraction: float, option: str) -> tuple[Tensor, Tensor]:
-    """Divide row numbers into those kept and a random ``fraction`` held out: the same ones whatever the run's seed."""
+    """Divide sample indices into those kept and a random ``fraction`` held out: the same ones whatever the run's seed."""
     count = round(fraction * len(rows)) if 0 <= fraction < 1 else len(rows)
     if count == len(rows):
         raise UserError(f"{option} is {fraction}, which leaves nothing to train on. Give a fraction from 0 to below 1.")
@@ -89,7 +89,7 @@ def hold_out(rows: Tensor, fraction: float, option: str) -> tuple[Tensor, Tensor
 
 
 class TensorDataModule(OptionalValidation):
-    """Serves the ``Rows`` that a subclass loads. ``predict`` runs on the test rows."""
+    """Serves the ``Rows`` that a subclass loads. ``predict`` runs on the test split."""
 
     def __init__(self, batch_size: int, shuffle: bool = True) -> None:
         super().__init__()

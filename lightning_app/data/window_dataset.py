@@ -42,7 +42,7 @@ class WindowDataset(Dataset):
 def _random_for(indices: np.ndarray) -> np.ndarray:
     """A random number for each index, by multiply-add-shift hashing with fresh constants.
 
-    One draw for each row would depend on the row's place in its rank's share, and so on the number of processes.
+    One draw for each window would depend on its place in its rank's share, and so on the number of processes.
     """
     factor, offset = torch.randint(-(2**63), 2**63 - 1, (2,)).numpy().view(np.uint64)
     return ((indices.astype(np.uint64) * factor + offset) >> np.uint64(32)).astype(np.int64)

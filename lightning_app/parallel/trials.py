@@ -29,7 +29,7 @@ _MOST_DRAWS = 1000  # Code that draws until it likes the result must come to an 
 
 
 def dropout_rates(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """The rates that layers keep: Dropout's ``p``, an LSTM's or attention's ``dropout``, a ``drop_prob``."""
+    """The dropout rates that layers keep: Dropout's ``p``, an LSTM's or attention's ``dropout``, a ``drop_prob``."""
     for layer in module.modules():
         drops = any(word in type(layer).__name__ for word in ("Drop", "StochasticDepth"))
         for name, value in list(vars(layer).items()):

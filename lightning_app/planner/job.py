@@ -32,7 +32,7 @@ FLOAT16_MIXED = ("16", "16-mixed")
 _CPU = torch.device("cpu")
 
 
-class Weight(NamedTuple):
+class ParameterSize(NamedTuple):
     size: int
     """Its bytes, which are also those of its gradient."""
     state: int
@@ -197,10 +197,10 @@ class Job:
                 parameter.grad = self._hollow.empty(Shape.of(parameter))
                 self._recorder.note_gradient(name, parameter)
 
-    def _weight(self, parameter: Tensor) -> Weight:
+    def _weight(self, parameter: Tensor) -> ParameterSize:
         state = tensors_in([optimizer.state.get(parameter) for optimizer in self.trainer.optimizers])
         rows = len(parameter) if parameter.ndim else 1
-        return Weight(parameter.nbytes, sum(tensor.nbytes for tensor in state), rows, parameter.requires_grad)
+        return ParameterSize(parameter.nbytes, sum(tensor.nbytes for tensor in state), rows, parameter.requires_grad)
 
     def _other_state(self) -> int:
         """Such as a callback's average of the weights."""

@@ -59,7 +59,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         compile: Run the module's networks through ``torch.compile``.
         whole_batch: Run each step once on the whole batch, and divide only the calls of its networks. Any loss, logged
             value or list is then that of one process.
-        check_division: At the first steps, try out whether their results depend on how the batch is divided.
+        check_division: Check whether a step's results depend on how the batch is divided, and print a notice if so.
     """
 
     gather_limit = GATHER_LIMIT

@@ -4,7 +4,7 @@ from lightning_app.strategies.base import GlobalBatchStrategy
 
 
 class DDPStrategy(GlobalBatchStrategy):
-    """Data parallelism with global batches: the same weights and metrics on any number of processes.
+    """Data parallelism with global batches: the batches are the same on any number of processes.
 
     Args:
         find_unused_parameters: Has no effect, since parameters that a step does not use are always allowed.
@@ -13,7 +13,7 @@ class DDPStrategy(GlobalBatchStrategy):
         compile: Run the module's networks through ``torch.compile``.
         whole_batch: Run each step once on the whole batch, and divide only the calls of its networks. Any loss, logged
             value or list is then that of one process.
-        check_division: At the first steps, try out whether their results depend on how the batch is divided.
+        check_division: Check whether a step's results depend on how the batch is divided, and print a notice if so.
     """
 
     def __init__(

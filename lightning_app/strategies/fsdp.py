@@ -21,7 +21,7 @@ class FSDP2Strategy(GlobalBatchStrategy):
         compile: Not available under this strategy.
         whole_batch: Run each step once on the whole batch, and divide only the calls of its networks. Any loss, logged
             value or list is then that of one process.
-        check_division: At the first steps, try out whether their results depend on how the batch is divided.
+        check_division: Check whether a step's results depend on how the batch is divided, and print a notice if so.
         gather_limit: A model of more gigabytes than this gets folder checkpoints, and stays split after the run.
     """
 

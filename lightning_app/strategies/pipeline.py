@@ -20,7 +20,7 @@ class PipelineStrategy(GlobalBatchStrategy):
         split_at: The modules that begin the second and later stages, such as ``[layers.1]``.
         balance: Without ``split_at``, even out the stages' measured time or their parameter memory.
         schedule: The order of the passes. ``interleaved_1f1b`` gives each rank two stages.
-        microbatches: The parts into which a replica divides its rows. By default up to four for each rank.
+        microbatches: The parts into which a replica divides its samples. By default up to four for each rank.
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
         compile: Not available under this strategy.
@@ -33,7 +33,7 @@ class PipelineStrategy(GlobalBatchStrategy):
         activation_checkpointing: Recompute each unit's activations in the backward pass instead of keeping them.
         whole_batch: Run each step once on the whole batch, and divide only the calls of its networks. Any loss, logged
             value or list is then that of one process.
-        check_division: At the first steps, try out whether their results depend on how the batch is divided.
+        check_division: Check whether a step's results depend on how the batch is divided, and print a notice if so.
         gather_limit: A model of more gigabytes than this gets folder checkpoints, and stays split after the run.
     """
 

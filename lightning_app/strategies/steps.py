@@ -57,7 +57,9 @@ class Steps:
         if (step.trains or trainer.state.fn != TrainerFn.FITTING) and self.say_once.is_new(step.method):
             total, replicas = step.share.total, self.layout.replicas
             shares = " + ".join(str(Share.of(total, replica, replicas).rows) for replica in range(replicas))
-            self.say_once(f"Global batch: {total} rows; each replica's share: {shares}")
+            self.say_once(
+                f"Global batch: {total} samples" + f", divided among the replicas as {shares}" * (replicas > 1)
+            )
         is_split = self.layout.replicas > 1 and not step.is_whole
         if is_split and step.method != "predict_step" and hasattr(self.module, "batch_weight"):
             own = float(self.module.batch_weight(batch)) if step.counts else 0.0  # type: ignore[operator]

@@ -15,8 +15,8 @@ from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.execution import batch_norm
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.placed_model import PlacedModel
-from lightning_app.parallel.records import Records
 from lightning_app.parallel.snapshot import Change
+from lightning_app.parallel.step_snapshot import StepSnapshot
 from lightning_app.parallel.trees import tensors_in
 from lightning_app.strategies import hooks, internals
 from lightning_app.strategies.division_results import accumulates
@@ -116,7 +116,7 @@ class _Uses(TorchFunctionMode):
 
 def _without_trace_of_samples(hook: Callable[[], Any], arguments: Any, placed: PlacedModel, owner: HookOwner) -> Any:
     """For a batch hook whose samples count nowhere. One that does not look at them may be counting batches."""
-    before, strategy = Records(placed.module, owner), placed.module.trainer.strategy
+    before, strategy = StepSnapshot(placed.module, owner), placed.module.trainer.strategy
     with Patches() as patches, _Uses(arguments) as uses:
         for name in ("all_gather", "gather_rows"):
             patches.wrap(strategy, name, uses.gathering)
@@ -130,7 +130,7 @@ def _noting_own_state(
     hook: Callable[[], Any], arguments: Any, name: str, owner: HookOwner, placed: PlacedModel, say_once: SayOnce
 ) -> Any:
     """For a batch hook's first call. Say so if it looks at its samples, and keeps something else on each replica."""
-    before = Records(placed.module, owner)
+    before = StepSnapshot(placed.module, owner)
     with _Uses(arguments) as uses:
         output = hook()
     changes = [c for c in before.changes() if uses.any and c.place.metric is None and accumulates(c)]

@@ -102,7 +102,7 @@ class BloodPressureRegressor(Task):
 
         Args:
             ppg: The pulse waveform, in any unit.
-            rate: Its samples per second.
+            rate: Its sampling rate in Hz.
             polarity: Which way up its pulse is. "auto" turns it over where it is clearly upside down.
             calibration: Cuff readings that shift the estimates: one or a list of (SBP, DBP) or (SBP, DBP, seconds).
 

@@ -100,7 +100,7 @@ class LanguageModel(Task):
 
 
 class _Totals(Metric):
-    """Perplexity is no mean over batches or ranks, so the loss and the tokens are summed, and divided at the end."""
+    """Perplexity is not a mean over batches or ranks, so the loss and the tokens are summed and divided at the end."""
 
     loss: Tensor
     tokens: Tensor

@@ -47,7 +47,7 @@ UNEVEN = (
     "the loss is masked or weighted, so samples count unequally. Give the module a method batch_weight(batch) that "
     f"returns what the loss divides by, or set {_WHOLE}."
 )
-NO_MEAN = f"the loss is no mean over samples, but a function of one, such as its root. Set {_WHOLE}."
+NO_MEAN = f"the loss is not a mean over samples, but a function of one, such as its root. Set {_WHOLE}."
 COUPLED = (
     "the loss couples samples, as a contrastive loss, mixup or a statistic of the batch does, and each share sees only "
     f"its own. Set {_WHOLE}."

@@ -302,7 +302,10 @@ def test_the_time_column_can_be_named_or_ignored():
 @pytest.mark.parametrize(
     ("lines", "cause"),
     [
-        (["A sample rate: 250", "B sample rate: 50", *rows(PPG)], "states the rates 50 and 250 Hz.*--data.rate"),
+        (
+            ["A sample rate: 250", "B sample rate: 50", *rows(PPG)],
+            "states the sampling rates 50 and 250 Hz.*--data.rate",
+        ),
         (["fs,50", "ppg", *rows(PPG), "fs,25", "ppg", *rows(PPG)], "rate changes from 50 to 25 Hz"),
         (["time\tecg\ttime\tppg", *rows(TIME / 4, ECG, TIME, PPG)], "time columns disagree.*--data.time_column"),
         (["fs=50", "kind\tppg", *rows(["PPG", "ECG"] * 150, PPG)], "column kind mixes the signals ECG, PPG"),
@@ -338,7 +341,7 @@ def test_packets_are_not_read_as_channels(size):
     lines = ["fs=125", "\t".join(f"ppg{each}" for each in range(size)), *rows(*packets.T)]
     with pytest.raises(UserError, match="consecutive samples"):
         read(lines)
-    assert f"1/{size} of that signal's rate" in read(lines, ppg_channel="ppg0").notes[-1]
+    assert f"1/{size} of that signal's sampling rate" in read(lines, ppg_channel="ppg0").notes[-1]
 
 
 @pytest.mark.parametrize("others", [(PPG, PPG), (PPG + 0.01, 0.9 * PPG), (np.roll(PPG, -1), np.roll(PPG, -2))])

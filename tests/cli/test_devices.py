@@ -1,7 +1,12 @@
+from pathlib import Path
+
 import pytest
 import torch
 
 from lightning_app.cli.devices import choose_devices
+from lightning_app.cli.job import JobCLI
+
+CONFIGS = Path(__file__).parents[2] / "configs"
 
 
 @pytest.mark.parametrize(
@@ -26,3 +31,36 @@ def test_torchrun_decides_the_number_of_processes(monkeypatch):
         monkeypatch.setenv(name, value)
     options, notices = choose_devices({"accelerator": "cpu", "devices": 2, "num_nodes": 1})
     assert (options["devices"], options["num_nodes"], len(notices)) == (3, 2, 1)
+
+
+def on_one_gpu(monkeypatch, command, job, options=""):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    cli = JobCLI(command, ["--config", str(CONFIGS / f"{job}.yaml"), *options.split()])
+    cli.build_modules()
+    chosen = cli.trainer_options()
+    return chosen["accelerator"], chosen["devices"]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "pipeline"])
+def test_a_machine_with_one_gpu_runs_a_shipped_job_on_it(monkeypatch, capsys, strategy):
+    assert on_one_gpu(monkeypatch, "fit", "digits", f"--trainer.strategy {strategy}") == ("cuda", 1)
+    assert "For 2 CPU processes, set --trainer.accelerator cpu" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("command", "job", "options", "environment"),
+    [
+        ("verify", "digits", "", {}),
+        ("fit", "synthetic_pipeline", "", {}),
+        ("fit", "digits", "--trainer.strategy fsdp --trainer.strategy.shard_size 2", {}),
+        ("fit", "digits", "--trainer.strategy ddp_spawn", {}),
+        ("fit", "digits", "--trainer.devices [0,1]", {}),
+        ("fit", "digits", "--trainer.num_nodes 2", {}),
+        ("fit", "digits", "", {"SLURM_NTASKS": "2"}),
+        ("fit", "digits", "", {"LIGHTNING_APP_PROCESSES": "2"}),
+    ],
+)
+def test_a_job_that_needs_its_processes_keeps_them(monkeypatch, command, job, options, environment):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert on_one_gpu(monkeypatch, command, job, options) == ("cpu", 2)

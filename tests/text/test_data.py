@@ -132,7 +132,7 @@ def test_testing_on_text_that_was_trained_on_gets_a_notice(play, tokenizer, caps
         ({"source": None}, "Name the text with --data.data_dir"),
         ({"source": "blank.txt"}, "no text in blank.txt"),
         ({"tokenizer": None}, "--data.tokenizer"),
-        ({"tokenizer": "./absent"}, "is no folder"),
+        ({"tokenizer": "./absent"}, "is not a folder"),
         ({"sequence_length": 1}, "sequence_length 1"),
         ({"val_split": 0.7, "test_split": 0.7}, "fractions"),
         ({"val_split": 1.0}, "train split has 0 tokens"),

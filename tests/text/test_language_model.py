@@ -143,8 +143,8 @@ def test_a_run_learns_and_resumes_exactly_without_reading_its_text_again(job, cl
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model": "./absent"}, "is no folder"),
-        ({"model": "play.txt"}, "is no folder"),
+        ({"model": "./absent"}, "is not a folder"),
+        ({"model": "play.txt"}, "is not a folder"),
         ({"model": "."}, "cannot be loaded from .*save_pretrained"),
         ({"lora_rank": -1}, "lora_rank must be"),
         ({"lora_alpha": 16}, "no effect while lora_rank is 0"),

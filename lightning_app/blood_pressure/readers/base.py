@@ -86,10 +86,10 @@ class ReadOptions:
         """The rate of a file that states ``stated``, or none."""
         if stated is None:
             if self.rate is None:
-                caveat = "" if self.labelled else " (the training files' rate is not applied to other files)"
+                caveat = "" if self.labelled else " (the training files' sampling rate is not applied to other files)"
                 raise UserError(
-                    f"its rate is unknown. Name its time column with --data.time_column, or give {self.rate_option} "
-                    f"in Hz{caveat}"
+                    f"its sampling rate is unknown. Name its time column with --data.time_column, or give "
+                    f"{self.rate_option} in Hz{caveat}"
                 )
             return self.rate
         if self.rate is not None and abs(self.rate / stated - 1) > 0.02:

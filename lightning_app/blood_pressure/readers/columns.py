@@ -108,7 +108,7 @@ def _check_no_packets(table: Table, ppg: int, options: ReadOptions, notes: list[
     cause = f"columns {table.names[alike[0]]} to {table.names[alike[-1]]} hold consecutive samples of one signal"
     if not options.ppg_channel:
         raise UserError(f"its {cause}, {len(alike)} to a row. Save one sample in each row")
-    notes.append(f"The {cause}. {table.names[ppg]} alone has 1/{len(alike)} of that signal's rate")
+    notes.append(f"The {cause}. {table.names[ppg]} alone has 1/{len(alike)} of that signal's sampling rate")
 
 
 def _pressure(

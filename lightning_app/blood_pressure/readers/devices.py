@@ -100,7 +100,7 @@ def _opensignals(grid: np.ndarray) -> list[Table]:
             rates.add(float(device["sampling rate"]))
         (rate,) = rates
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise UserError("its OpenSignals header does not state the columns and one rate. Export it again") from None
+        raise UserError("its OpenSignals header lacks the columns or a single sampling rate. Export it again") from None
     rows = grid[end + 1 :]
     if len(rows) and (width := int((rows[len(rows) // 2] != "").sum())) != len(names):
         raise UserError(f"its OpenSignals header names {len(names)} columns, but it has {width}. Export it again")

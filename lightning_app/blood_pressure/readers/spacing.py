@@ -31,7 +31,7 @@ def space_evenly(all_times: np.ndarray, rows: np.ndarray, stated: float | None) 
     times, counted = all_times[rows] - all_times[rows[:1]], np.arange(len(rows))
     steps = np.diff(times)
     if not steps.any():
-        raise UserError("its time column does not advance. Set --data.time_column none, and give the rate")
+        raise UserError("its time column does not advance. Set --data.time_column none, and give the sampling rate")
     # Times that are written with six digits grow coarse in a long recording.
     if stated and (np.abs(times - counted / stated) < 1 / stated + 1e-5 * times).all():
         return stated, Spacing(rows)
@@ -39,7 +39,7 @@ def space_evenly(all_times: np.ndarray, rows: np.ndarray, stated: float | None) 
         row = int(np.argmax(steps < 0))
         raise UserError(
             f"its time runs backwards, from {all_times[rows[row]]:g} to {all_times[rows[row + 1]]:g} s. Sort the rows, "
-            "save each recording in its own file, or set --data.time_column none and give the rate"
+            "save each recording in its own file, or set --data.time_column none and give the sampling rate"
         )
     if bursts := _comes_in_bursts(times):
         times = _sampling_times(times)
@@ -83,7 +83,7 @@ def _sampling_times(stamps: np.ndarray) -> np.ndarray:
     """
     ticks, rows = np.flatnonzero(_is_tick(stamps)) + 1, np.arange(len(stamps))
     if len(ticks) < 2:
-        raise UserError("its time column is too coarse to give a rate. Set --data.time_column none, and give the rate")
+        raise UserError("its time column is too coarse. Set --data.time_column none, and give the sampling rate")
     steps = stamps[ticks] - stamps[ticks - 1]
     tick = float(np.median(steps))
     span = min(len(ticks) // 4 + 1, int(2 / tick) + 1)  # Ticks in about 2 s.

@@ -66,7 +66,7 @@ def check_one_rate(rows: np.ndarray, rate: float) -> None:
             for other in rates_in(row):
                 if abs(other / rate - 1) > 0.001:
                     raise UserError(
-                        f"its rate changes from {rate:g} to {other:g} Hz. Save each recording in its own file"
+                        f"its sampling rate changes from {rate:g} to {other:g} Hz. Save each recording in its own file"
                     )
 
 
@@ -80,4 +80,4 @@ def stated_rate(rows: np.ndarray, options: ReadOptions) -> float | None:
     if options.rate:
         return None
     listed = " and ".join(f"{rate:g}" for rate in rates)
-    raise UserError(f"its header states the rates {listed} Hz. Give the PPG's with {options.rate_option}")
+    raise UserError(f"its header states the sampling rates {listed} Hz. Give the PPG's with {options.rate_option}")

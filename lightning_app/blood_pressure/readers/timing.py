@@ -98,7 +98,9 @@ def sample_times(name: str, cells: np.ndarray, rate: float | None, notes: list[s
         return values
     steps = np.abs(np.diff(known))
     if not steps.any():
-        raise UserError(f"its time column, {name}, does not advance. Set --data.time_column none, and give the rate")
+        raise UserError(
+            f"its time column, {name}, does not advance. Set --data.time_column none, and give the sampling rate"
+        )
     if np.isfinite(units).any():
         return values * units
     if (unit := time_unit(name)) is not None:
@@ -118,12 +120,12 @@ def sample_times(name: str, cells: np.ndarray, rate: float | None, notes: list[s
                 notes.append(
                     f"The time column {name} names no unit, and was read as {_UNITS[unit][-1]}, which gives about "
                     f"{float(f'{found:.2g}'):g} Hz. If it counts a clock's ticks, set --data.time_column none and give "
-                    "the rate"
+                    "the sampling rate"
                 )
             return values * unit
     raise UserError(
         f"its times advance by {step:g}, in no clear unit. Put the unit in the heading, as in time_s, or set "
-        "--data.time_column none and give the rate"
+        "--data.time_column none and give the sampling rate"
     )
 
 

@@ -147,7 +147,9 @@ def _rate(arrays: Mapping[str, Any], options: ReadOptions) -> float | None:
         return None
     rates = np.unique(np.ravel(stated[()])).astype(float)
     if len(rates) > 1 and not options.rate:
-        raise UserError(f"it states several rates, {rates[0]:g} to {rates[-1]:g} Hz. Give {options.rate_option}")
+        raise UserError(
+            f"it states several sampling rates, {rates[0]:g} to {rates[-1]:g} Hz. Give {options.rate_option}"
+        )
     return float(rates[0]) if len(rates) == 1 else None
 
 
@@ -170,7 +172,7 @@ def _at_ppg_rate(arrays: Mapping[str, Any], key: str, signals: Sequence[str], le
     if stated is None or (own := float(np.ravel(stated[()])[0])) == rate or (not rate and samples.size == length):
         return samples
     if not rate or not own > 0 or abs(samples.size / own - length / rate) > max(1, 0.001 * length / rate):
-        at = f"at {rate:g} Hz" if rate else "and no stated rate"
+        at = f"at {rate:g} Hz" if rate else "and no stated sampling rate"
         raise UserError(
             f"its channel {key} has {samples.size} samples at {own:g} Hz, which does not fit the PPG's {length} {at}"
         )

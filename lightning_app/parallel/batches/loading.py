@@ -1,4 +1,4 @@
-"""Global batches: every layout sees the same batches, and each data-parallel rank takes its rows of them."""
+"""Global batches: every layout sees the same batches, and each data-parallel rank takes its share of each."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator

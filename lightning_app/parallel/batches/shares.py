@@ -1,4 +1,4 @@
-"""Dividing a batch's rows, and putting the parts together again. A batch may be nested in any usual way."""
+"""Dividing a batch's samples, and putting the parts together again. A batch may be nested in any usual way."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from lightning_app.parallel.trees import leaves, map_leaves
 
 
 class Share(NamedTuple):
-    """Rows ``start`` to ``stop`` of a batch of ``total``."""
+    """The samples ``start`` to ``stop`` of a batch of ``total``."""
 
     start: int
     stop: int
@@ -19,7 +19,7 @@ class Share(NamedTuple):
 
     @classmethod
     def of(cls, total: int, part: int, parts: int) -> "Share":
-        """One of ``parts`` consecutive shares. The first ones take a row more where the batch does not divide."""
+        """One of ``parts`` consecutive shares. The first ones take one sample more where the batch does not divide."""
         size, extra = divmod(total, parts)
         start = part * size + min(part, extra)
         return cls(start, start + size + (part < extra), total)
@@ -30,7 +30,7 @@ class Share(NamedTuple):
 
     @property
     def span(self) -> slice:
-        """The rows to run. An empty share runs one filler row, since zero rows break ``view(n, -1)``."""
+        """The samples to run. An empty share runs one filler sample, since an empty batch breaks ``view(n, -1)``."""
         return slice(self.start, self.stop) if self.rows else slice(0, 1)
 
 
@@ -50,7 +50,7 @@ def take_rows(batch: Any, share: Share) -> Any:
 def join_rows(parts: Sequence[Any], rows: Sequence[int], squeezed: bool = False) -> Any:
     """The inverse of ``take_rows``, for parts of ``rows`` rows each.
 
-    A scalar tensor is taken to be a mean, or with ``squeezed`` to be the value of a part's only row.
+    A scalar tensor is taken to be a mean, or with ``squeezed`` to be the value of a part's only sample.
     """
     parts, rows = zip(*((part, count) for part, count in zip(parts, rows, strict=True) if count), strict=True)
 
@@ -62,7 +62,7 @@ def join_rows(parts: Sequence[Any], rows: Sequence[int], squeezed: bool = False)
             return torch.stack(leaves)
         if dimensions == 0:
             return sum(leaf * count for leaf, count in zip(leaves, rows, strict=True)) / sum(rows)
-        # A share of one row loses its batch dimension to squeeze().
+        # A share of one sample loses its batch dimension to squeeze().
         leaves = tuple(leaf if leaf.ndim == dimensions else leaf[None] for leaf in leaves)
         if len({leaf.shape[1:] for leaf in leaves}) > 1:
             return [row for leaf in leaves for row in leaf]  # Each share was padded to a length of its own.

@@ -18,7 +18,7 @@ from lightning_app.parallel.execution.executor import Call
 from lightning_app.parallel.execution.targets import TargetsOfReplicas
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.placed_model import Backward, PlacedModel
-from lightning_app.parallel.records import Records
+from lightning_app.parallel.step_snapshot import StepSnapshot
 
 
 class DirectExecutor:
@@ -35,7 +35,7 @@ class DirectExecutor:
             placed.copy_buffers()  # As torch's DDP does.
         self._synchronised = self._batch_norms_to_synchronise(step) if is_divided else {}
         reseed(*step.own_seed, Draw.STEP)
-        before = None if step.counts else Records(self.module)
+        before = None if step.counts else StepSnapshot(self.module)
         with self._prepared(step, for_backward=False):
             output = self._call(
                 partial(self._targets.run, step, call) if step.counts_targets and is_divided else call, batch
@@ -66,7 +66,7 @@ class DirectExecutor:
         scale = step.loss_scale
         if scale != 1 and any(root.numel() > 1 for root in roots):
             self.say_once(
-                "Notice: a backward pass starts from a tensor that is no scalar loss, so it is not weighed by the "
+                "Notice: a backward pass starts from a tensor that is not a scalar loss, so it is not weighed by the "
                 "size of each rank's share. A batch that does not divide evenly gives another result than one "
                 "process, unless whole_batch is set."
             )

@@ -23,8 +23,8 @@ from lightning_app.parallel.placement.elsewhere import View
 from lightning_app.parallel.placement.placed_model import Backward, PlacedModel
 from lightning_app.parallel.planning.plan import Obstacle
 from lightning_app.parallel.planning.tracing import Trace
-from lightning_app.parallel.records import Records
 from lightning_app.parallel.snapshot import MISSING, Change, same
+from lightning_app.parallel.step_snapshot import StepSnapshot
 from lightning_app.parallel.torch_internals import BatchNorm
 
 _SETBACKS = 3  # After so many steps that the schedule could not run, it is not tried again.
@@ -100,7 +100,7 @@ class PipelineExecutor:
                     self._give_up(step, "it may compute a cross-entropy for each sample")
                     return None
             if obstacle is None:
-                attempt = Attempt(step, call, microbatches or [], routes, Records(self.module, *self.others()))
+                attempt = Attempt(step, call, microbatches or [], routes, StepSnapshot(self.module, *self.others()))
                 self.scheduled.run(attempt)
                 if (obstacle := self._judge(attempt)) is None:
                     return attempt

@@ -12,7 +12,7 @@ from lightning_app.parallel.batches.shares import join_rows
 from lightning_app.parallel.entries import Entry, LoggedMetric
 from lightning_app.parallel.execution.executor import returned_loss
 from lightning_app.parallel.metric_internals import step_value
-from lightning_app.parallel.records import MetricUpdates
+from lightning_app.parallel.step_snapshot import MetricUpdates
 from lightning_app.parallel.trees import map_tensors, tensors_in
 
 

@@ -35,7 +35,7 @@ from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.elsewhere import NotHere, View
 from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.parallel.planning.plan import Obstacle
-from lightning_app.parallel.records import Records
+from lightning_app.parallel.step_snapshot import StepSnapshot
 from lightning_app.parallel.trees import map_tensors, tensors_in
 
 _RUNNERS = 4  # How many to keep. Each holds receive buffers.
@@ -49,7 +49,7 @@ class Attempt:
     call: Call
     microbatches: list[Microbatch]
     routes: list[Route]
-    before: Records
+    before: StepSnapshot
     targets: list[Tensor] = field(default_factory=list)
     """For each counted loss, the number of its targets in the whole batch."""
     outputs: list[results.Microresult] = field(default_factory=list)

@@ -77,7 +77,7 @@ class Runner:
             built if schedule in LOOPED else built[0],
             microbatches,
             loss_fn=(lambda loss, target: loss.sum()) if training else None,
-            scale_grads=False,  # Each microbatch's loss is weighted by its own rows.
+            scale_grads=False,  # Each microbatch's loss is weighted by its own number of samples.
         )
 
     def run(self, work: Work) -> None:

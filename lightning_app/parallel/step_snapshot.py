@@ -13,7 +13,7 @@ MetricUpdates = dict[str, dict[str, list[Any]]]
 """For each metric that was updated, the items appended to each of its list states, with no rows."""
 
 
-class Records(Snapshot):
+class StepSnapshot(Snapshot):
     """A snapshot that is cheap enough for every step."""
 
     def __init__(self, *roots: Any) -> None:
