@@ -80,7 +80,7 @@ def resize(pixels: Tensor) -> Tensor:
 
 
 def hold_out(rows: Tensor, fraction: float, option: str) -> tuple[Tensor, Tensor]:
-    """Divide sample indices into those kept and a random ``fraction`` held out: the same ones whatever the run's seed."""
+    """Divide sample indices into those kept and a random ``fraction`` held out, which no seed changes."""
     count = round(fraction * len(rows)) if 0 <= fraction < 1 else len(rows)
     if count == len(rows):
         raise UserError(f"{option} is {fraction}, which leaves nothing to train on. Give a fraction from 0 to below 1.")
