@@ -51,6 +51,7 @@ def readers_folder(processes, data=True):
         write_fake_mnist(Path("data"), train=400, test=20)
         cohort = write_cohort("RECORDINGS", simulate_cohort(10, seconds=70, rate=250))
         write_model("HuggingFaceTB/SmolLM2-135M")  # A folder of a model's name takes the place of its download.
+        write_model("MODEL")
         Path("TEXT").write_text(prose(1000), encoding="utf-8")
         shutil.copytree(cohort, "PPG_BP_FOLDER")
         for name in ("recording.csv", "person.csv"):
@@ -67,6 +68,8 @@ def run_shortened(arguments, processes):
     from lightning_app.cli import main
 
     command = arguments[0]
+    if "large.yaml" in arguments:  # The tiny model in its place has few positions.
+        arguments = [*arguments, "--data.sequence_length", "16"]
     if command in ("init", "export", "plan") or arguments[-2].endswith("help"):
         if dist.get_rank() == 0:
             assert _status(main, arguments) == 0, arguments
