@@ -25,6 +25,13 @@ def test_three_ways(tmp_path):
         held = kernel.value("{name: [seen['held'] for seen in run['ranks']] for name, run in runs.items()}")
         passes = kernel.value("{name: [seen['passes'] for seen in run['ranks']] for name, run in runs.items()}")
         assert kernel.value("accuracy") > 0.9
+        contrastive = kernel.value("contrastive.to_dict('list')")
+        fits = kernel.value("{row.name: row.fits for row in comparison.rows}")
+
+    assert contrastive["FSDP, whole_batch"] == pytest.approx(contrastive["One process"], abs=1e-4)
+    assert contrastive["FSDP"][0] == pytest.approx(contrastive["One process"][0] - math.log(2), abs=0.01)
+    assert text.count("Notice: in training_step, the loss depends on how the batch is divided") == 1
+    assert not fits["ddp"] and fits["pipeline, 4 stages"]
 
     assert reference[-1] < reference[0] / 5
     assert list(losses) == ["DDP", "FSDP", "Pipeline, GPipe", "Pipeline, 1F1B"]
@@ -78,6 +85,8 @@ def test_blood_pressure(tmp_path):
             raw, tested = kernel.value(f"(estimates['{target}'].fillna(0).tolist(), after['{target}'].tolist())")
             assert raw == pytest.approx([*tested[:2], 0, *tested[3:]], abs=0.5)
         assert kernel.value("estimates['rejected'][2]") == "gap in the PPG"
+        uncalibrated, calibrated = kernel.value("calibrated.sum(axis=1).tolist()")
+        assert calibrated < uncalibrated
 
         folder = write_cohort(tmp_path / "ward", simulate_cohort(5, seconds=112, rate=200, seed=1))
         text = kernel.run_notebook(DATA_DIR=str(folder))
