@@ -3,6 +3,7 @@
 import pickle
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol, Self, TypeVar
 
 import torch
@@ -230,6 +231,16 @@ class Group:
         if any(_HEADER.size + length > _MESSAGE_BYTES for _, length in headers):
             return [pickle.loads(item) for item in self.all_gather_object(message)]
         return [pickle.loads(packet[_HEADER.size :]) for packet in packets]
+
+
+@contextmanager
+def without_other_ranks() -> Iterator[None]:
+    """To the code inside, ``torch.distributed`` is not initialised. One rank can enter this by itself."""
+    world, dist.group.WORLD = dist.group.WORLD, None
+    try:
+        yield
+    finally:
+        dist.group.WORLD = world
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 from lightning_app.errors import UserError
 from lightning_app.parallel.batches.seeds import remember_random_state
+from lightning_app.parallel.group import without_other_ranks
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.patches import Patches
 from lightning_app.planner.hardware import Hardware
@@ -59,6 +60,7 @@ def dry_run(build: Build, hardware: Hardware, options: Mapping[str, Any], use: C
     with ExitStack() as stack:
         folder, patches = stack.enter_context(TemporaryDirectory(prefix="plan-")), stack.enter_context(Patches())
         stack.callback(remember_random_state())
+        stack.enter_context(without_other_ranks())
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "GPU available but not used|.*does not have many workers|.*LeafSpec")
         trainer = _trainer(options, folder)

@@ -50,3 +50,11 @@ def test_composed_layouts(processes):
     assert_predicted(
         jobs.Blocks, processes, ["ddp", "pipeline, 2 stages × 2 replicas", "pipeline, 2 stages × 2 shards"]
     )
+
+
+@on_ranks(2)
+def test_one_rank_of_a_run_can_plan_by_itself(processes):
+    peaks = [None] * processes
+    alone = jobs.planned(jobs.Blocks).rows[0].memory.total if dist.get_rank() == 0 else None
+    dist.all_gather_object(peaks, jobs.planned(jobs.Blocks).rows[0].memory.total)
+    assert peaks[0] == peaks[1] and alone in (None, peaks[0])
