@@ -10,6 +10,7 @@ import pandas as pd
 
 from lightning_app.blood_pressure.baselines import TARGETS, calibration_means, fit_demographics
 from lightning_app.blood_pressure.held_out import HeldOut
+from lightning_app.blood_pressure.polarity import Polarity
 from lightning_app.blood_pressure.pulse_shape import Waves, fit_trees
 from lightning_app.blood_pressure.subgroups import summarise
 from lightning_app.errors import UserError
@@ -60,6 +61,7 @@ class Provenance:
         summary: The training data's column of the report's table of the cohort.
         held_out: What the validation errors say of the estimates.
         validation: Digests of some windows of each validation subject.
+        polarity: The option of that name with which the training data was read.
     """
 
     preparation: dict[str, Any] | None = None
@@ -72,6 +74,7 @@ class Provenance:
     summary: dict[str, str] | None = None
     held_out: HeldOut | None = None
     validation: list[int] = field(default_factory=list)
+    polarity: Polarity = "auto"
 
     @classmethod
     def restore(cls, stored: dict[str, Any] | None) -> Self:
@@ -101,6 +104,7 @@ class Provenance:
             calibration=calibration_means(train) if data.split == "time" and data.has_subjects else None,
             summary=summarise(train, unidentified(data)),
             validation=_sample(data.table("val"))["digest"].tolist(),
+            polarity=getattr(data, "polarity", "auto"),
         )
 
     def validated_on(self, data: WindowData) -> set[str]:

@@ -22,6 +22,10 @@ _RECIPE = (
     "limit_train_batches",
     "limit_val_batches",
     "log_every_n_steps",
+    "reload_dataloaders_every_n_epochs",
+    "overfit_batches",
+    "min_epochs",
+    "min_steps",
 )
 
 

@@ -247,6 +247,11 @@ class BloodPressureDataModule(OptionalValidation):
         )
 
     @property
+    def polarity(self) -> Polarity:
+        """Which way up the files' pulse is taken to be."""
+        return self._labelled_options.polarity
+
+    @property
     def preparation(self) -> Preparation:
         """What is done to the signals, with all that the data or a checkpoint decided."""
         if self._trained:

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_app.errors import UserError
 from lightning_app.parallel.execution.batch_norm import training_batch_norms
+from lightning_app.parallel.execution.pipelined import needs_whole_statistics
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.planning.plan import Obstacle
 from lightning_app.planner import candidates
@@ -18,6 +19,7 @@ from lightning_app.planner.estimates import Load, estimate
 from lightning_app.planner.hardware import Hardware, format_bytes, parse_memory
 from lightning_app.planner.job import Job
 from lightning_app.strategies import checks
+from lightning_app.strategies.placing import standing_obstacle
 
 _LOWER_PRECISIONS = {"64-true": ("32-true", "bf16-mixed", "bf16-true"), "32-true": ("bf16-mixed", "bf16-true")}
 _LOWER_PRECISIONS |= dict.fromkeys(("bf16-mixed", "16-mixed"), ("bf16-true",))
@@ -111,10 +113,11 @@ def _require_overlap(job: Job, layout: Layout) -> None:
     """A pipeline in lock step is slower than fsdp, and no smaller."""
     if job.precision == "16-mixed":
         raise UserError("Pipelines refuse 16-mixed. With bf16-mixed they would be compared too.")
+    if reason := standing_obstacle(job.module, layout, trains=True):
+        raise Obstacle(reason)
+    norms = training_batch_norms(job.module)
     obstacles = {
-        "whole_batch is set": layout.whole_batch,
-        "the module optimizes manually": not job.module.automatic_optimization,
-        "BatchNorm is to see the whole batch": job.syncs_batch_norm and training_batch_norms(job.module),
+        "BatchNorm is to see the whole batch": needs_whole_statistics(norms, job.syncs_batch_norm),
         "the loader has its own DistributedSampler": job.batch.is_per_rank,
         "the batch cannot be cut into microbatches": not job.batch.can_be_cut,
     }

@@ -20,7 +20,7 @@ from lightning_app.checkpoints import SafeCheckpointIO
 from lightning_app.console import SayOnce
 from lightning_app.errors import UserError
 from lightning_app.parallel.batches.seeds import Draw, get_random_state, remember_random_state, reseed, set_random_state
-from lightning_app.parallel.batches.shares import Share, join_rows
+from lightning_app.parallel.batches.shares import Share, announce_doubt, doubt_about_joining, join_rows
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.execution.backward import OnBackward
 from lightning_app.parallel.execution.executor import Call
@@ -351,7 +351,10 @@ class GlobalBatchStrategy(PortableCheckpoints):
         if self.feed.step.is_whole:
             return outputs
         pieces, counts = zip(*self.placed.mesh.replicas.all_gather_object((outputs, self.share.rows)), strict=True)
-        return join_rows(pieces, counts, squeezed)
+        joined = join_rows(pieces, counts, squeezed)
+        if self.feed.step.method == "predict_step":
+            announce_doubt(doubt_about_joining(pieces, counts), self.say_once)
+        return joined
 
     def running_step(self) -> Step | None:
         return self.steps.logs.step if hasattr(self, "steps") else None

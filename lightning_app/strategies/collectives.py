@@ -6,6 +6,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_app.console import SayOnce
 from lightning_app.errors import UserError
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.execution.autograd import concatenate
@@ -14,13 +15,14 @@ from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.parallel.planning.plan import Obstacle
 from lightning_app.parallel.snapshot import Snapshot
-from lightning_app.strategies import guards
+from lightning_app.strategies import guards, internals
 from lightning_app.strategies.exact_logging import MERGED
 
 
 class MeshCollectives(DDPStrategy):
     mesh: Mesh | None = None
     placed: PlacedModel
+    say_once: SayOnce
     _is_connected = False
 
     @property
@@ -44,6 +46,14 @@ class MeshCollectives(DDPStrategy):
             return tensor
         ranks = self.world if group is None else Group(group)
         if reduce_op not in ("mean", "avg"):
+            has_copies = self.mesh and not all(map(self.mesh.counts, range(ranks.size)))
+            is_sum = str(reduce_op).lower().endswith("sum")
+            if is_sum and has_copies and group is None and not internals.is_called_by_lightning():
+                self.say_once(
+                    "Notice: strategy.reduce adds up the values of all ranks, but in this layout several ranks have "
+                    "the same samples, so a count of samples comes out too high. self.log, self.all_gather and "
+                    "torchmetrics count each sample once."
+                )
             return super().reduce(tensor, ranks.process_group, reduce_op)
         # Lightning's mean truncates integers, such as its own count of samples, and begins with a barrier.
         return ranks.all_reduce(tensor.clone() if tensor.is_floating_point() else tensor.float()) / ranks.size

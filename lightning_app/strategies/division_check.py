@@ -35,17 +35,20 @@ from lightning_app.strategies.division_results import (
     differences,
     is_alike,
     kept,
+    returned,
+    scalars_in,
     totals_of,
     with_step_value,
 )
 from lightning_app.strategies.division_watch import MetricState, StoppedScalars, emptied_metrics
 from lightning_app.strategies.feeding import Feed, deliveries_in, unchanged
+from lightning_app.strategies.hooks import has_users_hook
 
 _CHECKING = "checking a step"
 _FEWEST, _MOST = 8, 32  # samples
 
 Counting = Literal["off", "scaled", "whole"]
-"""What a part's cross-entropy gives: its own mean, that mean scaled as in a pipeline, or the whole's as under ddp."""
+"""How a trial computes cross-entropy: over its part, rescaled as in a pipeline, or over all samples as under ddp."""
 _BOTH: tuple[Counting, ...] = ("scaled", "whole")
 
 
@@ -149,9 +152,12 @@ class DivisionCheck:
                 by_microbatches = differences(whole, scaled, plain)
                 others = [name for name in differences(whole, as_whole) + kept(whole, as_whole) if name != LOSS]
                 by_replicas = [LOSS] * (LOSS in by_microbatches) + others
+        batch_end = f"on_{self.step.method.removesuffix('_step').removesuffix('ing')}_batch_end"
+        if self.feed.layout.pipeline and has_users_hook(self.feed.trainer, [batch_end]):
+            by_microbatches = by_microbatches + returned(whole, scaled)
         if on_any_rank(by_replicas or by_microbatches):  # A time, say, differs from any run to the next.
             again = observe(parts[0], "off", None)
-            unsteady = set(differences(whole, [again]) + kept(whole, [again])) - {LOSS}
+            unsteady = set(differences(whole, [again]) + kept(whole, [again]) + returned(whole, [again])) - {LOSS}
             by_replicas, by_microbatches = (
                 [n for n in names if n not in unsteady] for names in (by_replicas, by_microbatches)
             )
@@ -216,6 +222,7 @@ class DivisionCheck:
             )
 
         roots: list[Any] = []
+        numbers: list[Any] = []
 
         def backward(given: Any, *args: Any, **kwargs: Any) -> None:
             roots.extend(given if isinstance(given, list) else [given])
@@ -244,6 +251,7 @@ class DivisionCheck:
                     try:
                         with OnCountedLoss(on_loss), OnBackward(backward), StoppedScalars() as stopped:
                             output, *_ = (self.call(batch) for _ in range(runs))
+                        numbers.extend(scalars_in(output, self.step))
                         roots.extend([] if roots else [returned_loss(output)])
                     except Exception:  # After a backward pass it may need the gradients, which a trial has not made.
                         if not roots:
@@ -259,8 +267,9 @@ class DivisionCheck:
             loss = torch.stack([root.detach().reshape(()) for root in scalars]).sum() if scalars else None
             reaching = [scalar for root in scalars for scalar in stopped.reaching(root)]
             self._couples_gradients |= watch.couples_gradients
+            calls = watch.logger_calls
             seen.append(
-                Seen(weight, rows, loss, logs, totals, changes, losses, states, reaching, watch.logger_calls, draws)
+                Seen(weight, rows, loss, logs, totals, changes, losses, states, reaching, calls, draws, numbers)
             )
 
         batch = map_instances(Tensor, Tensor.clone, batch)

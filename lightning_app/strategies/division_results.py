@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric, SumMetric
 
+from lightning_app.parallel.batches.shares import join_rows
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.entries import Entry
 from lightning_app.parallel.metric_internals import step_value
@@ -37,6 +38,8 @@ class Seen(NamedTuple):
     logger_calls: list[Any]
     draws: Any
     """Where Python's and NumPy's generators stood afterwards."""
+    scalars: list[Any]
+    """The single numbers that it returned, besides a training loss."""
 
 
 def with_step_value(entry: Entry, step: Step) -> Entry:
@@ -90,6 +93,22 @@ def differences(whole: Seen, parts: list[Seen], unscaled: list[Seen] | None = No
         if not state.is_merged_from([part.metrics[path] for part in parts if path in part.metrics]):
             found.append(f"the metric {path}")
     return found
+
+
+def scalars_in(output: Any, step: Step) -> list[Any]:
+    if step.trains:
+        output = {key: value for key, value in output.items() if key != "loss"} if isinstance(output, dict) else None
+    found = leaves(output, lambda item: isinstance(item, Real) or (isinstance(item, Tensor) and not item.ndim))
+    return [item.detach().cpu() if isinstance(item, Tensor) else item for item in found]
+
+
+def returned(whole: Seen, parts: list[Seen]) -> list[str]:
+    """Whether a pipeline would give a batch-end hook other numbers than the whole returns, such as a mean of counts."""
+    if any(len(part.scalars) != len(whole.scalars) for part in parts):
+        return []  # A list with a number for each sample.
+    joined = join_rows([dict(enumerate(part.scalars)) for part in parts], [part.rows for part in parts])
+    is_right = all(_matches(float(joined[index]), value * 1.0) for index, value in enumerate(whole.scalars))
+    return [] if is_right else ["a number that it returns"]
 
 
 def kept(whole: Seen, parts: list[Seen]) -> list[str]:

@@ -4,7 +4,7 @@ A rank collects what a step or hook logs. At its end the ranks swap their entrie
 hands the merged values to Lightning. So the ranks need not log the same names, and reading a value needs no other rank.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -47,6 +47,29 @@ class _Part(NamedTuple):
     is_weighed: bool
 
 
+class _StatedSizes:
+    """Tells whether the ``batch_size`` of one logged name is a constant, or counts something in a part's samples."""
+
+    def __init__(self) -> None:
+        self._first: tuple[Any, int, Any] | None = None
+        self._varies = self._ignores_samples = False
+        self._largest_batch = 0
+
+    def constant(self, parts: list[_Part], total_rows: int) -> Any:
+        """If it is a constant, the weight in the epoch's mean that each batch gets alike. Otherwise None."""
+        stated = [part.options.get("batch_size") for part in parts]
+        if self._varies or None in stated:
+            return None
+        size, rows, weight = self._first or (stated[0], parts[0].rows, None)
+        self._largest_batch = max(self._largest_batch, total_rows)
+        self._varies = any(other != size for other in stated)
+        self._ignores_samples |= rows < size == self._largest_batch or any(part.rows != rows for part in parts)
+        if weight is None:  # Until a size is known to be constant, the parts' sizes are added up.
+            weight = size if self._ignores_samples else size * len(parts)
+        self._first = size, rows, weight
+        return weight if self._ignores_samples and not self._varies else None
+
+
 class Logs:
     """The entries of the step or hook that is running."""
 
@@ -64,7 +87,7 @@ class Logs:
         self._log = module.log
         self._place: str | None = None
         self._innermost = ""
-        self._largest_batch: dict[str | None, int] = {}
+        self._sizes: defaultdict[tuple[str | None, int, str], _StatedSizes] = defaultdict(_StatedSizes)
         self.step: Step | None = None
         self._own: list[_Part] = []
         self._repeats: Counter[str] = Counter()
@@ -100,7 +123,6 @@ class Logs:
                 return function()
             finally:
                 self._innermost = outer
-        self._largest_batch[place] = max(self._largest_batch.get(place, 0), step.share.total if step else 0)
         self._place, self.step, self.remark, self.latest_names = place, step, None, set()
         output = function()
         while not self._swap(done=True):
@@ -175,7 +197,13 @@ class Logs:
 
     def _hand_over(self, parts: list[_Part]) -> None:
         first, module = parts[0], self.module
-        value, size = _merge(parts, self.step.share.total if self.step else None, self._largest_batch[self._place])
+        total = self.step.share.total if self.step else None
+        constant = (
+            self._sizes[self._place, self.step.loader, first.name].constant(parts, total)
+            if self.step and total
+            else None
+        )
+        value, size = _merge(parts, total, constant)
         self.names.add(first.name)
         self.latest_names.add(first.name)
         if value is not None:
@@ -200,13 +228,13 @@ def _calls(parts: list[_Part]) -> list[list[_Part]]:
     return list(by_repeat.values()) if len(set(map(len, by_repeat.values()))) == 1 else [[part] for part in parts]
 
 
-def _merge(parts: list[_Part], total_rows: int | None, largest_batch: int) -> tuple[Any, Any]:
+def _merge(parts: list[_Part], total_rows: int | None, constant_size: Any) -> tuple[Any, Any]:
     """The value that one process would have logged, and its batch size."""
     parts = [part for part in parts if part.value is not None]
     stated = [part.options.get("batch_size") for part in parts]
     weights, size = [part.weight for part in parts], total_rows
-    if set(stated) == {largest_batch}:  # batch_size=self.batch_size, whatever the size of this batch or share.
-        size = largest_batch
+    if constant_size is not None:
+        size = constant_size
     elif None not in stated:
         size = sum(stated)  # type: ignore[arg-type]
         # Lightning asks for batch_size=len(batch) where it cannot tell. That must not overrule batch_weight.

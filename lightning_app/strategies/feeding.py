@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -53,17 +54,17 @@ class Feed:
         self._loaders: WeakSet[SharedLoader] = WeakSet()
         self._has_transfer_hooks = checks.has_transfer_hooks(trainer)
 
-    def share(self, loader: Any) -> SharedLoader:
+    def share(self, loader: Any, siblings: Callable[[], list[Any]]) -> SharedLoader:
         replica, replicas = (0, 1) if self.layout.whole_batch else (self.mesh.replica, self.layout.replicas)
         # The user's own loop over trainer.train_dataloader gets whole batches.
-        shared = SharedLoader(loader, replica, replicas, self._position, internals.is_called_by_loop)
+        shared = SharedLoader(loader, replica, replicas, self._position, siblings, internals.is_called_by_loop)
         self._loaders.add(shared)
         return shared
 
     def prepare(self, loader: Any) -> SharedLoader:
         """Wrap a loader for Lightning's loop, and check that it is the same on all ranks."""
         loader = _unwrapped(loader)  # A CombinedLoader keeps the wrapped loaders of an earlier epoch.
-        shared, mesh = self.share(loader), self.mesh
+        shared, mesh = self.share(loader, partial(internals.running_loaders, self.trainer)), self.mesh
         if (peeked := self.peeked.pop(id(loader), None)) is not None:
             shared.begun, peeked.begun = peeked.begun, None
         sampler = shared.own_sampler

@@ -58,6 +58,16 @@ def defined_hooks(owners: Iterable[HookOwner], names: Iterable[str]) -> Iterator
         yield from ((owner, name) for name in names if hasattr(base, name) and is_overridden(name, owner, base))
 
 
+def users_hooks(owners: Iterable[HookOwner], names: Iterable[str]) -> list[tuple[HookOwner, str]]:
+    """The defined hooks that neither Lightning nor this package has written."""
+    hooks = defined_hooks(owners, names)
+    return [hook for hook in hooks if package_of_hook(*hook) not in ("lightning", "lightning_app")]
+
+
+def has_users_hook(trainer: Trainer, names: Iterable[str]) -> bool:
+    return bool(users_hooks([trainer.lightning_module, *trainer.callbacks], names))  # type: ignore[attr-defined]
+
+
 def package_of_hook(owner: HookOwner, name: str) -> str:
     """The top-level package whose class implements the hook."""
     kind = next((kind for kind in type(owner).__mro__ if name in vars(kind)), type(owner))

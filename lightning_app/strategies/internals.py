@@ -48,6 +48,12 @@ def replace_loaders(trainer: Trainer, replace: Callable[[Any], Any]) -> None:
             combined.flattened = [replace(loader) for loader in combined.flattened]
 
 
+def running_loaders(trainer: Trainer) -> list[Any]:
+    """Those of the loop that is running."""
+    combined = getattr(trainer._active_loop, "_combined_loader", None)
+    return [] if combined is None else combined.flattened
+
+
 def _loops(trainer: Trainer) -> dict[str, Any]:
     loops = {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop}
     return loops | {"validate": trainer.validate_loop, "test": trainer.test_loop, "predict": trainer.predict_loop}
@@ -176,6 +182,11 @@ def draws_graph(logger: Any) -> bool:
 def is_called_by_loop() -> bool:
     """For a loader's ``__iter__``: whether Lightning's loop is its caller, and not the user's code."""
     return sys._getframe(2).f_globals.get("__name__") == CombinedLoader.__module__
+
+
+def is_called_by_lightning() -> bool:
+    """For a method of the strategy: whether Lightning is its caller, and not the user's code."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith("lightning.")
 
 
 def end_of_epoch(trainer: Trainer) -> str:

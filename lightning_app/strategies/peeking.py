@@ -8,13 +8,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from lightning_app.parallel.batches.loading import Delivery, is_indexed
+from lightning_app.parallel.batches.loading import Delivery, SharedLoader, is_indexed
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.snapshot import Snapshot
 from lightning_app.strategies import internals
 from lightning_app.strategies.feeding import LARGEST_STATE, Feed, state_of
-from lightning_app.strategies.hooks import defined_hooks, package_of_hook
+from lightning_app.strategies.hooks import has_users_hook
 
 
 class TooEarly(Exception):
@@ -49,8 +49,9 @@ def first_batch(feed: Feed, patches: Patches) -> tuple[Step, Any, tuple[int, ...
             patches.wrap(source, "dataloader", lambda build: unused.pop() if unused else build())
         is_sequence = not trainer.training and not isinstance(loaders, CombinedLoader)
         firsts: list[list[Delivery]] = []
+        siblings: list[SharedLoader] = []
         for loader, state in zip(combined.flattened, states, strict=True):
-            shared = feed.share(loader)
+            siblings.append(shared := feed.share(loader, siblings.copy))
             if keeps:
                 feed.peeked.setdefault(id(loader), shared)
             else:
@@ -73,7 +74,6 @@ def _goes_straight_to_first_batch(trainer: Trainer) -> bool:
     """Lightning builds its loaders anew to predict or to overfit, and a resumed run those of an earlier epoch."""
     starts = [f"on_{stage}_start" for stage in ("fit", "sanity_check", "train", "validation", "test")]
     starts += [f"on_{stage}_epoch_start" for stage in ("train", "validation", "test")]
-    hooks = defined_hooks([trainer.lightning_module, *trainer.callbacks], starts)  # type: ignore[attr-defined]
-    has_hooks = any(package_of_hook(*hook) not in ("lightning", "lightning_app") for hook in hooks)
+    has_hooks = has_users_hook(trainer, starts)
     is_resumed = trainer.training and trainer.global_step > 0
     return not (has_hooks or trainer.predicting or trainer.overfit_batches or is_resumed)  # type: ignore[attr-defined]

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_app.console import SayOnce
@@ -16,6 +16,7 @@ from lightning_app.parallel.execution.direct import DirectExecutor
 from lightning_app.parallel.execution.executor import Call, Executor
 from lightning_app.parallel.execution.pipelined import AddLogs, PipelineExecutor, announce_lock_step, microbatches_of
 from lightning_app.parallel.group import local
+from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.parallel.planning.cuts import plan_by_memory, plan_stages, resolve_names
 from lightning_app.parallel.planning.plan import Obstacle, Plan
@@ -24,8 +25,20 @@ from lightning_app.parallel.planning.tracing import Tracer
 from lightning_app.parallel.planning.units import plan_units
 from lightning_app.parallel.snapshot import Snapshot
 from lightning_app.strategies import internals
+from lightning_app.strategies.hooks import defined_hooks
 
 FirstStep = tuple[Step, Call, Any]
+
+
+def standing_obstacle(module: LightningModule, layout: Layout, trains: bool) -> str | None:
+    """Why a pipeline's stages cannot overlap in any step of this module, whatever its batches."""
+    if layout.whole_batch:
+        return "whole_batch is set"
+    if trains and not module.automatic_optimization:
+        return "the module optimizes manually"
+    # A schedule zeroes the gradients and runs the backward passes by itself.
+    hooks = [name for _, name in defined_hooks([module], ("backward", "optimizer_zero_grad"))] if trains else []
+    return f"the module has its own method {hooks[0]}" if hooks else None
 
 
 class Groups(NamedTuple):
@@ -107,10 +120,7 @@ class Placing:
         return [*(Groups(optimizer.param_groups) for optimizer in self.trainer.optimizers), *schedulers]
 
     def _standing_obstacle(self) -> str | None:
-        if self.layout.whole_batch:
-            return "whole_batch is set"
-        is_manual = self.trainer.state.fn == TrainerFn.FITTING and not self.placed.module.automatic_optimization
-        return "the module optimizes manually" if is_manual else None
+        return standing_obstacle(self.placed.module, self.layout, self.trainer.state.fn == TrainerFn.FITTING)
 
     def _plan_stages(self, step: Step, call: Call, batch: Any, early: bool) -> None:
         placed, module = self.placed, self.placed.module

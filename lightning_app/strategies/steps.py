@@ -26,13 +26,13 @@ from lightning_app.strategies.division_results import LOSS
 from lightning_app.strategies.division_schedule import Checks
 from lightning_app.strategies.exact_logging import Logs
 from lightning_app.strategies.feeding import Feed, deliveries_in
-from lightning_app.strategies.hooks import defined_hooks, package_of_hook
+from lightning_app.strategies.hooks import has_users_hook
 from lightning_app.strategies.loss_watch import LossWatch, require_finite
 from lightning_app.strategies.placing import Placing
 from lightning_app.strategies.stopping import StopSignals
 
 SPARE_MEMORY = 1 / 8  # Of a device, for gradients that are not scattered yet.
-# A shard has no gradient at all before the exchange, where a replica has at least its own.
+# Hooks that may read gradients. Under FSDP there are none until the ranks have exchanged them.
 _SEE_SHARDS = ("on_after_backward", "on_before_backward", "on_train_batch_start", "on_train_batch_end", "backward")
 
 
@@ -78,9 +78,7 @@ class Steps:
         """
         if is_first or self._exchanges_each_batch is None:
             sharding, device = self.layout.sharding, self.placed.device
-            owners = [self.module, *self.trainer.callbacks]  # type: ignore[attr-defined]
-            hooks = defined_hooks(owners, _SEE_SHARDS if sharding else ["on_after_backward"])
-            is_needed = any(package_of_hook(*hook) not in ("lightning", "lightning_app") for hook in hooks)
+            is_needed = has_users_hook(self.trainer, _SEE_SHARDS if sharding else ["on_after_backward"])
             if sharding and not self.layout.pipeline:
                 size = sum(p.numel() * p.element_size() for p in self.module.parameters() if p.requires_grad)
                 memory = host_memory() / self.trainer.num_devices

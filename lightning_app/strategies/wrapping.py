@@ -43,7 +43,7 @@ def wrap_hooks(
 
     def on_whole_model(name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = placed.run_hook(hook, *args, **kwargs)
-        if not logs.is_collecting:  # Else their exchange tells a rank that still waits for weights.
+        if not logs.is_collecting:  # Otherwise the exchange of logged values serves as this barrier.
             placed.mesh.world.meet(f"past the hook {name}")
         return output
 
@@ -72,9 +72,8 @@ def wrap_hooks(
     for owner in (placed.module, *trainer.callbacks):  # type: ignore[attr-defined]
         patches_of(owner).set(owner, "log", logs.log)
     internals.before_reading_metrics(trainer, patches, logs.flush)
-    for owner, name in defined_hooks(owners, hooks.IN_BATCH + hooks.BETWEEN_BATCHES):
-        if package_of_hook(owner, name) not in ("lightning", "lightning_app"):
-            patches_of(owner).wrap(owner, name, partial(merged, owner, name))
+    for owner, name in hooks.users_hooks(owners, hooks.IN_BATCH + hooks.BETWEEN_BATCHES):
+        patches_of(owner).wrap(owner, name, partial(merged, owner, name))
 
 
 def _with_whole_statistics(hook: Callable[[], Any], placed: PlacedModel, step: Step) -> Any:

@@ -96,14 +96,15 @@ class BloodPressureRegressor(Task):
         return as_pressures(outputs, inputs.shape[0], self.input_layout)
 
     def predict_signal(
-        self, ppg: ArrayLike, rate: float, polarity: Polarity = "auto", calibration: Readings | None = None
+        self, ppg: ArrayLike, rate: float, polarity: Polarity | None = None, calibration: Readings | None = None
     ) -> pd.DataFrame:
         """Estimate blood pressure from a raw recording, prepared as the training data was.
 
         Args:
             ppg: The pulse waveform, in any unit.
             rate: Its sampling rate in Hz.
-            polarity: Which way up its pulse is. "auto" turns it over where it is clearly upside down.
+            polarity: Which way up its pulse is. "auto" turns it over where it is clearly upside down. The default
+                is the option that the model was trained with.
             calibration: Cuff readings that shift the estimates: one or a list of (SBP, DBP) or (SBP, DBP, seconds).
 
         Returns:
@@ -117,7 +118,7 @@ class BloodPressureRegressor(Task):
             )
         preparation, name = Preparation(**self.provenance.preparation), "the recording"
         cuff = None if calibration is None else Cuff({name: parse_readings(calibration)}, {name: name}, preparation)
-        inputs, windows = prepare_signal(np.asarray(ppg), rate, preparation, polarity)
+        inputs, windows = prepare_signal(np.asarray(ppg), rate, preparation, polarity or self.provenance.polarity)
         modes = {module: module.training for module in self.modules()}
         self.eval()
         try:

@@ -65,6 +65,7 @@ def _metadata(provenance: Provenance, preparation: dict[str, Any] | None, input_
     metadata = {"blood_pressure_version": str(VERSION), "input_layout": str(input_layout)}
     if preparation is not None:
         metadata["preparation"] = json.dumps(preparation)
+        metadata["polarity"] = provenance.polarity
     if provenance.held_out is not None:
         metadata["interval_half_widths"] = json.dumps(dict(zip(TARGETS, provenance.held_out.half_widths, strict=True)))
     return metadata

@@ -49,13 +49,17 @@ class PlainStrategy(SingleDeviceStrategy):
 
     def process_dataloader(self, dataloader: object) -> object:
         loader = dataloader.loader if isinstance(dataloader, _SeededLoader) else dataloader
-        self._loaders.append(SharedLoader(loader, 0, 1, self._position))
+        self._loaders.append(SharedLoader(loader, 0, 1, self._position, self._siblings))
         return _SeededLoader(self._loaders[-1])
 
     def teardown(self) -> None:
         for loader in self._loaders:
             loader.end_workers()
         super().teardown()
+
+    def _siblings(self) -> list[Any]:
+        assert self.lightning_module is not None
+        return [getattr(loader, "_whole", None) for loader in internals.running_loaders(self.lightning_module.trainer)]
 
     def _position(self) -> Position:
         assert self.lightning_module is not None

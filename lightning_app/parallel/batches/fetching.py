@@ -51,13 +51,13 @@ class ShareFetcher(StandIn):
         if samples is None:
             samples = []
             for row, index in enumerate(indices, request.share.span.start):
-                if type(dataset) is not TensorDataset:
+                if type(dataset) is not TensorDataset or not samples:  # It draws nothing, but collate_fn may.
                     reseed(Draw.FETCH, *request.position, row)
                 samples.append(dataset.__getitems__([index])[0] if batched else dataset[index])
         return samples
 
     def _fetch_together(self, dataset: Any, indices: list[Any], request: Request) -> Any:
-        """The result of ``__getitems__``, or None if it is a list of samples that were drawn from one seed."""
+        """Fetch with ``__getitems__``. None if it drew random numbers, so that each sample needs its own seed."""
         # A data set that collates its samples itself can say that it draws by index, and so needs one seed a batch.
         by_index = getattr(dataset, "draws_by_index", False)
         reseed(Draw.FETCH, *request.position, 0 if by_index else request.share.start)

@@ -1,7 +1,7 @@
 """Global batches: every layout sees the same batches, and each data-parallel rank takes its share of each."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, count, islice
 from typing import Any
@@ -41,6 +41,7 @@ class SharedLoader:
         replica: Whose share to yield.
         replicas: Among how many a batch is divided.
         position: Says where the next pass begins.
+        siblings: Gives the shared loaders of the same loop, in their order. Each is shuffled and augmented differently.
         wants_shares: Asked at the start of a pass. If it says no, the pass is that of ``loader`` itself.
     """
 
@@ -50,14 +51,15 @@ class SharedLoader:
         replica: int,
         replicas: int,
         position: Callable[[], Position],
+        siblings: Callable[[], Sequence[Any]] = tuple,
         wants_shares: Callable[[], bool] = lambda: True,
     ) -> None:
         self.loader, self.replica, self.replicas = loader, replica, replicas
-        self.position, self.wants_shares = position, wants_shares
+        self.position, self.siblings, self.wants_shares = position, siblings, wants_shares
         self.own_sampler = own_sampler(loader)
         self.passes_checked = 0
         self.form_on_device: Form | None = None
-        """That of its batches after the transfer hooks, once it is known."""
+        """Which dimension of each tensor holds the samples after the transfer hooks. None until it is known."""
         self.begun: tuple[Position, Iterator[Delivery]] | None = None
         """A pass that ``peek`` has begun. The next pass from the same position continues it."""
         self._fingerprint: int | None = None
@@ -100,7 +102,13 @@ class SharedLoader:
             self._shield.lower()
         self._fetcher = self._shield = self.begun = None
 
+    def _earlier(self) -> Sequence[Any]:
+        siblings = self.siblings()
+        return siblings[: next((number for number, loader in enumerate(siblings) if loader is self), 0)]
+
     def _batches(self, start: Position) -> Iterator[Delivery]:
+        if earlier := self._earlier():
+            start = start._replace(seed=derive(start.seed, len(earlier)))
         if self._shield is None and isinstance(self.loader, DataLoader) and self.loader.num_workers:
             self._shield = Shield()
         if not is_indexed(self.loader):
@@ -109,7 +117,9 @@ class SharedLoader:
             whole = self._fetcher
             batches = (self._cut(batch) for _, batch in self._noting_first(_walk(lambda _: whole, start)))
         else:
-            order = self._noting_first(_walk(partial(_index_order, self.loader.batch_sampler, start.epoch), start))
+            # Equally seeded generators keep two loaders in step, whereas one generator for both does not.
+            uses = sum(_generator_of(other) is _generator_of(self.loader) for other in earlier)
+            order = self._noting_first(_walk(partial(_index_order, self.loader, start.epoch, uses), start))
             self._requests.items = (self._request(indices, position) for position, indices in order)
             if self._fetcher is None:
                 self._fetcher = _fetcher(self.loader, self._requests, self._shield)
@@ -167,15 +177,20 @@ def _walk(source: Callable[[int], Iterable[Any]], start: Position) -> Iterator[t
             return
 
 
-def _index_order(batch_sampler: Any, epoch: int, lap: int) -> Iterable[Any]:
-    """``batch_sampler``, with any generator of its own set from the epoch instead of from how far it has been used."""
-    generator = getattr(getattr(batch_sampler, "sampler", None), "generator", None)
+def _index_order(loader: DataLoader[Any], epoch: int, earlier_uses: int, lap: int) -> Iterable[Any]:
+    """The batch sampler, with any generator of its own set from the epoch instead of from how far it has been used."""
+    batch_sampler: Any = loader.batch_sampler
+    generator = _generator_of(loader)
     if isinstance(batch_sampler, BatchSampler) and isinstance(generator, torch.Generator):
         batch_sampler = copy.copy(batch_sampler)
         batch_sampler.sampler = sampler = copy.copy(batch_sampler.sampler)
-        seed = derive(generator.initial_seed(), epoch, lap)
+        seed = derive(generator.initial_seed() + (earlier_uses << 32), epoch, lap)
         sampler.generator = torch.Generator(generator.device).manual_seed(seed)
     return batch_sampler
+
+
+def _generator_of(loader: Any) -> Any:
+    return getattr(getattr(getattr(loader, "batch_sampler", None), "sampler", None), "generator", None)
 
 
 def own_sampler(loader: Any) -> DistributedSampler[Any] | None:

@@ -1,13 +1,14 @@
 """Dividing a batch's samples, and putting the parts together again. A batch may be nested in any usual way."""
 
-from collections.abc import Sequence
+import pickle
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_app.parallel.trees import leaves, map_leaves
+from lightning_app.parallel.trees import children, leaves, map_leaves
 
 
 class Share(NamedTuple):
@@ -50,11 +51,14 @@ def take_rows(batch: Any, share: Share) -> Any:
 def join_rows(parts: Sequence[Any], rows: Sequence[int], squeezed: bool = False) -> Any:
     """The inverse of ``take_rows``, for parts of ``rows`` rows each.
 
-    A scalar tensor is taken to be a mean, or with ``squeezed`` to be the value of a part's only sample.
+    A float or scalar tensor is taken to be a mean. With ``squeezed``, such a tensor may also be the value of a part's
+    only sample. Anything else that has no row for each sample is taken from the first part.
     """
     parts, rows = zip(*((part, count) for part, count in zip(parts, rows, strict=True) if count), strict=True)
 
     def join(*leaves: Any) -> Any:
+        if isinstance(leaves[0], float):
+            return leaves[0] if len(set(leaves)) == 1 else float(np.average(leaves, weights=rows))
         if not isinstance(leaves[0], Tensor | np.ndarray):
             return type(leaves[0])(item for leaf in leaves for item in leaf)
         dimensions = max(leaf.ndim for leaf in leaves)
@@ -70,7 +74,40 @@ def join_rows(parts: Sequence[Any], rows: Sequence[int], squeezed: bool = False)
 
     if len(parts) == 1:
         return parts[0]
-    return map_leaves(join, *parts, is_leaf=lambda item: isinstance(item, Tensor) or _has_rows(item, rows[0], True))
+    return map_leaves(join, *parts, is_leaf=lambda x: isinstance(x, Tensor | float) or _has_rows(x, rows[0], True))
+
+
+def doubt_about_joining(parts: Sequence[Any], rows: Sequence[int]) -> str | None:
+    """Something in the predictions ``parts`` that ``join_rows`` may not put together as one process would have it."""
+    parts, rows = zip(*((part, count) for part, count in zip(parts, rows, strict=True) if count), strict=True)
+    doubts = []
+
+    def has_samples_in(arrays: Sequence[Any], dimension: int) -> bool:
+        return all(array.shape[dimension : dimension + 1] == (n,) for array, n in zip(arrays, rows, strict=True))
+
+    def inspect(*leaves: Any) -> None:
+        first = leaves[0]
+        if _is_array(first):
+            if not has_samples_in(leaves, 0) and any(has_samples_in(leaves, d) for d in range(1, first.ndim)):
+                doubts.append("a tensor whose samples seem not to be in its first dimension, along which it is joined")
+        elif isinstance(first, Tensor | float):
+            is_one_sample = isinstance(first, Tensor) and (rows[0] == 1 or any(leaf.ndim for leaf in leaves))
+            if not is_one_sample and len({float(leaf) for leaf in leaves}) > 1:
+                doubts.append("one number for several samples, of which the mean is taken")
+        elif not _has_rows(first, rows[0]) and len({pickle.dumps(leaf) for leaf in leaves}) > 1:
+            doubts.append(f"a value of the type {type(first).__name__}, of which only the first part's is kept")
+
+    if len(parts) > 1:
+        map_leaves(inspect, *parts, is_leaf=lambda item: _has_rows(item, rows[0]) or children(item) is None)
+    return doubts[0] if doubts else None
+
+
+def announce_doubt(doubt: str | None, say_once: Callable[[str], None]) -> None:
+    if doubt:
+        say_once(
+            f"Notice: predict_step runs on parts of each batch, and returns {doubt}. Return tensors or lists with one "
+            "entry for each sample, or set whole_batch (--trainer.strategy.whole_batch true)."
+        )
 
 
 def _is_array(item: Any) -> bool:

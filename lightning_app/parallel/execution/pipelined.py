@@ -1,7 +1,7 @@
 """A pipeline's choice between its two executors: the schedule where that is right, and lock step where it is not."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -51,7 +51,7 @@ class PipelineExecutor:
     ) -> None:
         self.placed, self.module, self.mesh = placed, placed.module, placed.mesh
         self.add_logs, self.others, self.say_once = add_logs, others, say_once
-        self.scheduled, self.lock_step = ScheduledExecutor(placed), LockStepExecutor(placed, say_once)
+        self.scheduled, self.lock_step = ScheduledExecutor(placed, say_once), LockStepExecutor(placed, say_once)
         self.traced_names: set[str] = set()
         """What this rank would log if it ran whole steps."""
         self._given_up: set[Hashable] = set()
@@ -86,7 +86,7 @@ class PipelineExecutor:
     def _schedule(self, step: Step, call: Call, batch: Any) -> Attempt | None:
         """The run that counts, or None if the step is to go in lock step."""
         kind, norms = (step.method, step.loader), training_batch_norms(self.module)
-        if norms and (self.placed.layout.sync_batch_norm or any(isinstance(n, nn.SyncBatchNorm) for n in norms)):
+        if needs_whole_statistics(norms, self.placed.layout.sync_batch_norm):
             self._give_up(step, "BatchNorm is to see the whole batch")
             return None
         if norms and step.share.total < 2 * self.mesh.replicas.size:
@@ -153,7 +153,7 @@ class PipelineExecutor:
             return [], Obstacle("its batch cannot be cut into microbatches")
         if not any(counts):
             return [found[key] for key in keys], None
-        # A trace of sharded stages gathers weights, so a replica whose shapes are known keeps the others company.
+        # Tracing gathers sharded weights, so a replica with no new shapes runs dummy traces beside the others.
         spare = [(None, batches[0])] * (max(counts) - len(new))
         for key, data in (*new.items(), *spare):
             route, obstacle = self._route(
@@ -205,6 +205,10 @@ class PipelineExecutor:
         return trace, tracer.stages
 
 
+def needs_whole_statistics(norms: Iterable[nn.Module], sync_batch_norm: bool) -> bool:
+    return any(sync_batch_norm or isinstance(norm, nn.SyncBatchNorm) for norm in norms)
+
+
 def microbatches_of(placed: PlacedModel, step: Step, batch: Any) -> list[Microbatch] | None:
     stated = getattr(placed.module, "batch_weight", None) if step.method != "predict_step" else None
     weigh = (lambda part: float(stated(part))) if stated else None
@@ -219,7 +223,7 @@ def lasting_change(trace: Trace) -> str | None:
 def announce_lock_step(method: str, reason: str, say_once: SayOnce) -> None:
     say_once(
         f"Notice: the pipeline runs {method} in lock step, because {reason}. The step runs once for each replica, but "
-        "the stages no longer overlap, so only one of them computes at a time. whole_batch does this without a notice."
+        "the stages no longer overlap, so only one of them computes at a time. Set whole_batch to silence this notice."
     )
 
 

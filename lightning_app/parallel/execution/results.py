@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_app.parallel.batches.shares import join_rows
+from lightning_app.parallel.batches.shares import doubt_about_joining, join_rows
 from lightning_app.parallel.entries import Entry, LoggedMetric
 from lightning_app.parallel.execution.executor import returned_loss
 from lightning_app.parallel.metric_internals import step_value
@@ -28,6 +28,8 @@ class Report(NamedTuple):
 
     output: Any
     metrics: MetricUpdates
+    doubt: str | None
+    """What may be wrong with joined predictions."""
 
 
 def frozen(module: LightningModule, entry: Entry) -> Entry:
@@ -40,12 +42,14 @@ def frozen(module: LightningModule, entry: Entry) -> Entry:
 
 def merge(results: Sequence[Microresult], metrics: MetricUpdates, step: str) -> Report:
     outputs = [map_tensors(Tensor.detach, result.output) for result in results]
-    output = join_rows(outputs, [result.rows for result in results], squeezed=step == "predict_step")
+    rows, predicts = [result.rows for result in results], step == "predict_step"
+    output = join_rows(outputs, rows, squeezed=predicts)
     if step == "training_step" and output is not None:
         losses = (returned_loss(own) * r.fraction for own, r in zip(outputs, results, strict=True) if r.fraction)
         loss = sum(losses, torch.zeros_like(returned_loss(output)))
         output = {**output, "loss": loss} if isinstance(output, dict) else loss
-    return Report(*_to_cpu((output, metrics)))
+    output, metrics = _to_cpu((output, metrics))
+    return Report(output, metrics, doubt_about_joining(outputs, rows) if predicts else None)
 
 
 def output_of(report: Report, device: torch.device, trains: bool) -> Any:

@@ -18,8 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_app.console import SayOnce
 from lightning_app.errors import UserError
 from lightning_app.parallel.batches.microbatches import Microbatch
+from lightning_app.parallel.batches.shares import announce_doubt
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.counted import CountedLoss, OnCountedLoss
 from lightning_app.parallel.entries import Entry, entry_of
@@ -62,10 +64,10 @@ class Attempt:
 class ScheduledExecutor:
     """The stages of one rank. It builds a schedule for each size of buffer."""
 
-    def __init__(self, placed: PlacedModel) -> None:
+    def __init__(self, placed: PlacedModel, say_once: SayOnce) -> None:
         assert placed.layout.pipeline is not None and placed.stages is not None
         self.placed, self.stages, self.schedule = placed, placed.stages, placed.layout.pipeline.schedule
-        self.module, self.plan, self.mesh = placed.module, placed.plan, placed.mesh
+        self.module, self.plan, self.mesh, self.say_once = placed.module, placed.plan, placed.mesh, say_once
         self.last = self.plan.stages - 1
         self.is_last = self.mesh.stage_rank == self.plan.rank_of(self.last)
         self.timeline: list[Event] = []
@@ -103,6 +105,7 @@ class ScheduledExecutor:
                     self._gradients[parameter], parameter.grad = parameter.grad, None
         merge = partial(results.merge, attempt.outputs, before.metric_updates(), step.method)
         report = self.mesh.pipeline.result_of(self.plan.rank_of(self.last), merge)
+        announce_doubt(report.doubt, self.say_once)
         if before.metrics and not (self.is_last and step.counts):  # The last stage has recorded all that any has.
             before.empty_metric_updates(report.metrics)
         return results.output_of(report, self.placed.device, step.trains)
