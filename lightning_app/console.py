@@ -1,7 +1,7 @@
 """Messages for the user, printed once however many processes run."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -21,6 +21,12 @@ def say(message: str) -> None:
     block = _block.get()
     if (block is None or block.is_new(message)) and process_rank() == 0:
         print(message, flush=True)
+
+
+def listing(names: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
+    """The first ``limit`` of ``names``, and how many more there are."""
+    names = list(names)
+    return separator.join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 class SayOnce:

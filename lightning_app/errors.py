@@ -3,6 +3,12 @@
 _ON_DEVICE = ("CUDA error: out of memory", "CUDA out of memory", "_STATUS_ALLOC_FAILED")
 
 
+AS_WEIGHTS = (
+    "To start from its weights alone, give it to one of this package's tasks as --model.pretrained, or call "
+    "lightning_app.checkpoints.load_pretrained in your own module."
+)
+
+
 class UserError(Exception):
     """Bad input. The message names the file or option, the cause and the remedy.
 

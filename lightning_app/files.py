@@ -1,4 +1,4 @@
-"""Writing a file so that a reader sees the old contents or the new, never a part, and locking one."""
+"""Writing a file so that a reader sees the old contents or the new, never a part; locks; and cache folders."""
 
 import os
 import shutil
@@ -9,6 +9,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_app" / name
+
+
+def file_state(path: Path) -> tuple[int, ...]:
+    """What shows that a file has changed. The change time catches an edit that put the modification time back."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def partial_path(path: Path) -> Path:

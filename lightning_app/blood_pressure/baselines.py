@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_app.blood_pressure.recordings import DEMOGRAPHICS
+
 TARGETS = ("sbp", "dbp")
 # Column suffix: (name in metrics.json, name in a sentence).
 BASELINES = {
@@ -14,7 +16,6 @@ BASELINES = {
     "calibration": ("CalibrationBaseline", "each person's own calibration mean"),
 }
 TREES = "trees"  # They read the waveform, so they are a rival model, and the verdict names them apart.
-DEMOGRAPHICS = ("age", "sex", "height", "weight", "bmi")
 RIDGE_PENALTY = 1.0  # weight and BMI are nearly collinear
 
 

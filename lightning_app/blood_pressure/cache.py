@@ -6,7 +6,6 @@ An entry is a folder: ``inputs.f32`` (the usable windows), ``index.bin`` (a row 
 import hashlib
 import json
 import mmap
-import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -20,7 +19,7 @@ from lightning_app.blood_pressure.quality import REASONS
 from lightning_app.blood_pressure.recordings import DEMOGRAPHICS
 from lightning_app.blood_pressure.signals import Preparation
 from lightning_app.errors import UserError
-from lightning_app.files import partial_path
+from lightning_app.files import file_state, partial_path
 
 # Raise it whenever the same files and settings would give other windows: it is part of every entry's name, so
 # an entry of another version is neither served nor touched.
@@ -99,10 +98,6 @@ class PreparedWindows:
         return index["reading"][index["rejected"] == 0]
 
 
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_app" / "blood_pressure"
-
-
 def cached(cache_dir: Path, settings: Any, files: Iterable[Path], write: Callable[[Path], None]) -> PreparedWindows:
     """The entry for these settings and files, which ``write`` fills in first if there is none.
 
@@ -110,7 +105,7 @@ def cached(cache_dir: Path, settings: Any, files: Iterable[Path], write: Callabl
     leaves nothing that could be mistaken for one.
     """
     family = f"v{VERSION}-{_hash(settings)}"
-    states = [(path, _state(path)) for path in files]
+    states = [(path, file_state(path)) for path in files]
     folder = cache_dir / f"{family}-{_hash(states)}"
     try:
         cache_dir.mkdir(parents=True, exist_ok=True)
@@ -140,12 +135,6 @@ def cached(cache_dir: Path, settings: Any, files: Iterable[Path], write: Callabl
 def _map(path: Path) -> mmap.mmap:
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
-def _state(path: Path) -> tuple[int, ...]:
-    # The change time catches an edit that kept the size and put the modification time back.
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _hash(value: Any) -> str:

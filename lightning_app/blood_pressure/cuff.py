@@ -17,6 +17,7 @@ from lightning_app.blood_pressure.readers.labels import Labels, read_pressures
 from lightning_app.blood_pressure.readers.timing import TIME_NAMES, elapsed_seconds
 from lightning_app.blood_pressure.recordings import Recording
 from lightning_app.blood_pressure.signals import Preparation
+from lightning_app.console import listing
 from lightning_app.errors import UserError
 
 Readings = str | Sequence[float] | Sequence[Sequence[float]]
@@ -67,7 +68,7 @@ class Cuff:
         if any(np.isnan(rows[:, 0]).any() for rows in self.readings.values()):
             lines.append("A reading without a time was compared with the mean estimate of its whole recording.")
         if missing := sorted(set(self.people.values()) - set(shifts)):
-            names = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
+            names = listing(missing)
             lines.append(f"Warning: there is no cuff reading for {names}, whose estimates were not shifted.")
         return shifted, [*lines, *self.notes]
 

@@ -21,6 +21,7 @@ from lightning_app.blood_pressure.pulse_shape import predict_trees
 from lightning_app.blood_pressure.splits import reading_groups
 from lightning_app.blood_pressure.subgroups import summarise
 from lightning_app.blood_pressure.timeline import since_calibration, tested_before_training
+from lightning_app.console import listing
 from lightning_app.errors import UserError
 
 SIMULATED = "The data is simulated. These figures say nothing about real people."
@@ -292,21 +293,17 @@ def _describe(results: Results, provenance: Provenance, data: WindowData) -> Non
     if seen:
         results.warnings.append(
             f"{len(seen)} of the {data.table('test')['subject'].nunique()} test {unit} were in the data that this "
-            f"model was trained on ({_some(seen)}). Its error on new people will be larger than these figures."
+            f"model was trained on ({listing(sorted(seen))}). Its error on new people will be larger than these figures."
         )
     if reused := provenance.validated_on(data) - seen:
         results.warnings.append(
-            f"Test windows of {_some(reused)} were in this model's validation data. The intervals and the weights "
-            "beside demographics were fitted to those, so their figures here are flattered."
+            f"Test windows of {listing(sorted(reused))} were in this model's validation data. The intervals and the "
+            "combination with demographics were fitted to them, so both look better here than they are."
         )
     if namesakes:
         results.notes.append(
-            f"Some test IDs ({_some(namesakes)}) also occur in the model's training data, but with other signals and "
+            f"Some test IDs ({listing(sorted(namesakes))}) also occur in the model's training data, but with other signals and "
             "from another place. They are taken to be different people. If they are not, the figures are flattered."
         )
     if not provenance.cohorts:
         results.notes.append(f"The weights do not say who they were trained on. That may include these test {unit}.")
-
-
-def _some(names: set[str], limit: int = 5) -> str:
-    return ", ".join(sorted(names)[:limit]) + (", …" if len(names) > limit else "")

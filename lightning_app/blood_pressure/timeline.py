@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from lightning_app.console import listing
+
 DATED = 1e8  # A start of more seconds than this counts from 1970, and not from some switching-on.
 OVERLAP_SECONDS = 1.0  # that rounded starts may cause
 
@@ -54,17 +56,18 @@ def place_in_time(
         notes.append(f"The records of {by_time:,} of the subjects were put in the order of their starting times.")
     if overlapping:
         notes.append(
-            f"Warning: the records of {len(overlapping):,} of the subjects overlap in time ({_some(overlapping[0])}). "
-            "The same moments may then both train and test, which flatters the results. Keep one record of each time."
+            f"Warning: the records of {len(overlapping):,} of the subjects overlap in time "
+            f"({listing(overlapping[0])}). The same moments may then be in both the training and the test data, which "
+            "flatters the results. Keep one record of each time."
         )
     if against_names:
         notes.append(
-            f"For {len(against_names):,} of the subjects that order ({_some(against_names[0])}) is not that of the "
+            f"For {len(against_names):,} of the subjects that order ({listing(against_names[0])}) is not that of the "
             "names, and comes from time columns without a date. If their clock restarts, give each record's start in a "
             "column named recorded in subjects.csv."
         )
     if by_name:
-        example = _some(by_name[0])
+        example = listing(by_name[0])
         notes.append(
             f"The records of {len(by_name):,} of the subjects do not say which came first, and were taken in the order "
             f"of their names ({example}). If that is not their order in time, give each record's start, such as "
@@ -73,10 +76,6 @@ def place_in_time(
     names = table["record"].astype("category")
     time_s = names.map(offsets).to_numpy(dtype=float) + table["start_s"]
     return table.assign(time_s=time_s, clock=names.map(clocks).astype("category")), notes
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (", …" if len(names) > 4 else "")
 
 
 def tested_before_training(train: pd.DataFrame, test: pd.DataFrame) -> int:

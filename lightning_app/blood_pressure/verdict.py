@@ -32,7 +32,7 @@ def judge(evaluation: Evaluation) -> Verdict:
         outcome, headline = "worse", f"{subject} does not beat {rival}."
     elif evaluation.leads[best] is None:
         outcome, headline = "unclear", f"{subject} has a lower error than {rival}, but this may be chance."
-        reasons.append(f"Telling takes at least {FEWEST_SUBJECTS} test subjects with IDs.")
+        reasons.append(f"A confidence interval needs at least {FEWEST_SUBJECTS} test subjects with IDs.")
     else:
         outcome, headline = "unclear", f"{subject} does not beat {rival}, by more than chance."
     if (lead := evaluation.leads[best]) is not None:

@@ -20,7 +20,7 @@ from lightning_app.checkpoints.archives import Damaged, check_file, pinned_path
 from lightning_app.checkpoints.filling import fill_module, own_entries
 from lightning_app.checkpoints.folder import INDEX
 from lightning_app.checkpoints.limits import Unacceptable, check_sharing
-from lightning_app.console import say
+from lightning_app.console import listing, say
 from lightning_app.errors import UserError
 from lightning_app.parallel.spilling import spilling
 from lightning_app.parallel.torch_internals import pickled_children, pickled_weights
@@ -99,9 +99,8 @@ def _layers(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
 
 
-def _listing(names: Iterable[str], limit: int = 16) -> str:
-    names = list(names)
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+def _listing(names: Iterable[str]) -> str:
+    return listing(names, 16)
 
 
 def _match_names(weights: dict[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from lightning_app.checkpoints.archives import Damaged, check_file, is_legacy, pinned_path
 from lightning_app.checkpoints.folder import INDEX, attach_tensors, load_whole
 from lightning_app.checkpoints.limits import Unacceptable, check_sharing
-from lightning_app.errors import UserError
+from lightning_app.errors import AS_WEIGHTS, UserError
 
 KEY = "lightning_app"
 """The entry that holds what this package adds to Lightning's checkpoint, the format version first."""
@@ -64,10 +64,7 @@ def _read(path: Path, weights_only: bool, check_tensors: bool) -> dict[str, Any]
         raise UserError(f"The folder {path} is not a checkpoint: it has no {INDEX}. Name a .ckpt file or folder.")
     checkpoint = _load(file, weights_only, check_tensors or path.is_dir())
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), dict):
-        raise UserError(
-            f"{path} is not a Lightning checkpoint: it has no state_dict entry. "
-            "If it holds bare weights, give it as --model.pretrained."
-        )
+        raise UserError(f"{path} is not a Lightning checkpoint: it has no state_dict entry. {AS_WEIGHTS}")
     ours = checkpoint.get(KEY, {})
     version = ours.get("format", FORMAT) if isinstance(ours, dict) else None
     if not isinstance(version, int) or version > FORMAT:
@@ -97,7 +94,7 @@ def _load(file: Path, weights_only: bool, check_tensors: bool) -> Any:
             if is_legacy(stream):
                 raise UserError(
                     f"{file} is in torch's legacy format, which has no checksums and cannot be mapped into memory. "
-                    "Give its weights as --model.pretrained, or save it again with torch.save(torch.load(OLD), NEW)."
+                    f"Save it again with torch.save(torch.load(OLD), NEW). {AS_WEIGHTS}"
                 )
             check_file(stream, check_tensors)
             # torch opens the file twice, and both times it must be the one that was checked.
@@ -114,7 +111,7 @@ def _load(file: Path, weights_only: bool, check_tensors: bool) -> Any:
         if refused:
             raise UserError(
                 f"The checkpoint {file} holds a Python object ({refused[1]}), and opening it could run code. "
-                "If you trust it, give its weights as --model.pretrained, or pass weights_only=False in Python."
+                f"If you trust it, pass weights_only=False in Python. {AS_WEIGHTS}"
             ) from None
         raise UserError(
             f"The checkpoint {file} is damaged, cut short or not a checkpoint. Copy it again, or use an earlier one."

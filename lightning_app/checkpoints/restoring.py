@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_app.checkpoints import InFolder, fill, load_whole
 from lightning_app.checkpoints.filling import fill_module, fitting_entries, shape_of
 from lightning_app.console import say
-from lightning_app.errors import UserError
+from lightning_app.errors import AS_WEIGHTS, UserError
 from lightning_app.parallel.torch_internals import copy_layer_versions
 
 # These say how a step is computed on this machine, not what is computed.
@@ -42,14 +42,14 @@ def load_settings(optimizer: Optimizer, stored: Mapping[str, Any], source: str) 
     if sizes[0] != sizes[1]:
         raise UserError(
             f"The optimizer in {source} has groups of {sizes[0]} parameters, and this one of {sizes[1]}. Resume with "
-            "the same optimizer and frozen layers, or take the weights alone with --model.pretrained."
+            f"the same optimizer and frozen layers. {AS_WEIGHTS}"
         )
     groups, overridden = [], {}
     for saved, own in zip(stored["param_groups"], optimizer.param_groups, strict=True):
         if lacking := set(optimizer.defaults) - {*saved, *_IMPLEMENTATION, *_NEWER}:
             raise UserError(
                 f"The optimizer in {source} is not a {type(optimizer).__name__}: it has no {min(lacking)}. Resume "
-                "with the same optimizer, or take the weights alone with --model.pretrained."
+                f"with the same optimizer. {AS_WEIGHTS}"
             )
         groups.append({**own, **saved, **{key: own[key] for key in _IMPLEMENTATION if key in own}})
         # A schedule moves lr, and may move the momentum too.

@@ -9,7 +9,6 @@ where a checkpoint leaves out a frozen backbone, the module is built again for r
 import functools
 import gc
 import os
-import random
 import re
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,7 +16,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -28,8 +26,10 @@ from lightning_app.checkpoints.folder import InFolder
 from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.console import nothing_twice
 from lightning_app.errors import UserError, is_out_of_memory
+from lightning_app.parallel.batches.seeds import remember_random_state
 from lightning_app.parallel.torch_internals import TorchDispatchMode, schema_of
 from lightning_app.parallel.trees import map_instances, map_tensors, tensors_in
+from lightning_app.processes.machine import host_memory
 
 Module = TypeVar("Module", bound=LightningModule)
 
@@ -113,7 +113,7 @@ def build_to_fit(build: Callable[[], Module], path: str | os.PathLike[str], stri
     numbers = sum(value.shape.numel() for value in stored)
     budget = _Budget(2 * min(numbers, numbers if path.is_dir() else path.stat().st_size) + SPARE_NUMBERS)
     most_parameters = 2 * len(stored) + SPARE_PARAMETERS
-    random_states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    restore_random_state = remember_random_state()
     with nothing_twice(), _refusing_sizes(path):
         module = None
         try:
@@ -134,9 +134,7 @@ def build_to_fit(build: Callable[[], Module], path: str | os.PathLike[str], stri
             _check_fit(module, checkpoint, budget, module.strict_loading if strict is None else strict, path)
         _check_memory(budget.largest_bytes, path)
         del module, checkpoint
-        torch.set_rng_state(random_states[0])
-        np.random.set_state(random_states[1])
-        random.setstate(random_states[2])
+        restore_random_state()
         return _build_again(build, budget, path)
 
 
@@ -211,13 +209,11 @@ def _builds_at_once(module: LightningModule) -> bool:
 
 
 def _check_memory(needed: int, path: Path) -> None:
-    with suppress(AttributeError, ValueError):  # Windows has no sysconf.
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if needed > memory:
-            raise UserError(
-                f"The model settings for {path} need {needed / 2**30:,.0f} GiB, and this machine has "
-                f"{memory / 2**30:,.0f} GiB of memory. Check their sizes, which --print_config shows."
-            )
+    if needed > (memory := host_memory()):
+        raise UserError(
+            f"The model settings for {path} need {needed / 2**30:,.0f} GiB, and this machine has "
+            f"{memory / 2**30:,.0f} GiB of memory. Check their sizes, which --print_config shows."
+        )
 
 
 @contextmanager

@@ -134,20 +134,18 @@ class JobCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         """Left to ``build``."""
 
-    def build(self, settings: dict[str, Any] | None = None, folder: Path | None = None, **trainer_options: Any) -> Job:
-        """Seed the generators and build the job.
+    def build(self, settings: dict[str, Any] | None = None) -> Job:
+        """Seed the generators and build the job. Its folder is the checkpoint's, or a new ``ROOT/NAME/version_N``.
 
         Args:
             settings: Changes to the config by dotted name, such as ``{"data.init_args.fold": 2}``. They stay in force.
-            folder: The run folder. By default it is the checkpoint's, or else a new ``ROOT/NAME/version_N``.
-            trainer_options: Arguments of the Trainer that replace the configured ones.
         """
         model, datamodule = self.build_modules(settings)
-        options = self.trainer_options(**trainer_options)
+        options = self.trainer_options()
         files = RunFiles(self.parser.dump(self.config, skip_none=False))
         callbacks = _as_list(options["callbacks"])
         if not (options["fast_dev_run"] or options["barebones"]):
-            logger = self._logger(datamodule, folder, events=options["logger"] is not False)
+            logger = self._logger(datamodule, events=options["logger"] is not False)
             options["logger"] = [logger, *(other for other in _as_list(options["logger"]) if isinstance(other, Logger))]
             ours = self._callbacks(options, files)
             ours = [one for one in ours if not any(isinstance(given, _kind(one)) for given in callbacks)]
@@ -191,9 +189,9 @@ class JobCLI(LightningCLI):
         """The Trainer's arguments as they were given, whatever this machine has."""
         return dict(vars(instantiate(self.parser, Namespace(trainer=self.config.trainer.clone())).trainer))
 
-    def trainer_options(self, **changes: Any) -> dict[str, Any]:
+    def trainer_options(self) -> dict[str, Any]:
         """The Trainer's arguments that go with the modules built last, fitted to this machine."""
-        options = dict(vars(self.config_init.trainer)) | changes
+        options = dict(vars(self.config_init.trainer))
         strategy = options["strategy"]
         if isinstance(strategy, str) and strategy not in ("auto", *StrategyRegistry):
             raise UserError(
@@ -248,16 +246,14 @@ class JobCLI(LightningCLI):
             say(f"There is no checkpoint in {place} yet: starting afresh.")
         return found
 
-    def _logger(self, datamodule: LightningDataModule | None, folder: Path | None, events: bool) -> RunLogger:
+    def _logger(self, datamodule: LightningDataModule | None, events: bool) -> RunLogger:
         job = self.job_folder(datamodule)
-        if folder is None and self.checkpoint and (home := runs.folder_of(self.checkpoint)):
+        if self.checkpoint and (home := runs.folder_of(self.checkpoint)):
             # Another name or root than the checkpoint's asks for a run of its own.
             same_root = job.parent == Path(ROOT) or job.parent.resolve() == home.parent.parent.resolve()
             if same_root and home.parent.name == job.name and os.access(home, os.W_OK):
-                folder = home
-        if folder is None:
-            return RunLogger(job, None, self._step, self.training, events)
-        return RunLogger(folder.parent, folder.name, self._step, self.training, events)
+                return RunLogger(home.parent, home.name, self._step, self.training, events)
+        return RunLogger(job, None, self._step, self.training, events)
 
     def _callbacks(self, options: dict[str, Any], files: RunFiles) -> list[Callback]:
         # RunFiles comes first, since it tells the ranks their folder.

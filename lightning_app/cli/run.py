@@ -16,7 +16,7 @@ from lightning_app.callbacks.run_logger import LOCK, RunLogger
 from lightning_app.cli.arguments import without
 from lightning_app.cli.job import Job, JobCLI
 from lightning_app.console import say
-from lightning_app.errors import UserError, is_out_of_device_memory, is_out_of_memory
+from lightning_app.errors import AS_WEIGHTS, UserError, is_out_of_device_memory, is_out_of_memory
 from lightning_app.processes.machine import host_memory
 
 _OPTIONS = {"validate": {"verbose": False}, "test": {"verbose": False}, "predict": {"return_predictions": False}}
@@ -28,8 +28,7 @@ def run(command: str, argv: list[str]) -> None:
     job = cli.build()
     if not cli.trainer_can_load:
         raise UserError(
-            f"{cli.checkpoint} was not saved by a Trainer: it has no pytorch-lightning_version entry. To use its "
-            "weights, give it as --model.pretrained."
+            f"{cli.checkpoint} was not saved by a Trainer: it has no pytorch-lightning_version entry. {AS_WEIGHTS}"
         )
     if cli.checkpoint:
         say(f"{'Resuming from' if command == 'fit' else 'Using'} {cli.checkpoint}")

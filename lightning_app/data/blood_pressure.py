@@ -12,7 +12,7 @@ import pandas as pd
 from torch.utils.data import DataLoader
 
 from lightning_app.blood_pressure import cohort, ingest
-from lightning_app.blood_pressure.cache import PreparedWindows, default_cache_dir
+from lightning_app.blood_pressure.cache import PreparedWindows
 from lightning_app.blood_pressure.cohort import Part, SplitPlan
 from lightning_app.blood_pressure.cuff import Cuff, assign_readings
 from lightning_app.blood_pressure.other_cohort import load_other_cohort, load_test_dir
@@ -24,8 +24,9 @@ from lightning_app.data.base import OptionalValidation
 from lightning_app.data.tensors import keep_batch
 from lightning_app.data.window_dataset import WindowDataset
 from lightning_app.errors import UserError
+from lightning_app.files import cache_folder
 
-STATE_VERSION = 2  # Version 1 has no by_position, and was split so.
+STATE_VERSION = 2  # Version 1 has no by_position entry, and always split by position.
 VAL_SPLIT = 0.2
 
 
@@ -35,16 +36,16 @@ class BloodPressureDataModule(OptionalValidation):
     Args:
         data_dir: A folder of recordings, or one file.
         data_type: A subfolder of data_dir to read instead. It also names the run.
-        val_split: The share of the subjects that validates. With folds, a share of those outside the test fold.
+        val_split: The fraction of the subjects used for validation; with folds, of those outside the test fold.
             None means 0.2, and with folds 0.
-        test_split: The share of the subjects that tests, unless test_dir or folds is given. With 1, all of data_dir
-            tests a checkpoint.
+        test_split: The fraction of the subjects used for testing, unless test_dir or folds is given. With 1, a
+            checkpoint is tested on all of data_dir.
         test_dir: Separate test data. Subjects and signals that it shares with data_dir are not trained on.
         batch_size: Windows in a global batch.
         format: The files' format, where it is not recognised or a folder holds several.
         rate: The sampling rate in Hz, for files that do not state it.
         ppg_channel: The PPG's name, if it is not a usual one; without a header, its column or row, counted from 1.
-        abp_channel: The same for the arterial pressure waveform. "none" leaves it to the cuff readings.
+        abp_channel: The same for the arterial pressure waveform. "none" takes the labels from cuff readings.
         labels: The table of cuff readings, if it is not among the recordings.
         window_seconds: A window's length. By default 7, or that of PPG-BP's recordings or a window table's rows.
         step_seconds: From one window's start to the next. By default windows do not overlap.
@@ -55,7 +56,7 @@ class BloodPressureDataModule(OptionalValidation):
         prepare_tables: Resample, filter and normalise ready-made windows too, like raw recordings.
         split: "subject" keeps people apart. "time" calibrates: each person's earlier windows train, later ones test.
         folds: Divide the subjects into this many folds, and test on one.
-        fold: Which fold tests, counted from 0.
+        fold: The fold to test on, counted from 0.
         same_subject_ids: An ID in test_dir means the same person as in data_dir.
         shuffle_labels: Shuffle the pressures among the windows, as a control that must learn nothing.
         seed: The seed of the random split. By default the checkpoint's, or else the global seed.
@@ -127,9 +128,9 @@ class BloodPressureDataModule(OptionalValidation):
         if batch_size < 1:
             raise UserError(f"batch_size is {batch_size}; it must be at least 1.")
         if folds and test_dir:
-            raise UserError("Both folds and test_dir say which data test. Drop one of the two.")
+            raise UserError("folds and test_dir both choose the test data. Give only one of them.")
         self.data_dir, self.test_dir = _path(data_dir), _path(test_dir)
-        self.cache_dir = _path(cache_dir) or default_cache_dir()
+        self.cache_dir = _path(cache_dir) or cache_folder("blood_pressure")
         self.data_type = self.run_name = data_type
         self.batch_size, self.num_workers, self.crop_seconds = batch_size, num_workers, crop_seconds
         self.split, self.folds, self.fold, self.same_subject_ids = split, folds, fold, same_subject_ids
@@ -313,7 +314,7 @@ class BloodPressureDataModule(OptionalValidation):
 
     @property
     def _tests_all(self) -> bool:
-        """For another cohort, a test_dir is the one that the checkpoint remembers from its training run."""
+        """Whether all of data_dir is test data. A test_dir that is stored in the checkpoint is then ignored."""
         return self._plan.test_split == 1 or self._is_other_cohort
 
     def _forget(self, *properties: str) -> None:

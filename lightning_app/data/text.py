@@ -10,12 +10,13 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_app.checkpoints import hugging_face
-from lightning_app.console import SayOnce, say
+from lightning_app.console import SayOnce, listing, say
 from lightning_app.data.base import OptionalValidation
 from lightning_app.data.shuffling import ComputedShuffle
 from lightning_app.data.text_files import find_files
-from lightning_app.data.token_cache import Tokens, cached_tokens, default_cache_dir
+from lightning_app.data.token_cache import Tokens, cached_tokens
 from lightning_app.errors import UserError
+from lightning_app.files import cache_folder
 
 Sample = dict[str, Tensor]
 
@@ -80,7 +81,7 @@ class TextDataModule(OptionalValidation):
             raise UserError(f"batch_size is {batch_size} and sequence_length {sequence_length}. Give at least 1 and 2.")
         if not (val_split >= 0 and test_split >= 0 and sum(self.fractions.values()) <= 1):
             raise UserError(
-                f"val_split is {val_split} and test_split {test_split}. Give fractions of 1 at most in all."
+                f"val_split is {val_split} and test_split {test_split}. Give fractions that add up to at most 1."
             )
         try:
             "".encode(encoding or "utf-8")
@@ -88,7 +89,7 @@ class TextDataModule(OptionalValidation):
             raise UserError(f"--data.encoding {encoding} is unknown. Give one of Python's, such as cp1252.") from None
         self.tokenizer, self.text_key, self.encoding = tokenizer, text_key, encoding
         self.sequence_length, self.batch_size = sequence_length, batch_size
-        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
+        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else cache_folder("text")
         self.splits: dict[str, Sequences] = {}
         self._read: dict[str, list[str]] = {}
         self._trained: dict[str, Any] = {}
@@ -192,7 +193,7 @@ class TextDataModule(OptionalValidation):
             if not files:
                 raise UserError(f"val_dir and test_dir hold out every file of {source}. Give them files of their own.")
         if others:
-            names = ", ".join(path.name for path in others[:5]) + (" and more" if len(others) > 5 else "")
+            names = listing(path.name for path in others)
             self._say_once(f"Left out {len(others)} of the files in {source}, by their names: {names}")
         return files
 

@@ -7,7 +7,6 @@ only when it is complete, so a killed run leaves nothing that could be mistaken 
 import hashlib
 import json
 import mmap
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from lightning_app.console import say
 from lightning_app.data import tokenizing
 from lightning_app.data.text_files import read_documents
 from lightning_app.errors import UserError
-from lightning_app.files import write_atomically
+from lightning_app.files import file_state, write_atomically
 
 # Raise it whenever the same files and settings would give other bytes: it is part of every entry's name, so an entry of
 # another version is neither served nor touched.
@@ -63,10 +62,6 @@ class Tokens:
         ):  # The pages would add up in this process. The kernel's file cache keeps them.
             self._bytes.madvise(mmap.MADV_DONTNEED)
         return tokens
-
-
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_app" / "text"
 
 
 def cached_tokens(cache_dir: Path, files: list[Path], tokenizer: Any, text_key: str, encoding: str | None) -> Tokens:
@@ -126,8 +121,7 @@ def _named(files: list[Path]) -> str:
 
 
 def _states(files: list[Path]) -> list[list[int]]:
-    """The change time catches an edit that kept the size and put the modification time back."""
     try:
-        return [[status.st_size, status.st_mtime_ns, status.st_ctime_ns] for status in map(Path.stat, files)]
+        return [list(file_state(file)) for file in files]
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}. Restore it, or remove the link.") from None

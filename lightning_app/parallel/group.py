@@ -1,4 +1,4 @@
-"""Some ranks that communicate. Every collective of the package is a method of this class."""
+"""A group of ranks and its collectives. DTensor, torchmetrics and folder checkpoints run their own."""
 
 import pickle
 import struct
@@ -46,8 +46,8 @@ class Group:
         self.rank, self.size = (process_group.rank(), process_group.size()) if process_group else (0, 1)
         self.transport: Transport | None = None
         self.servers: dict[str, Callable[[list[Any]], Any]] = {}
-        """A meeting with one of these activities is a request, which need not come from all ranks. A rank that waits in
-        another meeting has None for its payload, calls the server with all payloads, and then goes on waiting."""
+        """Handlers for requests that only some ranks make, by the name of the activity. A rank that is waiting in
+        another ``meet`` calls the handler too, with None as its own payload, and then goes on waiting."""
 
     @classmethod
     def world(cls, size: int | None = None) -> Self:

@@ -1,4 +1,4 @@
-"""Keeping a trial run of a step from what no snapshot could take back: its loggers and its iterators."""
+"""Blocking loggers and iterators during a trial run of a step, since their use cannot be undone."""
 
 from collections.abc import Iterator
 from contextlib import suppress

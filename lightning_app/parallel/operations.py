@@ -113,6 +113,6 @@ def graph_nodes(roots: Iterable[Tensor]) -> set[Any]:
 
 
 class Gathering:
-    """Whether the code that is running is FSDP's own, or ours around it. Modes that watch user code let it pass."""
+    """A flag that is set while FSDP or this package moves weights. Modes that watch the user's code skip that work."""
 
     now = False

@@ -47,7 +47,7 @@ class StepSnapshot(Snapshot):
                 getattr(metric, key).extend(map_tensors(lambda t: t.to(metric.device), items))  # noqa: B023
 
     def undo_filler(self, kept: Collection[str] = ()) -> None:
-        """Take back what samples that count nowhere have left, but for the paths in ``kept``.
+        """Undo what a filler sample has added to metrics, lists and counters, except at the paths in ``kept``.
 
         Tensors with no rows stay in lists, so that ``torch.cat`` of a rank's list still works.
         """

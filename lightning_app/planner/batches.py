@@ -85,7 +85,9 @@ def _first_batches(loader: Any) -> list[Delivery]:
     finally:
         shared.end_workers()
     if not batches:
-        raise UserError("The training data gave no second pass. Return an iterable that starts again each time.")
+        raise UserError(
+            "The training data is empty when it is read again. Return an iterable that starts again each time."
+        )
     return batches
 
 

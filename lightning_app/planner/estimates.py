@@ -63,7 +63,7 @@ def _data_parallel(job: Job, layout: Layout, load: Load) -> Estimate:
         rank.replay((e for e in recording.events if is_last or e.phase is not Phase.UPDATE), clears=batch == 0)
         rank.finish_step()
         rank.device.add("activations", before - rank.device.now["activations"])  # The next step frees what is left.
-    traffic = _among_replicas(rank, plan, recording, load.batches, load.batches if always else 1)
+    traffic = _among_replicas(rank, plan, load.batches, load.batches if always else 1)
     seconds = load.batches * sum(recording.seconds.values()) + _update_seconds(rank, recording) + traffic.seconds
     return Estimate(rank.device.peak, _host(job, layout, [rank]), round(traffic.sent), seconds)
 
@@ -92,7 +92,7 @@ def _pipeline(job: Job, layout: Layout, load: Load) -> Estimate:
                 rank, recording, range(start, stop), min(filled, waiting + 1), waiting, received, output
             )
         rank.replay((event for event in recording.events if event.phase is Phase.UPDATE), clears=False)
-        traffic, link = _among_replicas(rank, plan, recording, load.batches, 1), job.hardware.link(layout.processes)
+        traffic, link = _among_replicas(rank, plan, load.batches, 1), job.hardware.link(layout.processes)
         tied = sum(w.size * rank.fraction(n) for n, w in rank.weights.items() if w.trains and len(plan.holders[n]) > 1)
         work = sum(seconds for tick, seconds in recording.seconds.items() if start <= tick < stop)
         passes.append(work + (received + output) / link + 2 * job.hardware.speeds.collective)
@@ -168,7 +168,7 @@ def _rank(job: Job, layout: Layout, names: Collection[str], plan: Plan, recordin
     return Shards(job, layout, names, plan, recording) if layout.sharding else Replica(job, layout, names)
 
 
-def _among_replicas(rank: Replica, plan: Plan, recording: Recording, batches: int, exchanges: int) -> _Traffic:
+def _among_replicas(rank: Replica, plan: Plan, batches: int, exchanges: int) -> _Traffic:
     """In a ring of n ranks, each sends (n - 1) / n of what is gathered or scattered, and twice that for an average."""
     job, layout, shards = rank.job, rank.layout, rank.layout.shards
     hardware, groups, units = job.hardware, layout.replicas // shards, units_of(job, plan, rank.weights)

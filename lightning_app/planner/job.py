@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from lightning_app.console import listing
 from lightning_app.errors import UserError
 from lightning_app.parallel.execution import batch_norm
 from lightning_app.parallel.execution.accumulation import AddingInPlace, large_weights
@@ -113,20 +114,19 @@ class Job:
         guesses = self._hollow.guesses
         low = self._attempt(variant, high=False)
         if guesses.shapes:
-            self._note(
-                f"the sizes of some tensors depend on values that the weights would give ({_list(guesses.shapes)})"
-            )
+            places = listing(guesses.shapes, 3, "; ")
+            self._note(f"the sizes of some tensors depend on values that the weights would give ({places})")
         if not (self._checks_guesses and guesses.reads) or guesses.shapes:
             return low
         places = list(guesses.reads)
         high = self._attempt(variant, high=True)
         if high.sizes() == low.sizes():
             return low
-        self._note(f"the step's course depends on values that the weights would give ({_list(places)})")
+        self._note(f"the step branches on values computed from the weights ({listing(places, 3, '; ')})")
         return min(low, high, key=lambda recording: (not recording.gradients(), recording.peak()))
 
     def _attempt(self, variant: Variant, high: bool) -> Recording:
-        """A run in which no answer leads into an assertion, or to a step that trains nothing."""
+        """Record a step, changing the guessed values of tensors until it neither raises nor lacks gradients."""
         guesses = self._hollow.guesses
         while True:
             guesses.begin(high)
@@ -191,7 +191,7 @@ class Job:
         Patches().wrap(optimizer, "step", step)
 
     def _add_missing_gradients(self, optimizer: Optimizer) -> None:
-        """Low answers may have passed by a weight that high ones have reached. Real steps will reach it too."""
+        """For weights that only the run with the other guessed values has reached, such as experts."""
         for name, parameter in self.module.named_parameters() if self._hollow.guesses.shapes else ():
             if parameter.grad is None and optimizer.state.get(parameter):
                 parameter.grad = self._hollow.empty(Shape.of(parameter))
@@ -231,7 +231,3 @@ def _is_synchronised(layer: torch.nn.Module) -> bool:
 
 def _storages(tensors: list[Tensor]) -> set[torch.UntypedStorage]:
     return {tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided}
-
-
-def _list(places: list[str]) -> str:
-    return "; ".join(places[:3]) + f"; and {len(places) - 3} more" * (len(places) > 3)

@@ -57,8 +57,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
         compile: Run the module's networks through ``torch.compile``.
-        whole_batch: Run each step once on the whole batch, and divide only the calls of its networks. Any loss, logged
-            value or list is then that of one process.
+        whole_batch: Give the step the whole global batch on every rank, and divide only its networks' forward passes.
+            Losses that compare samples, and BatchNorm, then give the result of one process.
         check_division: Check whether a step's results depend on how the batch is divided, and print a notice if so.
     """
 

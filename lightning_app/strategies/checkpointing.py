@@ -12,7 +12,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 
 from lightning_app.checkpoints import FORMAT, KEY, plain_checkpoint, restoring, write_folder
-from lightning_app.errors import UserError
+from lightning_app.errors import AS_WEIGHTS, UserError
 from lightning_app.parallel.patches import Patches
 from lightning_app.strategies import guards, internals
 from lightning_app.strategies.collectives import MeshCollectives
@@ -134,8 +134,7 @@ class PortableCheckpoints(MeshCollectives):
             return
         if "optimizer_states" not in checkpoint:
             raise UserError(
-                f"The checkpoint {self._source} holds weights only, so training cannot resume from it. "
-                "To start anew from its weights, give it as --model.pretrained."
+                f"The checkpoint {self._source} holds weights only, so training cannot resume from it. {AS_WEIGHTS}"
             )
         if "loops" in checkpoint:
             internals.resume_loops(self.trainer, checkpoint.pop("loops"), self.patches)
@@ -143,7 +142,7 @@ class PortableCheckpoints(MeshCollectives):
             limit = self.trainer.max_epochs
             if limit is not None and 0 <= limit < self.trainer.current_epoch:
                 raise UserError(
-                    f"The checkpoint {self._source} has {self.trainer.current_epoch} epochs behind it, more than "
+                    f"The checkpoint {self._source} has already trained {self.trainer.current_epoch} epochs, more than "
                     f"max_epochs={limit}. Raise --trainer.max_epochs."
                 )
 
@@ -196,4 +195,4 @@ def _explain(error: BaseException, filepath: Any) -> str:
     full = cause is None or cause.errno in (errno.ENOSPC, errno.EDQUOT)
     reason = "the disk is full" if cause is None or full else cause.strerror
     remedy = "Free some space and resume" if full else "Choose another --trainer.default_root_dir"
-    return f"The checkpoint {filepath} could not be written: {reason}. Earlier checkpoints are whole. {remedy}."
+    return f"The checkpoint {filepath} could not be written: {reason}. Earlier checkpoints are intact. {remedy}."

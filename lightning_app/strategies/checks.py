@@ -63,7 +63,7 @@ def check_size(module: nn.Module, layout: Layout, limit: float, say_once: SayOnc
     size = sum(parameter.nbytes for parameter in module.parameters()) / 1e9
     if size > limit:
         say_once(
-            f"Notice: the model's {size:.3g} GB are more than the strategy's gather_limit of {limit:g}. So its "
+            f"Notice: the model has {size:.3g} GB, which exceeds the strategy's gather_limit of {limit:g} GB. So its "
             "checkpoints are folders, and it stays split after the run: use it through the Trainer, or inside "
             "`with trainer.strategy.whole_model():` on all ranks."
         )

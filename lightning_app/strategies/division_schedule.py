@@ -11,7 +11,7 @@ class Checks:
     """The latest findings about one kind of step.
 
     A check is due at the first batch of passes 1, 2, 4, 8 and so on, where a sanity check is pass 0. It is also due at
-    batches 1,000, 10,000 and so on, and after a step that has begun to carry a tensor.
+    batches 1,000, 10,000 and so on, and after a step that first stores a tensor, such as an RNN's state.
     """
 
     def __init__(self) -> None:

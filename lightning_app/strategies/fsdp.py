@@ -8,7 +8,7 @@ class FSDP2Strategy(GlobalBatchStrategy):
     """Shards any LightningModule with torch's ``fully_shard``, on CPUs and GPUs alike.
 
     Args:
-        min_params: A submodule with this many parameters forms a unit, whose weights are gathered only while it runs.
+        min_params: Shard each submodule of this many parameters as a unit, which is gathered only while it runs.
             By default a sixteenth of the model, and between 100,000 and 100 million.
         layer_classes: Form a unit from each layer of these classes instead, such as ``[TransformerEncoderLayer]``.
         reshard_after_forward: Free a unit's weights between its forward and backward pass. Turning it off saves one
@@ -19,8 +19,8 @@ class FSDP2Strategy(GlobalBatchStrategy):
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
         compile: Not available under this strategy.
-        whole_batch: Run each step once on the whole batch, and divide only the calls of its networks. Any loss, logged
-            value or list is then that of one process.
+        whole_batch: Give the step the whole global batch on every rank, and divide only its networks' forward passes.
+            Losses that compare samples, and BatchNorm, then give the result of one process.
         check_division: Check whether a step's results depend on how the batch is divided, and print a notice if so.
         gather_limit: A model of more gigabytes than this gets folder checkpoints, and stays split after the run.
     """

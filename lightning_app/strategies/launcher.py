@@ -14,7 +14,7 @@ from lightning_app.processes.ranks import PROCESSES, Ranks, exit_with_parent
 class Launcher:
     """Unless torchrun, SLURM or ``launch`` has started the ranks, rank 0 runs its own command again for the others.
 
-    It differs from Lightning's launcher in that a failure on either side ends all ranks, and in that it opens no port.
+    Unlike Lightning's launcher, it ends all ranks if one fails, and on one machine it needs no MASTER_PORT.
     """
 
     is_interactive_compatible = True

@@ -39,6 +39,6 @@ def require_finite(steps: Iterable[int | None]) -> None:
     """``steps`` has each rank's answer from its watch."""
     if step := min(filter(None, steps), default=None):
         raise UserError(
-            f"The loss is not finite at step {step}, so the run stops, and no checkpoint holds weights that it has "
-            "ruined. Check the data for NaN, lower the learning rate, or set --trainer.gradient_clip_val."
+            f"The loss is not finite at step {step}, so the run stops. Earlier checkpoints are unaffected. "
+            "Check the data for NaN, lower the learning rate, or set --trainer.gradient_clip_val."
         )

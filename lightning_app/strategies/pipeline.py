@@ -15,8 +15,8 @@ class PipelineStrategy(GlobalBatchStrategy):
     The model is cut during set-up, before the optimizer is built, and is whole again when the run ends.
 
     Args:
-        stages: The ranks in one pipeline. Fewer than there are processes gives replicas of the pipeline. By default
-            one more than ``split_at`` has names, or else all processes divided by ``shard_size``.
+        stages: The number of ranks in one pipeline. With more processes, copies of the pipeline train in data parallel.
+            By default ``split_at`` decides it, or else it is the number of processes divided by ``shard_size``.
         split_at: The modules that begin the second and later stages, such as ``[layers.1]``.
         balance: Without ``split_at``, even out the stages' measured time or their parameter memory.
         schedule: The order of the passes. ``interleaved_1f1b`` gives each rank two stages.
@@ -25,14 +25,14 @@ class PipelineStrategy(GlobalBatchStrategy):
         timeout: Seconds that a rank waits for the others before the run ends with an error.
         compile: Not available under this strategy.
         shard_size: The replicas of each stage shard it, in groups of this many. The next four options need it.
-        min_params: A submodule with this many parameters forms a unit, whose weights are gathered only while it runs.
+        min_params: Shard each submodule of this many parameters as a unit, which is gathered only while it runs.
         layer_classes: Form a unit from each layer of these classes instead, such as ``[TransformerEncoderLayer]``.
         reshard_after_forward: Gather a unit's weights for each pass of each microbatch, which is much slower. By
             default a stage is gathered once a step, and is whole with its gradients during the step.
         cpu_offload: Keep shards, gradients and optimizer state in host memory.
         activation_checkpointing: Recompute each unit's activations in the backward pass instead of keeping them.
-        whole_batch: Run each step once on the whole batch, and divide only the calls of its networks. Any loss, logged
-            value or list is then that of one process.
+        whole_batch: Give the step the whole global batch on every rank, and divide only its networks' forward passes.
+            Losses that compare samples, and BatchNorm, then give the result of one process.
         check_division: Check whether a step's results depend on how the batch is divided, and print a notice if so.
         gather_limit: A model of more gigabytes than this gets folder checkpoints, and stays split after the run.
     """

@@ -17,7 +17,7 @@ from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.trees import map_tensors
 from lightning_app.strategies import internals
 from lightning_app.strategies.epoch_hooks import EpochStartHooks
-from lightning_app.strategies.hooks import defined_hooks, package_of_hook
+from lightning_app.strategies.hooks import has_users_hook
 
 STOPPING_RULE = ("monitor", "mode", "patience", "min_delta", "stopping_threshold", "divergence_threshold")
 
@@ -108,8 +108,7 @@ class RunState:
     def _finish_epoch(self, done: str, in_mid_epoch: bool, source: str) -> None:
         """For checkpoints from other moments than ``LastCheckpoint`` chooses, and for runs that max_steps ended."""
         trainer: Any = self.trainer
-        hooks = defined_hooks([trainer.lightning_module, *trainer.callbacks], ["on_train_epoch_end"])
-        has_hooks = any(package_of_hook(*hook) not in ("lightning", "lightning_app") for hook in hooks)
+        has_hooks = has_users_hook(trainer, ["on_train_epoch_end"])
         has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
         if in_mid_epoch and done != "nothing" and has_hooks:
             say(

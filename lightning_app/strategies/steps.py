@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
+from lightning_app.console import listing
 from lightning_app.errors import UserError
 from lightning_app.parallel.batches.seeds import Draw, remember_random_state, reseed
 from lightning_app.parallel.batches.shares import Share
@@ -186,7 +187,7 @@ class Steps:
         names = findings.by_microbatches if is_scheduled else findings.by_replicas
         remedy = "Set whole_batch (--trainer.strategy.whole_batch true) to get the result of one process"
         if names:
-            listed = ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+            listed = listing(names, 4)
             masked = " For a masked mean, a batch_weight(batch) method is enough." * (LOSS in names)
             self.say_once(
                 f"Notice: in {step.method}, {listed} depend{'s' * (len(names) == 1)} on how the batch is divided, and "

@@ -4,7 +4,6 @@ import os
 import select
 import signal
 import threading
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,19 +12,16 @@ from lightning_app.parallel.patches import Patches
 
 _HANGUP = getattr(signal, "SIGHUP", None)
 
-Report = tuple[int, bool]
-"""A rank's signal, and whether it asks for a save."""
-
 
 class StopSignals:
-    """The ranks exchange their ``report`` at the end of each training step.
+    """The ranks tell each other of stop signals after each optimizer step and before each save.
 
     A signal handler only sets a flag. A collective inside the handler would hang the ranks that got no signal.
     """
 
     def __init__(self) -> None:
         self.signal = 0
-        """The signal that some rank has received, as all ranks know since the last ``merge``."""
+        """The signal that some rank has received, as all ranks know since the last ``exchange``."""
         self.save_due = False
         self._own_signal = 0
         self._own_save = False
@@ -52,19 +48,13 @@ class StopSignals:
     def ask_for_save(self) -> None:
         self._own_save = True
 
-    def report(self) -> Report:
+    def exchange(self, world: Group) -> None:
         asks, self._own_save = self._own_save, False
-        return self._own_signal, asks
-
-    def merge(self, reports: Sequence[Report]) -> None:
-        """Take in all ranks' reports."""
-        self.signal, save = map(max, zip(*reports, strict=True))
+        signals, saves = zip(*world.meet("looking for a signal to stop", (self._own_signal, asks)), strict=True)
+        self.signal = max(signals)
         if self.signal == _HANGUP:
             _drop_closed_output()
-        self.save_due |= bool(save)
-
-    def exchange(self, world: Group) -> None:
-        self.merge(world.meet("looking for a signal to stop", self.report()))
+        self.save_due |= any(saves)
 
 
 def _drop_closed_output() -> None:

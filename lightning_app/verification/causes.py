@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import default_collate
 
+from lightning_app.console import listing
 from lightning_app.parallel.batches.loading import is_indexed, own_sampler
 from lightning_app.parallel.batches.seeds import get_random_state, has_drawn_since
 from lightning_app.parallel.batches.shares import Share, count_rows, take_rows
@@ -103,7 +104,7 @@ def find_causes(verdict: Verdict, plain: Trainer, follower: Follower) -> list[st
     if not causes and (buffers or (verdict.failures("weight") and not step_differs)):
         causes = [STATE]
     if not (causes or step_differs) and (names := verdict.failures("logged")):
-        causes = [LOGGED.format(", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else ""))]
+        causes = [LOGGED.format(listing(names, 3))]
     if not causes and step_differs:
         resized = follower.record.has_resized_shares and _why_other_samples(plain, loaders) == COLLATED
         causes = [COLLATED if resized else DIVIDED]

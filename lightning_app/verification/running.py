@@ -1,7 +1,6 @@
 """Running a job in a layout and then in one plain process."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_app.errors import UserError
 from lightning_app.parallel.batches.seeds import remember_random_state
+from lightning_app.parallel.trials import full_precision
 from lightning_app.strategies import GlobalBatchStrategy
 from lightning_app.verification import comparing
 from lightning_app.verification.causes import find_causes
@@ -43,7 +43,7 @@ def verify(
         raise UserError(f"verify checks the strategies ddp, fsdp and pipeline, not {strategy!r}.")
     if steps < 1 or (tolerance is not None and tolerance <= 0):
         raise UserError("verify needs steps and a tolerance above 0.")
-    with _restoring_precision(), TemporaryDirectory(prefix="verify-") as folder:
+    with full_precision(), TemporaryDirectory(prefix="verify-") as folder:
         callbacks = training_callbacks(trainer_options.get("callbacks"))
         options = common_options(trainer_options, steps) | {"default_root_dir": folder}
         job, record = _Job(build, options, callbacks), Recorder(strategy, steps, folder)
@@ -79,23 +79,11 @@ class _Job:
         model, data = self.build()
         self._rewind_fit = self._rewind_fit or remember_random_state()
         self._rewind_fit()
-        # TF32 rounds float32 to ten bits, differently for each batch size. The constructor may have asked for it.
-        torch.backends.cudnn.allow_tf32 = False
-        torch.set_float32_matmul_precision("highest")
-        with run.patches:
+        # The constructor may have asked for TF32.
+        with run.patches, full_precision():
             run.patches.wrap(model, "configure_callbacks", lambda configure: training_callbacks(configure()))
             run.attach(trainer, model)
             trainer.fit(model, data)
-
-
-@contextmanager
-def _restoring_precision() -> Iterator[None]:
-    convolutions, products = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = convolutions
-        torch.set_float32_matmul_precision(products)
 
 
 def _judge(job: _Job, record: Recorder, tolerance: float) -> Verdict:

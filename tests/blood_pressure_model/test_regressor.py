@@ -171,6 +171,15 @@ def test_a_split_by_time_is_judged_against_the_last_known_pressure(tmp_path, dat
     assert results.warnings == []
 
 
+def test_a_raw_recording_is_turned_as_the_training_data_was(tmp_path, data):
+    fitter, ppg = trainer(tmp_path), simulate_recording(50, seconds=20).ppg
+    fitter.fit(regressor(), data(polarity="inverted", **SHAPE))
+    fitter.save_checkpoint(tmp_path / "inverted.ckpt")
+    task = BloodPressureRegressor.load_from_checkpoint(tmp_path / "inverted.ckpt")
+    default, inverted, upright = (task.predict_signal(ppg, 125, way)["sbp"] for way in (None, "inverted", "upright"))
+    assert default.equals(inverted) and not default.equals(upright)
+
+
 def test_a_raw_recording_gives_the_same_estimates_from_a_file_and_an_array(tmp_path, data, checkpoint):
     ppg = simulate_recording(50, seconds=20, rate=200).ppg
     ppg[1700:2300] = np.nan

@@ -28,7 +28,7 @@ class Step:
     counts_targets: bool = False
     """Whether a mean cross-entropy is to be taken over the targets of the whole batch."""
     is_checked: bool = False
-    """Whether a check has shown that those calls are for whole shares, and not one for each sample."""
+    """Whether a check has shown that cross-entropy is called for the per-rank batch, and not for each sample."""
     counters: frozenset[str] = frozenset()
     """The attributes that the step changes in the same way whatever its samples are."""
     accumulated_batches: int = 1

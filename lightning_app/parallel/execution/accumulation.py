@@ -19,7 +19,7 @@ _LARGE = 1 << 18  # Elements. For a smaller weight, a function in Python costs m
 
 
 def large_weights(parameters: Iterable[Tensor]) -> set[int]:
-    """The ``id`` of each weight of this rank that gains by it."""
+    """The ``id`` of each trainable weight of this rank that is large enough for in-place accumulation."""
     own = (p for p in parameters if type(p) is torch.nn.Parameter and p.requires_grad and p.is_floating_point())
     return {id(p) for p in own if p.ndim == 2 and p.numel() >= _LARGE}
 

@@ -31,7 +31,7 @@ class OnBackward(TorchFunctionMode):
 
 
 def without_nan_gradients(roots: Sequence[Tensor]) -> ExitStack:
-    """For a share without weight. Its loss may be 0 / 0, and scaling that by zero still gives NaN.
+    """For a per-rank batch whose loss scale is 0. Its loss may be 0 / 0, and scaling that by zero still gives NaN.
 
     The backward pass cannot be skipped, since the other ranks wait in its collectives. The result is a context
     manager that ends the effect, which otherwise lasts as long as the graph.

@@ -85,7 +85,7 @@ class DirectExecutor:
             self.placed.backward(roots, scaled, step.is_last, overlap=not (step.is_whole or self._synchronised))
 
     def _wait_for_replicas(self) -> None:
-        """Another may still call a layer that needs this rank's shards or samples."""
+        """The other replicas may still need this rank, for FSDP's gathers or for synchronised BatchNorm."""
         if self._synchronised or (self.placed.root and not self.placed.stages):
             self.mesh.replicas.meet("past the last layer of its step")
 
@@ -93,7 +93,7 @@ class DirectExecutor:
         return self.placed.run_step(call, batch)
 
     def _intercept_blocks(self, patches: Patches, for_backward: bool) -> None:
-        """A model in one stage has all its blocks."""
+        """For the lock-step executor to override. Without a pipeline there is nothing to intercept."""
 
     @contextmanager
     def _prepared(self, step: Step, for_backward: bool) -> Iterator[None]:

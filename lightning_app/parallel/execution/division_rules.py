@@ -97,7 +97,7 @@ def _try(layer: nn.Module, forward: Callable[..., Any], inputs: Packed, guess: D
     if whole.has_other_effect or not (
         same(first.changes, whole.changes, 1e-4) and same(second.changes, whole.changes, 1e-4)
     ):
-        return NoRule("it keeps something of its samples")
+        return NoRule("it stores values computed from its input, or changes its weights or arguments")
     outputs: list[int | None] = []
     for expected, one, other in zip(whole.output.tensors, first.output.tensors, second.output.tensors, strict=True):
         tolerance = tolerance_for(expected)

@@ -19,8 +19,8 @@ class Handover:
     def __init__(self, group: Group, owner: int, anchor: Tensor) -> None:
         self.group, self.owner, self.anchor = group, owner, anchor
         self.ties: list[Tensor] = []
-        """An empty tensor from each way in. Through them, a backward pass that reaches a way out goes on to all the
-        earlier ways in, on every rank. They refer back to this object, so its maker has to clear them."""
+        """Empty tensors that link each output to the earlier inputs, so that the backward pass visits those on every
+        rank. They refer back to this object, so its maker has to clear them."""
 
     def to_owner(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """All ranks have these. Their gradients will come from the owner."""

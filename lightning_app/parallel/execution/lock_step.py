@@ -78,7 +78,7 @@ class _Blocks(CallHandler):
         assert borrowing is not None
         if has_users_hooks_inside(layer):
             return None
-        # A trial gathers weights, so the replicas that share them make it together, although only one has a mask.
+        # A trial gathers weights, so the replicas that share them run it together, even if the call is new to only one.
         is_new = any(self.placed.mesh.shards.meet(f"calling {name}", kind not in self._owners))
         if not is_new and self._owners[kind] is None:
             return None

@@ -20,7 +20,7 @@ class TargetsOfReplicas:
     """The call returns the whole batch's value, so any function of it is right too. Its gradient is the share's."""
 
     def __init__(self, module: nn.Module, mesh: Mesh, say_once: SayOnce) -> None:
-        self.module, self.mesh, self.say_once = module, mesh, say_once
+        self.mesh, self.say_once = mesh, say_once
         self._encoders = [layer for layer in module.modules() if isinstance(layer, nn.TransformerEncoder)]
 
     def run(self, step: Step, call: Call, batch: Any) -> Any:

@@ -161,7 +161,7 @@ class Borrowing(TorchFunctionMode):
         self._borrowed |= {name: True for name in names if stays and name in self._borrowed}
 
     def _answer(self, requests: list[tuple[list[str], bool] | None]) -> bool:
-        """For ranks that want different things, or none. Returns whether this rank has its own and can go on."""
+        """Serve requests for weights that differ between the ranks. Returns whether this rank needs nothing more."""
         wanted = {rank: request[0] for rank, request in enumerate(requests) if request}
         for small, share in ((_BUFFERS, self.stages.share_buffers), (_WHICH_GRADIENTS, self._list_gradients)):
             if any(small in names for names in wanted.values()):
@@ -176,7 +176,7 @@ class Borrowing(TorchFunctionMode):
             if self.lends_to_one and self.mesh.shards.size == 1 and not any(r and r[1] for r in requests):
                 return self._lend_to_one(lacking[rank], rank)
             raise UserError(
-                f"Rank {rank} uses {lacking[rank][0]}, for which it needs the other ranks, and they do not use it. Run "
+                f"Rank {rank} uses {lacking[rank][0]} and other ranks do not, but fetching it needs all of them. Run "
                 "that code on all ranks, or let all ranks enter `with trainer.strategy.whole_model():` around it."
             )
         return lacking.get(self.mesh.world.rank) == []

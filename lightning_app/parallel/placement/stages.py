@@ -56,7 +56,7 @@ class Stages:
                 self._repeated_sums += tied if self.mesh.stage_rank != ranks[0] else []
 
     def keep_one_sum(self) -> None:
-        """Before a backward pass that may add to gradients which were summed already: they must count once."""
+        """Keep a tied weight's summed gradient on one stage only, or the next sum would count it several times."""
         while self._repeated_sums:  # Not by name, which during a step gives FSDP's gathered parameter.
             self._repeated_sums.pop().grad = None
 

@@ -61,7 +61,7 @@ class LossCall(NamedTuple):
     block: int | None
     """The call that it is part of."""
     field: int | None
-    """The tensor of the batch that holds its targets, if that and ``ignored`` are all that their number depends on."""
+    """Which tensor of the batch holds the targets, if they can be counted without running the step."""
     ignored: int
 
 
