@@ -293,7 +293,7 @@ def _describe(results: Results, provenance: Provenance, data: WindowData) -> Non
     if seen:
         results.warnings.append(
             f"{len(seen)} of the {data.table('test')['subject'].nunique()} test {unit} were in the data that this "
-            f"model was trained on ({listing(sorted(seen))}). Its error on new people will be larger than these figures."
+            f"model was trained on ({listing(sorted(seen))}). On new people its error will be larger."
         )
     if reused := provenance.validated_on(data) - seen:
         results.warnings.append(
@@ -302,8 +302,9 @@ def _describe(results: Results, provenance: Provenance, data: WindowData) -> Non
         )
     if namesakes:
         results.notes.append(
-            f"Some test IDs ({listing(sorted(namesakes))}) also occur in the model's training data, but with other signals and "
-            "from another place. They are taken to be different people. If they are not, the figures are flattered."
+            f"Some test IDs ({listing(sorted(namesakes))}) also occur in the model's training data, but with other "
+            "signals and from another place. They are taken to be different people. If they are not, the figures are "
+            "too good."
         )
     if not provenance.cohorts:
         results.notes.append(f"The weights do not say who they were trained on. That may include these test {unit}.")

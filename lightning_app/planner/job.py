@@ -114,8 +114,8 @@ class Job:
         guesses = self._hollow.guesses
         low = self._attempt(variant, high=False)
         if guesses.shapes:
-            places = listing(guesses.shapes, 3, "; ")
-            self._note(f"the sizes of some tensors depend on values that the weights would give ({places})")
+            where = listing(guesses.shapes, 3, "; ")
+            self._note(f"the sizes of some tensors depend on values that the weights would give ({where})")
         if not (self._checks_guesses and guesses.reads) or guesses.shapes:
             return low
         places = list(guesses.reads)

@@ -57,7 +57,7 @@ class _StatedSizes:
 
     def constant(self, parts: list[_Part], total_rows: int) -> Any:
         """If it is a constant, the weight in the epoch's mean that each batch gets alike. Otherwise None."""
-        stated = [part.options.get("batch_size") for part in parts]
+        stated: list[Any] = [part.options.get("batch_size") for part in parts]
         if self._varies or None in stated:
             return None
         size, rows, weight = self._first or (stated[0], parts[0].rows, None)
