@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_app.console import say
 from lightning_app.errors import UserError
 
 
@@ -34,6 +35,8 @@ class WarmupCosine(LRScheduler):
             raise UserError(f"floor is {floor}. Give a learning rate between 0 and the optimizer's own, {peak}.")
         self.warmup = warmup
         self.floor = floor
+        self.steps_per_epoch: float | None = None
+        """Set if ``total`` follows from a number of epochs, so that a resumed run can have another batch size."""
         self._total: int | None = None
         super().__init__(optimizer)
         self.total = total
@@ -57,6 +60,13 @@ class WarmupCosine(LRScheduler):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take over the position and the peaks, but keep this schedule's shape: a resumed run may be a longer one."""
         self.last_epoch = state_dict["last_epoch"]
+        then, now = state_dict.get("steps_per_epoch"), self.steps_per_epoch
+        if then and now and then != now:
+            self.last_epoch = round(self.last_epoch * now / then)
+            say(
+                f"Notice: an epoch now has {now:g} optimizer steps instead of {then:g}. WarmupCosine goes on from the "
+                "same point of the run."
+            )
         self.base_lrs = list(state_dict["base_lrs"])
         self._step_count = self.last_epoch + 1
         self.total = self.total or state_dict.get("_total")

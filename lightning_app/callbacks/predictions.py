@@ -60,11 +60,13 @@ class PredictionWriter(BasePredictionWriter):
             return
         for loader in sorted({loader for rank in ranks for loader in rank}):
             batches = [batch for rank in ranks for batch in rank.get(loader, [])]
-            outputs = {name: _join([values[name] for _, values in batches]) for name in batches[0][1]}
+            outputs = {name: _join(_column(name, batches)) for name in {n: None for _, own in batches for n in own}}
+            indices = [index for own, _ in batches for index in own]
             if len(ranks) > 1:
-                order = np.unique([index for indices, _ in batches for index in indices], return_index=True)[1]
-                outputs = {name: _take(values, order.tolist()) for name, values in outputs.items()}
-            _write(outputs, folder / f"predictions{f'_{loader}' if loader else ''}")
+                order = np.unique(indices, return_index=True)[1].tolist()
+                outputs = {name: _take(values, order) for name, values in outputs.items()}
+                indices = _take(indices, order)
+            _write(outputs, indices, folder / f"predictions{f'_{loader}' if loader else ''}")
         self._batches.clear()
 
 
@@ -92,6 +94,14 @@ def _by_name(value: Any, name: str) -> dict[str, Any]:
     return {key: leaf for part, item in parts.items() for key, leaf in _by_name(item, part).items()}
 
 
+def _column(name: str, batches: list[tuple[Sequence[int], dict[str, Any]]]) -> list[Any]:
+    """One output of each batch. The samples of a batch that lacks it get empty cells."""
+    if all(name in own for _, own in batches):
+        return [own[name] for _, own in batches]
+    parts = (own.get(name, [None] * max(map(len, own.values()), default=0)) for _, own in batches)
+    return [part.tolist() if torch.is_tensor(part) and part.ndim == 1 else part for part in parts]
+
+
 def _join(batches: list[Any]) -> Any:
     if all(torch.is_tensor(batch) and batch.shape[1:] == batches[0].shape[1:] for batch in batches):
         return torch.cat(batches)
@@ -104,7 +114,8 @@ def _take(values: Any, order: list[int]) -> Any:
     return values[order] if torch.is_tensor(values) else [values[index] for index in order]
 
 
-def _write(outputs: dict[str, Any], stem: Path) -> None:
+def _write(outputs: dict[str, Any], indices: list[Any], stem: Path) -> None:
+    """``indices`` are the samples' in the data set, if the loader tells them."""
     rows = max(map(len, outputs.values()), default=0)
     columns: dict[str, Any] = {}
     rest = {}
@@ -120,8 +131,12 @@ def _write(outputs: dict[str, Any], stem: Path) -> None:
             columns |= {f"{name}_{index}" if width > 1 else name: table[:, index] for index in range(width)}
         else:
             rest[name] = values
+    for suffix, contents in ((".csv", columns), (".pt", rest)):
+        if not contents:  # It would pass for a result of this run.
+            stem.with_suffix(suffix).unlink(missing_ok=True)
     if columns:
-        columns = columns if "index" in columns else {"index": range(rows), **columns}
+        are_known = len(indices) == rows and all(isinstance(index, int | np.integer) for index in indices)
+        columns = columns if "index" in columns else {"index": indices if are_known else range(rows), **columns}
         with write_atomically(stem.with_suffix(".csv")) as file:
             text = io.TextIOWrapper(file, encoding="utf-8", newline="")
             writer = csv.writer(text)

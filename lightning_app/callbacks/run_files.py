@@ -69,7 +69,8 @@ class RunFiles(Callback):
         if not (trainer.is_global_zero and self.folder and self.metrics):
             return
         path = self.folder / "metrics.json"
-        merged = _read_metrics(path) | self.metrics
+        # Earlier results are of other weights once the run has trained on.
+        merged = ({} if self.started and stage == "fit" else _read_metrics(path)) | self.metrics
         finite = {name: value for name, value in merged.items() if value is not None and math.isfinite(value)}
         with write_atomically(path) as file:
             file.write(json.dumps(finite, indent=2, sort_keys=True).encode() + b"\n")

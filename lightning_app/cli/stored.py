@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_app.checkpoints import KEY
 from lightning_app.checkpoints.settings import class_path, stored_in
 from lightning_app.checkpoints.trust import check_spec
+from lightning_app.console import say
 from lightning_app.errors import UserError
 from lightning_app.strategies.resuming import STOPPING_RULE
 
@@ -68,6 +69,8 @@ def defaults_from(checkpoint: dict[str, Any], path: Path, given: dict[str, Any],
     """
     stored = stored_in(checkpoint)
     defaults = _scalars(stored, ("name", "seed_everything"))
+    if training and given.get("seed_everything", seed := defaults.get("seed_everything")) != seed and seed is not None:
+        say(f"Notice: a resumed run keeps the order and noise of its own seed, {seed}, whatever seed_everything says.")
     named = {section: given.get(f"{section}.class_path") or given.get(section) for section in ("model", "data")}
     for section, chosen in named.items():
         if stored.get(section) is None:

@@ -19,7 +19,14 @@ from torch.optim import Optimizer
 from lightning_app.checkpoints import SafeCheckpointIO
 from lightning_app.console import SayOnce
 from lightning_app.errors import UserError
-from lightning_app.parallel.batches.seeds import Draw, get_random_state, remember_random_state, reseed, set_random_state
+from lightning_app.parallel.batches.seeds import (
+    Draw,
+    derive,
+    get_random_state,
+    remember_random_state,
+    reseed,
+    set_random_state,
+)
 from lightning_app.parallel.batches.shares import Share, announce_doubt, doubt_about_joining, join_rows
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.execution.backward import OnBackward
@@ -82,6 +89,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self.whole_batch, self.check_division = whole_batch, check_division
         self.choose_layout()  # Bad options are refused at once.
         self.seed = 0
+        self._training_seed: int | None = None
         self.signals, self.say_once = StopSignals(), SayOnce()
         self.patches = Patches()
         """What this run has changed in the Trainer and the callbacks. ``placed`` owns the changes to the module."""
@@ -168,12 +176,24 @@ class GlobalBatchStrategy(PortableCheckpoints):
         internals.take_over(trainer, self.patches, self._on_sigterm)
         internals.wrap_epochs(trainer, self.patches, self._begin_epoch, self._end_epoch)
         internals.wrap_loading(trainer, self.patches, self._build_loaders)
-        # Evaluation draws a new seed, so that predicting twice with dropout gives two samples.
-        fitting = trainer.state.fn == TrainerFn.FITTING
-        seed = os.environ.get("PL_GLOBAL_SEED", torch.initial_seed()) if fitting else torch.randint(2**31, ())
         # With the first rank's random state, a random split in setup() is the same on all ranks, seeded or not.
-        self.seed, state = self.broadcast((int(seed), get_random_state()))
+        self.seed, state = self.broadcast((self._choose_seed(), get_random_state()))
         set_random_state(state)
+
+    def _choose_seed(self) -> int:
+        if self.trainer.state.fn != TrainerFn.FITTING:  # Predicting twice with dropout gives two samples.
+            return int(torch.randint(2**31, ()))
+        if self.trainer.global_step and self._training_seed is not None:  # The same Trainer goes on.
+            return self._training_seed
+        # torch's differs after torch.manual_seed, and after an earlier fit.
+        own = torch.initial_seed()
+        overall = int(os.environ.get("PL_GLOBAL_SEED", own))
+        return own if own == overall else derive(overall, own)
+
+    def _end_training(self) -> None:
+        """Leave the generators so that the next fit has another order and other noise, unless the user seeds them."""
+        self._training_seed = self.seed
+        reseed(self.seed, self.trainer.global_step, Draw.AFTER_FIT)
 
     def setup(self, trainer: Trainer) -> None:
         """Plan, place the model, and only then build the optimizers."""
@@ -216,7 +236,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
             self.run_state.epoch_hooks.watch(placed.patches, self.patches)
         self.note_infinite_weights()
         self.setup_precision_plugin()
-        self.patches.on_undo(remember_random_state())
+        self.patches.on_undo(self._end_training if fitting else remember_random_state())
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         placed, build = self.placed, partial(super().setup_optimizers, trainer)
@@ -295,7 +315,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
             if stage not in ("train", "val") or not self.trainer.current_epoch:
                 return build()
             restore = remember_random_state()
-            reseed(self.seed, self.trainer.current_epoch, Draw.LOADERS)
+            reseed(self.seed + (stage == "val"), self.trainer.current_epoch, Draw.LOADERS)
             build()
             restore()
 

@@ -99,6 +99,9 @@ class Feed:
             return delivered
         self.delivered, self._is_arriving = delivered, True
         self._is_whole = self.layout.whole_batch or not self._divide_alike(deliveries)
+        if self._has_transfer_hooks and self.layout.replicas > 1 and not self._is_whole:
+            batch = 0 if self.trainer.training else self.batches_in_loop
+            reseed(*self._position(), batch, self.mesh.replica, Draw.BEFORE_TRANSFER)
         if self._is_whole and not self.layout.whole_batch:
             return map_instances(Delivery, lambda one: one.source.parts([_all_of(one.share)])[0], delivered)
         return map_instances(Delivery, lambda delivery: delivery.batch, delivered)
@@ -195,7 +198,10 @@ class Feed:
         trainer = self.trainer
         if trainer.training:
             return Position(self.seed(), trainer.current_epoch, internals.batches_begun(trainer))
-        return Position(self.seed() + 1, trainer.global_step if trainer.state.fn == TrainerFn.FITTING else 0, 0)
+        # A sampler's own generator follows only the second number, and is to give each evaluation other samples.
+        return Position(
+            self.seed() + 1, trainer.global_step if trainer.state.fn == TrainerFn.FITTING else self.seed(), 0
+        )
 
 
 def deliveries_in(delivered: Any) -> list[Delivery]:

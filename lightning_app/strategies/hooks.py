@@ -24,6 +24,8 @@ BETWEEN_BATCHES = (
 )
 """They run outside any batch, and may log."""
 
+BEFORE_STEPS = tuple(f"on_{stage}_{part}start" for stage in (*_STAGES, "predict") for part in ("", "epoch_", "batch_"))
+
 OTHERS = (
     "on_fit_start",
     "on_sanity_check_start",

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from torch import Tensor
@@ -69,11 +70,23 @@ def wrap_hooks(
         for owner, name in defined_hooks(may_use_weights, hooks.IN_BATCH + hooks.BETWEEN_BATCHES + hooks.OTHERS):
             if package_of_hook(owner, name) != "lightning_app":
                 patches_of(owner).wrap(owner, name, partial(on_whole_model, name))
+    for owner, name in hooks.users_hooks(owners, hooks.BEFORE_STEPS):
+        patches_of(owner).wrap(owner, name, partial(_noting_seeds, name, say_once))
     for owner in (placed.module, *trainer.callbacks):  # type: ignore[attr-defined]
         patches_of(owner).set(owner, "log", logs.log)
     internals.before_reading_metrics(trainer, patches, logs.flush)
     for owner, name in hooks.users_hooks(owners, hooks.IN_BATCH + hooks.BETWEEN_BATCHES):
         patches_of(owner).wrap(owner, name, partial(merged, owner, name))
+
+
+def _noting_seeds(name: str, say_once: SayOnce, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    before, output = torch.initial_seed(), hook(*args, **kwargs)
+    if torch.initial_seed() != before:
+        say_once(
+            f"Notice: {name} seeds torch's generator, but the strategy seeds it again before each sample and step. "
+            "For noise that repeats, draw from a torch.Generator of your own, or seed inside the step."
+        )
+    return output
 
 
 def _with_whole_statistics(hook: Callable[[], Any], placed: PlacedModel, step: Step) -> Any:

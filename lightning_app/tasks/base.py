@@ -73,7 +73,9 @@ class Task(LightningModule):
             return optimizer
         scheduler = self.build_scheduler(optimizer)
         if isinstance(scheduler, WarmupCosine) and scheduler.total is None:
-            scheduler.total = self._schedule_length()
+            scheduler.total = length = self._schedule_length()
+            if self.scheduler_interval == "step" and self.trainer.max_steps == -1 and self.trainer.max_epochs:
+                scheduler.steps_per_epoch = length / self.trainer.max_epochs
         schedule: dict[str, Any] = {"scheduler": scheduler, "interval": self.scheduler_interval}
         if isinstance(scheduler, ReduceLROnPlateau):
             schedule["monitor"] = getattr(scheduler, "monitor", "Loss/val")

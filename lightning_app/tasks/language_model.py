@@ -81,6 +81,7 @@ class LanguageModel(Task):
         self.totals.update(self._summed_loss(batch), self.batch_weight(batch))
 
     def on_validation_epoch_start(self) -> None:
+        self.totals.set_dtype(torch.float64)  # bf16-true has cast it, and a sum in bfloat16 soon stops growing.
         self.totals.reset()
 
     def on_validation_epoch_end(self) -> None:

@@ -3,11 +3,19 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from lightning_app.parallel.batches.fetching import Position, Request, Samples, ShareFetcher, Source, WholeBatch
 from lightning_app.parallel.batches.fingerprints import fingerprint
@@ -15,6 +23,8 @@ from lightning_app.parallel.batches.forms import Form, learn_form
 from lightning_app.parallel.batches.seeds import Draw, derive, reseed
 from lightning_app.parallel.batches.shares import Share
 from lightning_app.parallel.batches.workers import Collated, Shield, WholeLoader
+
+_SHUFFLES = {kind.__iter__ for kind in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)}
 
 
 class Delivery:
@@ -64,6 +74,7 @@ class SharedLoader:
         """A pass that ``peek`` has begun. The next pass from the same position continues it."""
         self._fingerprint: int | None = None
         self._form = Form()
+        self._finished: _Walk | None = None
         self._examples: tuple[Any, Any] | None = None
         self._requests = _Requests()
         self._fetcher: Any = None
@@ -109,17 +120,18 @@ class SharedLoader:
     def _batches(self, start: Position) -> Iterator[Delivery]:
         if earlier := self._earlier():
             start = start._replace(seed=derive(start.seed, len(earlier)))
+        walk, self._finished = _Walk(start, self._finished), None
         if self._shield is None and isinstance(self.loader, DataLoader) and self.loader.num_workers:
             self._shield = Shield()
         if not is_indexed(self.loader):
             if self._fetcher is None:
                 self._fetcher = WholeLoader(self.loader, self._shield)
             whole = self._fetcher
-            batches = (self._cut(batch) for _, batch in self._noting_first(_walk(lambda _: whole, start)))
+            batches = (self._cut(batch) for _, batch in self._noting_first(walk.items(lambda _: whole)))
         else:
             # Equally seeded generators keep two loaders in step, whereas one generator for both does not.
             uses = sum(_generator_of(other) is _generator_of(self.loader) for other in earlier)
-            order = self._noting_first(_walk(partial(_index_order, self.loader, start.epoch, uses), start))
+            order = self._noting_first(walk.items(partial(_index_order, self.loader, start.epoch, uses)))
             self._requests.items = (self._request(indices, position) for position, indices in order)
             if self._fetcher is None:
                 self._fetcher = _fetcher(self.loader, self._requests, self._shield)
@@ -127,6 +139,7 @@ class SharedLoader:
         for batch, share, source in batches:
             first, self._fingerprint = self._fingerprint, None
             yield Delivery(batch, share, self, first, source)
+        self._finished = walk
 
     def _noting_first(self, items: Iterator[tuple[Position, Any]]) -> Iterator[tuple[Position, Any]]:
         for position, item in islice(items, 1):
@@ -159,29 +172,41 @@ class SharedLoader:
         return batch if share.rows == rows else self._form.take(batch, share), share, source
 
 
-def _walk(source: Callable[[int], Iterable[Any]], start: Position) -> Iterator[tuple[Position, Any]]:
-    """The items of ``source(lap)`` from number ``start.batch`` to the end of that lap, each drawn from its own seed.
+class _Walk:
+    """A pass over a loader. An epoch has several, called laps, when Lightning cycles the shorter of two loaders.
 
-    There are several laps in an epoch when Lightning cycles the shorter of two loaders.
+    A pass goes on where the one ``before`` it ended, if that was in the same epoch. Otherwise, as after a resume, it
+    runs through the earlier batches and laps to get to ``start``.
     """
-    number = 0
-    for lap in count():
-        reseed(start.seed, Draw.ORDER, start.epoch, number)
-        first = number
-        for item in source(lap):
-            if number >= start.batch:
-                yield start._replace(batch=number), item
-            number += 1
-            reseed(start.seed, Draw.ORDER, start.epoch, number)
-        if number > start.batch or number == first:
-            return
+
+    def __init__(self, start: Position, before: "_Walk | None") -> None:
+        self.start, self.lap, self.number = start, 0, 0
+        if before and before.start.epoch == start.epoch and before.start.batch < start.batch:
+            self.lap, self.number = before.lap + 1, before.number
+
+    def items(self, source: Callable[[int], Iterable[Any]]) -> Iterator[tuple[Position, Any]]:
+        """Those of ``source(lap)`` from the start to the end of that lap, each drawn from its own seed."""
+        start = self.start
+        while True:
+            reseed(start.seed, Draw.ORDER, start.epoch, self.number)
+            first = self.number
+            for item in source(self.lap):
+                if self.number >= start.batch:
+                    yield start._replace(batch=self.number), item
+                self.number += 1
+                reseed(start.seed, Draw.ORDER, start.epoch, self.number)
+            if self.number > start.batch or self.number == first:
+                return
+            self.lap += 1
 
 
 def _index_order(loader: DataLoader[Any], epoch: int, earlier_uses: int, lap: int) -> Iterable[Any]:
     """The batch sampler, with any generator of its own set from the epoch instead of from how far it has been used."""
     batch_sampler: Any = loader.batch_sampler
     generator = _generator_of(loader)
-    if isinstance(batch_sampler, BatchSampler) and isinstance(generator, torch.Generator):
+    # A sampler of the user's own may count its passes, which a copy would forget.
+    is_torchs = isinstance(batch_sampler, BatchSampler) and type(batch_sampler.sampler).__iter__ in _SHUFFLES
+    if is_torchs and isinstance(generator, torch.Generator):
         batch_sampler = copy.copy(batch_sampler)
         batch_sampler.sampler = sampler = copy.copy(batch_sampler.sampler)
         seed = derive(generator.initial_seed() + (earlier_uses << 32), epoch, lap)

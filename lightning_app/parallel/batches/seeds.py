@@ -21,6 +21,8 @@ class Draw(IntEnum):
     AFTER_STEP = 5
     EPOCH = 6
     LOADERS = 7
+    AFTER_FIT = 8
+    BEFORE_TRANSFER = 9
 
 
 def derive(*position: int) -> int:
@@ -32,7 +34,7 @@ def reseed(*position: int) -> None:
     """Seed Python's, NumPy's and torch's global generators."""
     seed = derive(*position)
     random.seed(seed)
-    np.random.seed(seed)
+    np.random.seed(derive(seed))  # From torch's seed, it would draw the same integers as torch.
     # torch.manual_seed also visits every other backend, which costs ten times as much.
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
