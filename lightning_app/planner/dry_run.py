@@ -23,6 +23,7 @@ from lightning_app.parallel.patches import Patches
 from lightning_app.planner.hardware import Hardware
 from lightning_app.planner.hollow import Hollow
 from lightning_app.planner.job import FLOAT16_MIXED, Job
+from lightning_app.planner.side_effects import EarlyCalls, refuse_saving
 from lightning_app.planner.weightless import fill_meta_tensors, own_copy, without_weights
 from lightning_app.strategies import checks, internals
 from lightning_app.verification.rehearsal import MemoryLogger, common_options, fresh_copies, training_callbacks
@@ -36,6 +37,15 @@ class _Done(BaseException):
 
 
 class _OneDevice(SingleDeviceStrategy):
+    """The first of ``ranks`` replicas."""
+
+    def __init__(self, ranks: int) -> None:
+        super().__init__("cpu")
+        self.world_size = ranks
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return torch.stack([tensor if sync_grads else tensor.detach()] * self.world_size)
+
     @contextmanager
     def whole_model(self, device: Any = None) -> Iterator[None]:
         yield
@@ -45,16 +55,19 @@ def dry_run(build: Build, hardware: Hardware, options: Mapping[str, Any], use: C
     """Run the job's set-up and its hooks up to the first step, and return what ``use`` makes of it there."""
     hollow, results, on_sigterm = Hollow(), list[Result](), signal.getsignal(signal.SIGTERM)
 
-    def take_over(step: Callable[[Any], Any]) -> None:
+    def take_over(step: Callable[[Any, int], Any]) -> None:
         if threading.current_thread() is threading.main_thread():  # Lightning's handler waits for the step to end.
             signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
-        results.append(use(Job(trainer, step, hollow, hardware, options)))
+        early_calls.stop()
+        job = Job(trainer, step, hollow, hardware, options)
+        job.notes += early_calls.notes
+        results.append(use(job))
         trainer.callbacks = []  # type: ignore[attr-defined]
         raise _Done
 
     def set_up(run: Callable[[Trainer], None], trainer: Trainer) -> None:
         fill_meta_tensors(module, hollow)
-        checks.check_module(module, Layout())
+        checks.check_module(module, Layout().on(hardware.ranks))
         run(trainer)
 
     with ExitStack() as stack:
@@ -63,12 +76,15 @@ def dry_run(build: Build, hardware: Hardware, options: Mapping[str, Any], use: C
         stack.enter_context(without_other_ranks())
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "GPU available but not used|.*does not have many workers|.*LeafSpec")
-        trainer = _trainer(options, folder)
+        trainer = _trainer(options, folder, hardware.ranks)
+        stack.enter_context(_explaining_errors())
+        refuse_saving(hollow, patches)
         stack.enter_context(without_weights(hollow))
         if not hardware.is_cpu:
             stack.enter_context(_kernels_of_a_gpu())
         module, data = build()
         module = own_copy(module, hollow)
+        early_calls = EarlyCalls(hollow, module, data, patches)
         patches.wrap(module, "configure_callbacks", lambda configure: training_callbacks(configure()))
         patches.wrap(trainer.strategy, "setup", set_up)
         patches.wrap(trainer.fit_loop, "setup_data", partial(_requiring_samples, trainer))
@@ -80,21 +96,37 @@ def dry_run(build: Build, hardware: Hardware, options: Mapping[str, Any], use: C
     raise UserError("The job ran no training step, so there is nothing to plan. Check its data and length.")
 
 
-def _trainer(options: Mapping[str, Any], folder: str) -> Trainer:
+def _trainer(options: Mapping[str, Any], folder: str, ranks: int) -> Trainer:
     """Accumulation is added when a step is replayed. A CPU has no 16-mixed, whose tensors are as large as bf16's."""
     precision = options.get("precision")
     common: dict[str, Any] = common_options(options, 10**9) | {"accumulate_grad_batches": 1, "limit_val_batches": 0}
-    return Trainer(
-        **common,
-        strategy=_OneDevice("cpu"),
-        accelerator="cpu",
-        devices=1,
-        precision="bf16-mixed" if str(precision) in FLOAT16_MIXED else precision,
-        plugins=options.get("plugins"),
-        logger=MemoryLogger(folder),
-        default_root_dir=folder,
-        callbacks=fresh_copies(training_callbacks(options.get("callbacks"))),
-    )
+    try:
+        return Trainer(
+            **common,
+            strategy=_OneDevice(ranks),
+            accelerator="cpu",
+            devices=1,
+            precision="bf16-mixed" if str(precision) in FLOAT16_MIXED else precision,
+            plugins=options.get("plugins"),
+            logger=MemoryLogger(folder),
+            default_root_dir=folder,
+            callbacks=fresh_copies(training_callbacks(options.get("callbacks"))),
+        )
+    except (ValueError, TypeError, ImportError) as error:
+        raise UserError(f"The trainer refused its settings: {error}") from error
+
+
+@contextmanager
+def _explaining_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, UserError):
+            error.add_note(
+                "plan ran this code on the CPU, with weights that have shapes but no values. If it works under fit, it "
+                "may need the weights' values or name a device. Use self.device in place of a device's name."
+            )
+        raise
 
 
 def _requiring_samples(trainer: Trainer, build_loaders: Callable[[], None]) -> None:

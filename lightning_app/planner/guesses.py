@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 _MOST_READS = 300  # From one line in one step. More are taken for a loop that waits for a value to change.
+_HIGH_FLOAT = 32
 _BYSTANDERS = ("lightning.", "torchmetrics.", "lightning_app.parallel.", "lightning_app.strategies.")
 _MODES = ("__torch_function__", "__torch_dispatch__")  # They only pass on what the code before them has called.
 
@@ -35,7 +36,7 @@ class Guesses:
 
     def read(self, is_flag: bool) -> int | None:
         """0 or 1 for a flag, and a small number otherwise. None for code that only logs, which may read zeros."""
-        if (place := _caller()) is None:
+        if (place := caller()) is None:
             return None
         self._latest = place, is_flag
         self.reads[place] += 1
@@ -43,9 +44,13 @@ class Guesses:
             raise EndlessLoop
         return int(self._flags.get(place, self.high)) if is_flag else self.high + (place in self._raised)
 
+    def as_float(self, answer: int) -> float:
+        """A high answer passes the usual thresholds for a loss or a length."""
+        return float(answer * (_HIGH_FLOAT if self.high else 1))
+
     def shape(self) -> bool:
         """Note an operation such as ``nonzero``. Returns whether it is to see ones in place of zeros."""
-        if (place := _caller()) is not None and place not in self.shapes:
+        if (place := caller()) is not None and place not in self.shapes:
             self.shapes.append(place)
         return self.high and place is not None
 
@@ -66,12 +71,16 @@ class Guesses:
         return self._latest[0] if self._latest else None
 
 
-def _caller() -> str | None:
+def caller(ignored: tuple[str, ...] = ()) -> str | None:
+    """The place whose code is running. None if that is Lightning's, ours or in one of the packages ``ignored``."""
     frame = inspect.currentframe()
     while frame:
         name = frame.f_globals.get("__name__", "")
-        is_ours = name.startswith("lightning_app.planner.") or frame.f_code.co_name in _MODES
-        if name.startswith(_BYSTANDERS) and not is_ours:
+        is_ours = (
+            name.startswith(("lightning_app.planner.", "lightning_app.parallel.patches"))
+            or frame.f_code.co_name in _MODES
+        )
+        if name.startswith(_BYSTANDERS + ignored) and not is_ours:
             return None
         if not is_ours and (name.partition(".")[0] not in ("torch", "contextlib") or name.startswith("torch.optim.")):
             return f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"

@@ -149,7 +149,7 @@ class Hollow(torch_internals.TorchDispatchMode):
         is_flag = len(args) > 1 or args[0].dtype == torch.bool
         if (answer := self.guesses.read(is_flag)) is None:
             return func(*args, **kwargs)
-        return bool(answer) if is_flag else float(answer) if args[0].is_floating_point() else answer
+        return bool(answer) if is_flag else self.guesses.as_float(answer) if args[0].is_floating_point() else answer
 
     def _really(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Compute on zeros, or on ones."""
@@ -181,7 +181,10 @@ class _Reads(TorchFunctionMode):
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and self.hollow.is_unknown(tensor := args[0]):
             answer = self.hollow.guesses.read(tensor.dtype == torch.bool) or 0
             with torch_internals.without_dispatch_modes():
-                return func(torch.full_like(tensor, answer), *args[1:], **kwargs or {})
+                values = torch.full_like(tensor, answer, memory_format=torch.contiguous_format)
+                if tensor.is_floating_point():  # Unequal, so that a comparison among them selects some.
+                    values.view(-1)[::2] = self.hollow.guesses.as_float(answer)
+                return func(values, *args[1:], **kwargs or {})
         return func(*args, **kwargs or {})
 
 

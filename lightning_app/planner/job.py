@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_app.console import listing
 from lightning_app.errors import UserError
+from lightning_app.parallel.batches.seeds import get_random_state, has_drawn_since, reseed
 from lightning_app.parallel.execution import batch_norm
 from lightning_app.parallel.execution.accumulation import AddingInPlace, large_weights
 from lightning_app.parallel.group import Group
@@ -23,7 +24,7 @@ from lightning_app.parallel.planning.timing import LocalTracer
 from lightning_app.parallel.planning.tracing import Trace
 from lightning_app.parallel.trees import map_tensors, tensors_in
 from lightning_app.planner.batches import LargestBatch
-from lightning_app.planner.guesses import EndlessLoop
+from lightning_app.planner.guesses import EndlessLoop, caller
 from lightning_app.planner.hardware import Hardware
 from lightning_app.planner.hollow import Hollow, Shape
 from lightning_app.planner.recording import Recorder, Recording
@@ -31,6 +32,9 @@ from lightning_app.strategies import internals
 
 FLOAT16_MIXED = ("16", "16-mixed")
 _CPU = torch.device("cpu")
+_BATCH_INDICES = (*range(16), 31, 63, 99, 127, 255, 999)
+_DRAWS = 8
+_ASK_ROUTINELY = ("transformers", "peft", "accelerate")  # Whether there are other ranks, without using them.
 
 
 class ParameterSize(NamedTuple):
@@ -59,23 +63,32 @@ class Job:
         weights: By name.
         other_state: The bytes of the module's buffers, and of whatever else lasts from step to step.
         uncounted: Why the figures are only lower bounds, if they are.
+        notes: What else the user should know.
+        communicates: Whether the step talks to other ranks.
     """
 
     def __init__(
         self,
         trainer: Trainer,
-        step: Callable[[Any], Any],
+        step: Callable[[Any, int], Any],
         hollow: Hollow,
         hardware: Hardware,
         options: Mapping[str, Any],
     ) -> None:
         self.trainer, self.module, self.hardware = trainer, trainer.lightning_module, hardware
-        self.accumulation: int = options.get("accumulate_grad_batches") or 1
+        self.accumulation: int = max(options.get("accumulate_grad_batches") or 1, trainer.accumulate_grad_batches)
+        trainer.accumulate_grad_batches = 1  # A callback may have set it.
         self.syncs_batch_norm = bool(options.get("sync_batchnorm"))
         is_float16 = str(options.get("precision")) in FLOAT16_MIXED
         self.precision = "16-mixed" if is_float16 else str(trainer.precision)
         self.batch = LargestBatch(trainer, hardware.ranks)
         self.uncounted: list[str] = []
+        self.notes: list[str] = []
+        self.communicates = False
+        self._index = self._seed = 0
+        self._has_drawn = False
+        self._stepped: set[Optimizer] = set()
+        self._used: set[int] = set()
         self._step, self._hollow = step, hollow
         self._recorder = Recorder(self.module, hollow, hardware.speeds)
         self._recordings: dict[Variant, Recording] = {}
@@ -87,6 +100,8 @@ class Job:
         self._attempt(first, high=False)
         if hollow.guesses.shapes or hollow.guesses.reads:
             self._attempt(first, high=True)
+        self._reach_all_optimizers(first)
+        self._choose_draws(first)
         self._recordings[first] = self._record(first)
         self._checks_guesses = bool(self.uncounted)
         self.weights = {name: self._weight(parameter) for name, parameter in self.module.named_parameters()}
@@ -103,12 +118,39 @@ class Job:
         arguments = (0,) if is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2) else ()
 
         def call(batch: Any) -> Any:
-            with plugin.train_step_context():
+            with self._hollow.step(), plugin.train_step_context():
                 return module.training_step(batch, *arguments)
 
         self._hollow.guesses.begin(high=False)
-        with self._hollow.step():
-            return LocalTracer(module, opened, _CPU, timed=False).run(call, self._on_device(rows))
+        reseed(self._seed)
+        return LocalTracer(module, opened, _CPU, timed=False).run(call, self._on_device(rows))
+
+    def _reach_all_optimizers(self, variant: Variant) -> None:
+        """Under manual optimization, one may step only at some batches. The batch that needs most is planned for."""
+        optimizers, peaks = set(self.trainer.optimizers), dict[int, int]()
+        if self.module.automatic_optimization or self._stepped == optimizers:
+            return
+        for self._index in _BATCH_INDICES:
+            self._attempt(variant, high=False)  # It may make an optimizer's state, which the next run does not.
+            recording = self._attempt(variant, high=False)
+            peaks[self._index] = recording.peak() + sum(
+                self.module.get_parameter(n).nbytes for n in recording.gradients()
+            )
+            if self._stepped == optimizers:
+                break
+        else:
+            self._note("an optimizer did not step in the batches that were tried")
+        self._index = max(reversed(peaks), key=peaks.__getitem__)
+
+    def _choose_draws(self, variant: Variant) -> None:
+        """A step may draw its sizes, as in multi-scale training. All layouts get the largest of a few draws."""
+        if self._has_drawn:
+            recordings = []
+            for self._seed in range(_DRAWS):
+                recordings.append(self._attempt(variant, high=False))
+            self._seed = max(range(_DRAWS), key=lambda seed: recordings[seed].peak())
+            if any(recording.sizes() != recordings[0].sizes() for recording in recordings):
+                self._note(f"the step's sizes depend on random numbers, of which {_DRAWS} draws were tried")
 
     def _record(self, variant: Variant) -> Recording:
         guesses = self._hollow.guesses
@@ -140,9 +182,11 @@ class Job:
                     self._note(f"a loop runs until the weights give some value ({guesses.latest_place()})")
                 if guesses.revise():
                     continue
-                if not (guesses.reads or guesses.shapes or isinstance(error, NotImplementedError)):
+                if isinstance(error, ValueError) and "process group" in str(error):
+                    self._note_communication("it stopped at its first collective")
+                elif not (guesses.reads or guesses.shapes or isinstance(error, NotImplementedError)):
                     raise
-                if not (high and guesses.shapes):
+                elif not (high and guesses.shapes):
                     self._note(f"without real values, the step stopped with {error!r:.200}")
                 return self._recorder.recording
 
@@ -155,14 +199,32 @@ class Job:
             synchronised = {n: name for n, name in norms.items() if self.syncs_batch_norm or _is_synchronised(n)}
             batch_norm.synchronise(synchronised if self.hardware.ranks > 1 else {}, Group(), True, bool, patches)
             patches.wrap(self.trainer.strategy, "training_step", partial(self._training_step, variant))
+            patches.wrap(self.trainer.strategy, "all_gather", self._all_gather)
+            patches.wrap(torch.distributed, "is_initialized", self._is_initialized)
+            reseed(self._seed)
+            random_state = get_random_state()
             with self._hollow.step(), self._recorder.record() as recording:
                 recording.batch = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
-                self._step(batch)
+                self._step(batch, self._index)
+            self._has_drawn |= has_drawn_since(random_state)
         return recording
+
+    def _all_gather(self, gather: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        self.communicates = True
+        return gather(*args, **kwargs)
+
+    def _is_initialized(self, ask: Callable[[], bool]) -> bool:
+        if self.hardware.ranks > 1 and (place := caller(ignored=_ASK_ROUTINELY)):
+            self._note_communication(place)
+        return ask()
+
+    def _note_communication(self, place: str) -> None:
+        self.communicates = True
+        self._note(f"the step uses torch.distributed, and what it gets from other ranks is not counted ({place})")
 
     def _training_step(self, variant: Variant, step: Callable[..., Any], *args: Any) -> Any:
         adding = AddingInPlace(large_weights(self.module.parameters())) if variant.adds_in_place else nullcontext()
-        with _NotingGrad(self._recorder.recording), adding:
+        with _Watch(self._recorder.recording, self._used), adding:
             return step(*args)
 
     def _on_device(self, rows: int) -> Any:
@@ -176,6 +238,8 @@ class Job:
                 group["foreach"] = True  # torch's default on a GPU, which makes temporaries for all weights at once.
 
         def step(update: Callable[..., Any], closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+            self._stepped.add(optimizer)
+
             def marking() -> Any:
                 self._recorder.end_update()
                 loss = closure() if closure else None
@@ -207,7 +271,10 @@ class Job:
         parameters = list(self.module.parameters())
         states = [list(optimizer.state.values()) for optimizer in self.trainer.optimizers]
         counted = tensors_in((parameters, [parameter.grad for parameter in parameters], states))
-        storages = {*self._hollow.unknown, *_storages(list(self.module.buffers()))} - _storages(counted)
+        # An attribute that the step does not use, such as a data set, may stay in the host's memory.
+        attributes = (value for layer in self.module.modules() for value in vars(layer).values())
+        used = [value for value in attributes if isinstance(value, Tensor) and id(value) in self._used]
+        storages = {*self._hollow.unknown, *_storages([*self.module.buffers(), *used])} - _storages(counted)
         return sum(storage.nbytes() for storage in storages)
 
     def _note(self, reason: str) -> None:
@@ -215,13 +282,16 @@ class Job:
             self.uncounted.append(reason)
 
 
-class _NotingGrad(TorchFunctionMode):
-    def __init__(self, recording: Recording) -> None:
+class _Watch(TorchFunctionMode):
+    """Notes calls of ``torch.autograd.grad``, and the ``id`` of each tensor that the step uses."""
+
+    def __init__(self, recording: Recording, used: set[int]) -> None:
         super().__init__()
-        self.recording = recording
+        self.recording, self.used = recording, used
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.recording.differentiates |= func is torch.autograd.grad
+        self.used.update(map(id, tensors_in(args)))
         return func(*args, **kwargs or {})
 
 

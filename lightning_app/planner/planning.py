@@ -6,6 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lightning.pytorch.accelerators import AcceleratorRegistry
+from lightning.pytorch.strategies import StrategyRegistry
+
 from lightning_app.errors import UserError
 from lightning_app.parallel.execution.batch_norm import training_batch_norms
 from lightning_app.parallel.execution.pipelined import needs_whole_statistics
@@ -19,6 +22,7 @@ from lightning_app.planner.estimates import Load, estimate
 from lightning_app.planner.hardware import Hardware, format_bytes, parse_memory
 from lightning_app.planner.job import Job
 from lightning_app.strategies import checks
+from lightning_app.strategies.hooks import IN_BATCH, has_users_hook
 from lightning_app.strategies.placing import standing_obstacle
 
 _LOWER_PRECISIONS = {"64-true": ("32-true", "bf16-mixed", "bf16-true"), "32-true": ("bf16-mixed", "bf16-true")}
@@ -37,10 +41,17 @@ def plan(build: Build, devices: int, memory: str | int, **trainer_options: Any) 
             ``accumulate_grad_batches``. The plan is for GPUs, unless ``accelerator`` is ``"cpu"``. Of a ``strategy``,
             the options that shape no layout are kept, such as ``whole_batch``.
     """
-    machines = trainer_options.get("num_nodes", 1)
-    for option, count in (("--devices", devices), ("--trainer.num_nodes", machines)):
+    machines, batches = trainer_options.get("num_nodes", 1), trainer_options.get("accumulate_grad_batches", 1)
+    for option, count in (
+        ("--devices", devices),
+        ("--trainer.num_nodes", machines),
+        ("--trainer.accumulate_grad_batches", batches),
+    ):
         if type(count) is not int or count < 1:
             raise UserError(f"{option} must be a whole number of at least 1, not {count}.")
+    for option, known in (("strategy", StrategyRegistry), ("accelerator", AcceleratorRegistry)):
+        if isinstance(name := trainer_options.get(option), str) and name not in ("auto", "gpu", "pipeline", *known):
+            raise UserError(f"--trainer.{option} {name} is unknown. Leave it out, or give one that fit accepts.")
     hardware = Hardware(devices, machines, parse_memory(memory), trainer_options.get("accelerator") == "cpu")
     given = trainer_options.get("strategy")
     comparison, precision = dry_run(build, hardware, trainer_options, lambda job: (_compare(job, given), job.precision))
@@ -79,11 +90,23 @@ def _compare(job: Job, given: Any) -> Comparison:
     rows = [row for _, row in sorted(timed, key=lambda pair: pair[0])]
     comparison = Comparison(hardware, _describe(job), _describe_batch(job), rows, list(job.uncounted))
     comparison.notes = [f"Left out: {'; '.join(names)}. {reason}" for reason, names in omitted.items()]
+    comparison.notes += [*_not_counted(job, given, rows), *job.notes]
     if getattr(given, "whole_batch", False) and hardware.ranks > 1:
         comparison.uncounted.append("under whole_batch each rank also holds the whole batch's outputs and loss")
     if comparison.recommended is None:
         comparison.remedies = list(_remedies(job, given, comparison))
     return comparison
+
+
+def _not_counted(job: Job, given: Any, rows: list[Row]) -> Iterator[str]:
+    if job.hardware.ranks > 1 and getattr(given, "check_division", True) and not getattr(given, "whole_batch", False):
+        yield (
+            "Not counted: the first step's check of how the batch is divided, which runs up to 32 samples on one rank "
+            "without gradients.\nIf only that step runs out of memory, verify the job and set check_division to false."
+        )
+    hooks = [name for name in IN_BATCH if "validation" not in name and "test" not in name]
+    if any(row.idle is not None for row in rows) and has_users_hook(job.trainer, hooks):
+        yield "Not counted: the weights of other stages that your batch hooks use under a pipeline."
 
 
 def _row(job: Job, candidate: Candidate, hardware: Hardware, load: Load) -> tuple[float, Row]:
@@ -118,6 +141,7 @@ def _require_overlap(job: Job, layout: Layout) -> None:
     norms = training_batch_norms(job.module)
     obstacles = {
         "BatchNorm is to see the whole batch": needs_whole_statistics(norms, job.syncs_batch_norm),
+        "the step communicates with other ranks": job.communicates,
         "the loader has its own DistributedSampler": job.batch.is_per_rank,
         "the batch cannot be cut into microbatches": not job.batch.can_be_cut,
     }

@@ -143,13 +143,15 @@ def notice_constant_losses(
         )
 
 
-def has_transfer_hooks(trainer: Trainer) -> bool:
+def has_transfer_hooks(
+    trainer: Trainer, names: tuple[str, ...] = ("transfer_batch_to_device", "on_after_batch_transfer")
+) -> bool:
     owners = ((trainer.lightning_module, LightningModule), (trainer.datamodule, LightningDataModule))  # type: ignore[attr-defined]
     return any(
         name in vars(owner) or getattr(type(owner), name) is not getattr(base, name)
         for owner, base in owners
         if owner is not None
-        for name in ("transfer_batch_to_device", "on_after_batch_transfer")
+        for name in names
     )
 
 

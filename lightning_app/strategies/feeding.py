@@ -53,6 +53,7 @@ class Feed:
         self._is_arriving = self._is_whole = False
         self._loaders: WeakSet[SharedLoader] = WeakSet()
         self._has_transfer_hooks = checks.has_transfer_hooks(trainer)
+        self._has_hook_before_transfer = checks.has_transfer_hooks(trainer, ("on_before_batch_transfer",))
 
     def share(self, loader: Any, siblings: Callable[[], list[Any]]) -> SharedLoader:
         replica, replicas = (0, 1) if self.layout.whole_batch else (self.mesh.replica, self.layout.replicas)
@@ -99,7 +100,7 @@ class Feed:
             return delivered
         self.delivered, self._is_arriving = delivered, True
         self._is_whole = self.layout.whole_batch or not self._divide_alike(deliveries)
-        if self._has_transfer_hooks and self.layout.replicas > 1 and not self._is_whole:
+        if self._has_hook_before_transfer and self.layout.replicas > 1 and not self._is_whole:
             batch = 0 if self.trainer.training else self.batches_in_loop
             reseed(*self._position(), batch, self.mesh.replica, Draw.BEFORE_TRANSFER)
         if self._is_whole and not self.layout.whole_batch:

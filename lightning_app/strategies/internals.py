@@ -106,13 +106,19 @@ def combined_training_loaders(trainer: Trainer) -> CombinedLoader:
 
 
 def replace_training_step(
-    trainer: Trainer, patches: Patches, replacement: Callable[[Callable[[Any], Any]], Any]
+    trainer: Trainer, patches: Patches, replacement: Callable[[Callable[[Any, int], Any]], Any]
 ) -> None:
-    """Hand ``replacement`` a function that runs the step, the backward pass and the optimizer on any batch."""
+    """Hand ``replacement`` a function of a batch and its index, which runs the step, backward pass and optimizer."""
 
     def instead(run: Callable[..., Any], *args: Any) -> Any:
         *others, arguments = args
-        return replacement(lambda batch: run(*others, arguments | {"batch": batch}))
+
+        def step(batch: Any, index: int) -> Any:
+            return run(
+                *others, arguments | {"batch": batch} | ({"batch_idx": index} if "batch_idx" in arguments else {})
+            )
+
+        return replacement(step)
 
     for loop in (trainer.fit_loop.epoch_loop.automatic_optimization, trainer.fit_loop.epoch_loop.manual_optimization):
         patches.wrap(loop, "run", instead)

@@ -61,6 +61,25 @@ def test_the_checkpoint_alone_resumes_with_its_recipe_and_the_command_line_wins(
     assert checkpoint["state_dict"]["net.0.weight"].dtype == torch.float64
 
 
+def test_a_resume_keeps_its_reloading_and_seed_and_drops_the_results_of_earlier_weights(cli):
+    cli("fit --config job.yaml --trainer.reload_dataloaders_every_n_epochs 1")
+    metrics = Path("runs/job/version_0/metrics.json")
+    metrics.write_text('{"Accuracy/test": 0.5}')
+    said = cli("fit --name job --ckpt_path last --trainer.max_epochs 3 --seed_everything 4").out
+    assert "keeps the order and noise of its own seed, 3" in said
+    assert "reload_dataloaders_every_n_epochs: 1" in metrics.with_name("config_fit.yaml").read_text()
+    assert "Loss/train" in metrics.read_text() and "Accuracy/test" not in metrics.read_text()
+
+
+def test_the_cosine_goes_on_from_the_same_point_with_another_batch_size(cli):
+    job = "fit --config job.yaml --model.scheduler lightning_app.schedules.WarmupCosine --model.scheduler_interval step"
+    cli(f"{job} --data.batch_size 2 --data.rows 16")
+    said = cli(f"{job} --data.batch_size 8 --data.rows 16 --ckpt_path last --trainer.max_epochs 4").out
+    (schedule,) = read_checkpoint("runs/job/version_0/checkpoints/last.ckpt")["lr_schedulers"]
+    assert "an epoch now has 2 optimizer steps instead of 8" in said
+    assert schedule["last_epoch"] == schedule["_total"] == 8
+
+
 def test_another_name_or_root_starts_a_folder_of_its_own(cli):
     cli("fit --config own.yaml --data.run_name a")
     assert cli("test --config own.yaml --data.run_name a --ckpt_path last").out.endswith("runs/own_a/version_0\n")

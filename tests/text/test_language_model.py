@@ -107,6 +107,13 @@ def test_padding_that_a_mask_marks_does_not_count(tiny, side):
     assert found["Loss/test"] == pytest.approx(sum(map(float.__mul__, losses, counts)) / sum(counts), rel=1e-5)
 
 
+def test_the_loss_of_many_batches_is_summed_exactly_under_bf16_true(tiny):
+    batch = dict(make_tokenizer()([prose(3)], return_tensors="pt"))
+    trainer = stock_trainer(precision="bf16-true")
+    one, many = (trainer.test(LanguageModel(tiny), iter([batch] * n), verbose=False)[0] for n in (1, 50))
+    assert many["Loss/test"] == pytest.approx(one["Loss/test"], rel=1e-6)
+
+
 def test_the_defaults_train_in_float32_with_dropout_warm_up_and_cosine(job):
     task, rates = LanguageModel(write_model("gpt2", "GPT2"), lora_rank=2, lora_targets=["c_attn"]), []
     assert all(layer.training for layer in task.modules()) and task.model.dtype == torch.float32
