@@ -219,8 +219,9 @@ class Job:
         return ask()
 
     def _note_communication(self, place: str) -> None:
-        self.communicates = True
-        self._note(f"the step uses torch.distributed, and what it gets from other ranks is not counted ({place})")
+        self.communicates, reason = True, "the step uses torch.distributed, whose results are not counted"
+        if not any(known.startswith(reason) for known in self.uncounted):
+            self._note(f"{reason} ({place})")
 
     def _training_step(self, variant: Variant, step: Callable[..., Any], *args: Any) -> Any:
         adding = AddingInPlace(large_weights(self.module.parameters())) if variant.adds_in_place else nullcontext()
