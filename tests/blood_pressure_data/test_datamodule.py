@@ -193,7 +193,7 @@ def test_shuffled_labels_keep_their_pairs_and_their_part():
         ({"val_split": 0.9}, "add up to less than 1"),
         ({"folds": 3, "fold": 3}, "counted from 0"),
         ({"folds": 3, "split": "time"}, "cannot be combined"),
-        ({"folds": 3, "test_dir": "x"}, "Both folds and test_dir"),
+        ({"folds": 3, "test_dir": "x"}, "folds and test_dir both"),
         ({"derivatives": 3}, "0, 1 or 2"),
         ({"crop_seconds": 8}, "at most a window"),
         ({"format": "dicom"}, "must be one of"),
