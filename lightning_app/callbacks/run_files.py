@@ -26,6 +26,8 @@ class RunFiles(Callback):
         self.folder: Path | None = None
         self.metrics: dict[str, float] = {}
         self.started = False
+        self._outdated: dict[str, float | None] = {}
+        """The results of the weights that training began with."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if isinstance(trainer.logger, RunLogger):
@@ -58,6 +60,8 @@ class RunFiles(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.started = True
+        if trainer.is_global_zero and self.folder:
+            self._outdated = _read_metrics(self.folder / "metrics.json")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Events that are still queued when the run is killed would leave a gap before the point where it resumes.
@@ -69,8 +73,7 @@ class RunFiles(Callback):
         if not (trainer.is_global_zero and self.folder and self.metrics):
             return
         path = self.folder / "metrics.json"
-        # Earlier results are of other weights once the run has trained on.
-        merged = ({} if self.started and stage == "fit" else _read_metrics(path)) | self.metrics
+        merged = dict(_read_metrics(path).items() - self._outdated.items()) | self.metrics
         finite = {name: value for name, value in merged.items() if value is not None and math.isfinite(value)}
         with write_atomically(path) as file:
             file.write(json.dumps(finite, indent=2, sort_keys=True).encode() + b"\n")

@@ -55,17 +55,22 @@ class _StatedSizes:
         self._varies = self._ignores_samples = False
         self._largest_batch = 0
 
-    def constant(self, parts: list[_Part], total_rows: int) -> Any:
-        """If it is a constant, the weight in the epoch's mean that each batch gets alike. Otherwise None."""
+    def constant(self, parts: list[_Part], total_rows: int, is_repeated: bool) -> Any:
+        """If it is a constant, the weight in the epoch's mean that each batch gets alike. Otherwise None.
+
+        A name that one step logs repeatedly is taken to be logged for single samples, whose sizes add up.
+        """
         stated: list[Any] = [part.options.get("batch_size") for part in parts]
+        self._varies |= is_repeated
         if self._varies or None in stated:
             return None
         size, rows, weight = self._first or (stated[0], parts[0].rows, None)
         self._largest_batch = max(self._largest_batch, total_rows)
         self._varies = any(other != size for other in stated)
-        self._ignores_samples |= rows < size == self._largest_batch or any(part.rows != rows for part in parts)
+        is_loaders_size = rows < size == self._largest_batch
+        self._ignores_samples |= is_loaders_size or any(part.rows != rows for part in parts)
         if weight is None:  # Until a size is known to be constant, the parts' sizes are added up.
-            weight = size if self._ignores_samples else size * len(parts)
+            weight = size if is_loaders_size else size * len(parts)
         self._first = size, rows, weight
         return weight if self._ignores_samples and not self._varies else None
 
@@ -181,8 +186,9 @@ class Logs:
         # A name waits for a rank that is still running and has not logged it yet.
         running = [{part[0] for part in parts} for parts, finished, *_ in messages if not finished]
         for name in [name for name in self._received if all(name in names for names in running)]:
-            for parts in _calls(self._received.pop(name)):
-                self._hand_over(parts)
+            calls = _calls(self._received.pop(name))
+            for parts in calls:
+                self._hand_over(parts, is_repeated=len(calls) > 1)
         self.after_logging()
         return not running
 
@@ -195,14 +201,12 @@ class Logs:
         for parts, values in zip(ranks, map(iter, rows), strict=True):
             yield from (part._replace(value=next(values)) if part.value is _ON_DEVICE else part for part in parts)
 
-    def _hand_over(self, parts: list[_Part]) -> None:
+    def _hand_over(self, parts: list[_Part], is_repeated: bool) -> None:
         first, module = parts[0], self.module
-        total = self.step.share.total if self.step else None
-        constant = (
-            self._sizes[self._place, self.step.loader, first.name].constant(parts, total)
-            if self.step and total
-            else None
-        )
+        total = constant = None
+        if step := self.step:
+            total = step.share.total
+            constant = self._sizes[self._place, step.loader, first.name].constant(parts, total, is_repeated)
         value, size = _merge(parts, total, constant)
         self.names.add(first.name)
         self.latest_names.add(first.name)

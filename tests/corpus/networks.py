@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch.utils.data import DataLoader
 
 from tests.corpus.case import WIDTH, Case, Evaluated, Validated, batches, draw, expect, mlp, points
@@ -230,6 +230,13 @@ class ReentrantCheckpoint(Case):
 
 class OwnCheckpoint(ReentrantCheckpoint):
     reentrant = False
+
+
+class CheckpointsPartsOfAUnit(Case):
+    strategy_options = {"fsdp": {"layer_classes": ["Sequential"]}}
+
+    def forward(self, x):
+        return checkpoint_sequential(self.net, 2, x, use_reentrant=False)
 
 
 @expect(lock_step=True)

@@ -49,7 +49,9 @@ def shard(
     root, buffers = Root(module, weights), Buffers()
     shares_memory = mesh.device.type == "cpu" and mesh.shards.transport is not None
     collectives = (AllGather(mesh.shards, buffers), ReduceScatter(mesh.shards, buffers)) if shares_memory else None
-    for layer in {layer for unit in in_bfloat16 for layer in unit.modules() if hasattr(layer, "weight")}:
+    rounded = {layer for unit in in_bfloat16 for layer in unit.modules() if hasattr(layer, "weight")}
+    # checkpoint_sequential, for one, calls the layers of a Sequential and never the unit itself.
+    for layer in rounded.union(*(unit.children() for unit in units if isinstance(unit, nn.Sequential))):
         patches.wrap(layer, "forward", weights.run_in_any_pass)
     with _undoing_fully_shard(module, patches):
         # Inner units first: each call takes the weights that no earlier one has, and moves those to the device.
