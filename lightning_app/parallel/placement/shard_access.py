@@ -86,7 +86,7 @@ class WholeWeights(TorchFunctionMode):
             yield
 
     def run_in_any_pass(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """For a layer with rounded or ungathered weights, which the user's checkpointing may call in the backward pass."""
+        """For a layer with rounded or sharded weights, which the user's checkpointing may call during backward."""
         with self.active() if self.paused and torch_internals.is_in_backward() else nullcontext():
             return forward(*args, **kwargs)
 
