@@ -155,7 +155,7 @@ def test_written_predictions_name_their_samples_after_a_shuffle_or_a_skipped_bat
 
     (tmp_path / "predictions.pt").touch()
     trainer = ours(callbacks=[PredictionWriter()], default_root_dir=tmp_path)
-    trainer.predict(Predicts(), DataLoader(range(6), 2, sampler=[0, 1, 5, 4, 2, 3]))
+    trainer.predict(Predicts(), DataLoader(range(6), batch_size=2, sampler=[0, 1, 5, 4, 2, 3]))
     lines = (tmp_path / "predictions.csv").read_text().splitlines()
     assert lines == ["index,x,late", "5,5,", "4,4,", "2,2,-2", "3,3,-3"]
     assert not (tmp_path / "predictions.pt").exists()
