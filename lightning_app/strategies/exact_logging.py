@@ -58,10 +58,10 @@ class _StatedSizes:
     def constant(self, parts: list[_Part], total_rows: int, is_repeated: bool) -> Any:
         """If it is a constant, the weight in the epoch's mean that each batch gets alike. Otherwise None.
 
-        A name that one step logs repeatedly is taken to be logged for single samples, whose sizes add up.
+        A name that a step logs repeatedly, or that only some parts log, is for groups of samples, whose sizes add up.
         """
         stated: list[Any] = [part.options.get("batch_size") for part in parts]
-        self._varies |= is_repeated
+        self._varies |= is_repeated or sum(part.rows for part in parts) < total_rows
         if self._varies or None in stated:
             return None
         size, rows, weight = self._first or (stated[0], parts[0].rows, None)

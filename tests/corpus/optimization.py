@@ -304,6 +304,7 @@ class ZeroesThroughModule(Manual):
         self.optimizers().step()
 
 
+@expect(lock_step=True)
 class OverridesZeroGrad(Case):
     def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
         self.zero_grad()
