@@ -55,14 +55,15 @@ def refusal_of(case, layout, whole_batch):
 def cases():
     for case, layout in itertools.product(CASES, ALL):
         # A refusal often costs new processes, and a pipeline's run takes as long as the other two together.
-        quick = (
-            layout not in case.refused
-            and case.__module__ not in (habits.__name__, surprises.__name__)
-            and (case.core or layout == "ddp")
-        )
-        places = [(2, "cpu", False, [] if quick else SLOW)]
+        is_extra = case.__module__ in (habits.__name__, surprises.__name__)
+        quick = layout not in case.refused and not is_extra and (case.core or layout == "ddp")
+        # fsdp runs its steps as ddp does, so the extra cases take turns between the two.
+        is_spare = is_extra and layout == ("ddp", "fsdp")[len(case.__name__) % 2]
+        places = [(2, "cpu", False, [] if quick else EXHAUSTIVE if is_spare else SLOW)]
         needs_option = layout in case.announced or refusal_of(case, layout, True) != case.refused.get(layout)
-        places.append((2, "cpu", True, SLOW if needs_option or (case.core and layout == "ddp") else EXHAUSTIVE))
+        places.append(
+            (2, "cpu", True, SLOW if (needs_option and not is_spare) or (case.core and layout == "ddp") else EXHAUSTIVE)
+        )
         if case.core:
             places.append((2, "pretend", False, [] if layout == "fsdp" else SLOW))
         if case in (

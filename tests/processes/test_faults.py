@@ -37,7 +37,7 @@ def test_an_exception_on_any_rank_is_what_the_user_sees(start, strategy, rank):
     assert seconds_since_the_trouble() < 30
 
 
-@pytest.mark.parametrize(("strategy", "rank"), [("pipeline", 0), ("fsdp", 1)])
+@pytest.mark.parametrize(("strategy", "rank"), [pytest.param("pipeline", 0, marks=pytest.mark.exhaustive), ("fsdp", 1)])
 def test_a_stuck_rank_ends_the_run_after_the_timeout(start, strategy, rank):
     run = start(f"{FIT} --trainer.strategy {strategy} --trainer.strategy.timeout 8", trouble("stall", rank))
     _, errors = run.communicate(timeout=200)
@@ -66,7 +66,10 @@ def test_two_runs_at_once_share_neither_port_nor_folder_and_listen_on_loopback_o
 
 @pytest.mark.parametrize(
     ("strategy", "sharded", "victims"),
-    [("fsdp", True, ["all, saving"]), ("pipeline", False, ["first, saving", "last"])],
+    [
+        ("fsdp", True, ["all, saving"]),
+        pytest.param("pipeline", False, ["first, saving", "last"], marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path, strategy, sharded, victims):
     options = Namespace(accelerator="cpu", devices=2)

@@ -23,11 +23,12 @@ def case(processes, layout, module, loop=(), marks=(), **options):
 
 def all_cases():
     slow = [pytest.mark.slow]
+    exhaustive = [*slow, pytest.mark.exhaustive]
     for layout in LAYOUTS:
         yield case(1, layout, m.Base)
         for processes, marks in ((2, []), (3, slow)):
             for module in (m.Base, m.Awkward, m.TwoHeads):
-                yield case(processes, layout, module, marks=marks)
+                yield case(processes, layout, module, marks=exhaustive if marks and module is not m.Awkward else marks)
             yield case(processes, layout, m.Uneven, {"accumulate": 2}, marks)
             yield case(processes, layout, m.Tied, {"clip_norm": 0.01}, marks)
         yield case(2, layout, m.Awkward, {"clip_value": 0.01})
@@ -48,18 +49,18 @@ def all_cases():
         yield case(4, "pipeline", m.Tied, {"accumulate": 2, **clipping}, stages=2, shard_size=2, min_params=1)
     sharded = {"stages": 2, "shard_size": 2, "min_params": 1}
     yield case(4, "pipeline", m.Awkward, {"clip_norm": 0.01}, slow, **sharded, cpu_offload=True)
-    yield case(4, "pipeline", m.Base, marks=slow, stages=2, shard_size=2)
+    yield case(4, "pipeline", m.Base, marks=exhaustive, stages=2, shard_size=2)
     yield case(4, "pipeline", m.Uneven, marks=slow, **sharded, reshard_after_forward=True)
-    yield case(4, "pipeline", m.GPT2, marks=slow, **sharded, activation_checkpointing=True)
-    yield case(8, "pipeline", m.Tied, {"accumulate": 2, "clip_norm": 0.01}, [*slow, pytest.mark.exhaustive], **sharded)
-    yield case(8, "pipeline", m.Tied, {"accumulate": 2}, slow, **sharded)
+    yield case(4, "pipeline", m.GPT2, marks=exhaustive, **sharded, activation_checkpointing=True)
+    yield case(8, "pipeline", m.Tied, {"accumulate": 2, "clip_norm": 0.01}, exhaustive, **sharded)
+    yield case(8, "pipeline", m.Tied, {"accumulate": 2}, exhaustive, **sharded)
     yield case(2, "pipeline", m.Awkward, activation_checkpointing=True)
     yield case(2, "pipeline", m.Awkward, shard_size=2, min_params=1)
     yield case(3, "pipeline", m.Tied, marks=slow, shard_size=1, min_params=1)
     for schedule in ("gpipe", "interleaved_1f1b", "zero_bubble"):
-        yield case(4, "pipeline", m.Tied, marks=slow, **sharded, schedule=schedule, reshard_after_forward=True)
-    yield case(4, "pipeline", m.Penalised, marks=slow, **sharded)
-    yield case(4, "pipeline", m.GPT2, marks=slow, **sharded, whole_batch=True)
+        yield case(4, "pipeline", m.Tied, marks=exhaustive, **sharded, schedule=schedule, reshard_after_forward=True)
+    yield case(4, "pipeline", m.Penalised, marks=exhaustive, **sharded)
+    yield case(4, "pipeline", m.GPT2, marks=exhaustive, **sharded, whole_batch=True)
     yield case(4, "pipeline", m.Tied, {"accumulate": 2}, slow, **sharded, whole_batch=True)
     yield case(4, "pipeline", m.Awkward, marks=slow, stages=2, whole_batch=True)
     yield case(2, "pipeline", m.Branching)
@@ -70,7 +71,7 @@ def all_cases():
         for module in (m.Awkward, m.ViT, m.GPT2, m.TwoHeads, m.Pressure, m.ResNet):
             for processes, stages in ((2, 2), (3, 3), (4, 2)):
                 marks = [] if (module, processes) == (m.Awkward, 2) else slow
-                is_sample = module is m.Awkward or (processes == 2 and (schedule == "1f1b" or module is m.GPT2))
+                is_sample = (schedule == "1f1b") + (module is m.Awkward) + (processes == 2) >= 2
                 marks = marks + [pytest.mark.exhaustive] * (not is_sample)
                 yield case(processes, "pipeline", module, marks=marks, schedule=schedule, stages=stages)
 
