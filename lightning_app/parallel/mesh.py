@@ -51,6 +51,11 @@ class Mesh:
         group, stage_rank = divmod(rest, self.layout.pipeline_ranks)
         return group * self.layout.shards + shard, stage_rank, shard
 
+    @property
+    def has_copies(self) -> bool:
+        """Whether several ranks have the same samples."""
+        return not all(map(self.counts, range(self.world.size)))
+
     def counts(self, rank: int) -> bool:
         """Whether a rank's logs and metrics count. Earlier stages repeat them, and under whole_batch so do replicas."""
         replica, stage_rank, _ = self.coordinates(rank)

@@ -46,9 +46,8 @@ class MeshCollectives(DDPStrategy):
             return tensor
         ranks = self.world if group is None else Group(group)
         if reduce_op not in ("mean", "avg"):
-            has_copies = self.mesh and not all(map(self.mesh.counts, range(ranks.size)))
-            is_sum = str(reduce_op).lower().endswith("sum")
-            if is_sum and has_copies and group is None and not internals.is_called_by_lightning():
+            sums_all = group is None and str(reduce_op).lower().endswith("sum")
+            if sums_all and self.mesh and self.mesh.has_copies and not internals.is_called_by_lightning():
                 self.say_once(
                     "Notice: strategy.reduce adds up the values of all ranks, but in this layout several ranks have "
                     "the same samples, so a count of samples comes out too high. self.log, self.all_gather and "
@@ -98,7 +97,7 @@ class MeshCollectives(DDPStrategy):
             states = gather_all_tensors(state, self.world.process_group)
             return [one for rank, one in enumerate(states) if mesh.counts(rank)]
 
-        if not all(map(mesh.counts, range(mesh.world.size))):
+        if mesh.has_copies:
             for metric in Snapshot(*owners, largest_array=0).metrics.values():
                 if metric.dist_sync_fn is None and metric.process_group is None:
                     self.placed.patches.set(metric, "dist_sync_fn", gather)
