@@ -29,7 +29,6 @@ from lightning_app.errors import UserError, is_out_of_memory
 from lightning_app.parallel.batches.seeds import remember_random_state
 from lightning_app.parallel.torch_internals import TorchDispatchMode, schema_of
 from lightning_app.parallel.trees import map_instances, map_tensors, tensors_in
-from lightning_app.processes.machine import host_memory
 
 Module = TypeVar("Module", bound=LightningModule)
 
@@ -209,11 +208,13 @@ def _builds_at_once(module: LightningModule) -> bool:
 
 
 def _check_memory(needed: int, path: Path) -> None:
-    if needed > (memory := host_memory()):
-        raise UserError(
-            f"The model settings for {path} need {needed / 2**30:,.0f} GiB, and this machine has "
-            f"{memory / 2**30:,.0f} GiB of memory. Check their sizes, which --print_config shows."
-        )
+    with suppress(AttributeError, ValueError):  # Windows has no sysconf.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if needed > memory:
+            raise UserError(
+                f"The model settings for {path} need {needed / 2**30:,.0f} GiB, and this machine has "
+                f"{memory / 2**30:,.0f} GiB of memory. Check their sizes, which --print_config shows."
+            )
 
 
 @contextmanager
