@@ -35,6 +35,7 @@ from lightning_app.strategies.division_results import (
     differences,
     is_alike,
     kept,
+    pooled,
     returned,
     scalars_in,
     totals_of,
@@ -49,7 +50,6 @@ _FEWEST, _MOST = 8, 32  # samples
 
 Counting = Literal["off", "scaled", "whole"]
 """How a trial computes cross-entropy: over its part, rescaled as in a pipeline, or over all samples as under ddp."""
-_BOTH: tuple[Counting, ...] = ("scaled", "whole")
 
 
 class Findings(NamedTuple):
@@ -126,8 +126,8 @@ class DivisionCheck:
         if self.gathers:
             return self._beside_gathering(observe, parts, whole)
 
-        def divided(counting: Counting) -> list[Seen]:
-            return [observe(part, counting, whole) for part in parts[1:]]
+        def divided(counting: Counting, together: Seen = whole) -> list[Seen]:
+            return [observe(part, counting, together) for part in parts[1:]]
 
         def on_any_rank(condition: Any) -> bool:
             """All ranks must run the same trials, although a stage's buffers change on that stage only."""
@@ -142,7 +142,7 @@ class DivisionCheck:
         by_microbatches, state = differences(whole, scaled), kept(whole, scaled)
         by_replicas = by_microbatches + state
         if counts and on_any_rank(by_replicas):
-            plain, as_whole = divided("off"), divided("whole")
+            plain, as_whole = divided("off"), divided("whole", pooled(whole, scaled))
             if len(differences(whole, plain)) < len(by_microbatches) and (
                 LOSS in by_microbatches or whole.loss is None
             ):
@@ -198,7 +198,8 @@ class DivisionCheck:
         with suppress(Exception):  # It may count on the number of ranks.
             altered = observe(parts[0], "off", None)
             self._alters_gathered = False
-            scaled, as_whole = ([observe(part, how if counts else "off", whole) for part in parts[1:]] for how in _BOTH)
+            scaled = [observe(part, "scaled" if counts else "off", whole) for part in parts[1:]]
+            as_whole = [observe(part, "whole", pooled(whole, scaled)) for part in parts[1:]] if counts else scaled
             gathered = differences(whole, [altered]) + kept(whole, [altered])
             names = [LOSS] * (LOSS in differences(whole, scaled))
             names += [name for name in differences(whole, as_whole) + kept(whole, as_whole) if name != LOSS]

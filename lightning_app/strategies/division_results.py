@@ -61,6 +61,20 @@ def totals_of(state: Snapshot) -> dict[str, tuple[Tensor, Any]]:
     return totals
 
 
+def pooled(whole: Seen, parts: list[Seen]) -> Seen:
+    """``whole`` with the cross-entropies that replicas would compute together.
+
+    Those are not the whole's own if a sample's logits depend on other samples, as in a contrastive loss.
+    """
+    losses = list(whole.losses)
+    for index, calls in enumerate(zip(whole.losses, *(part.losses for part in parts), strict=False)):
+        (total, value), *own = calls
+        mean = _mean([mean.detach() for _, mean in own], [count for count, _ in own])
+        if not _matches(mean, value.detach()):
+            losses[index] = total, torch.full_like(value, mean)
+    return whole._replace(losses=losses)
+
+
 def differences(whole: Seen, parts: list[Seen], unscaled: list[Seen] | None = None) -> list[str]:
     """The loss, logged values and metrics whose merged parts are not the whole.
 

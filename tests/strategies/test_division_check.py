@@ -79,6 +79,31 @@ def test_the_first_steps_bring_the_notice_and_leave_no_trace(processes, layout):
     assert_same_weights(checked.state_dict(), unchecked.state_dict(), tolerance=0)
 
 
+class Contrastive(m.Base):
+    """Its classes are the other samples of the batch."""
+
+    def loss(self, batch):
+        features = self(batch[0])
+        return F.cross_entropy(features @ features.T, torch.arange(len(features)))
+
+    def test_step(self, batch, batch_idx):
+        self.losses.append(self.loss(batch).item())
+
+
+@on_ranks(2)
+@each_layout
+def test_a_cross_entropy_that_compares_samples_is_announced_wherever_it_goes(processes, layout):
+    module = Contrastive()
+    module.losses = []
+    trainer, notices = fit(layout, processes, module, num_sanity_val_steps=1)
+    assert any("in validation_step, the logged value val depends" in notice for notice in notices), notices
+    assert any("in training_step, the loss" in notice and "value train" in notice for notice in notices), notices
+    if layout != "pipeline":  # Its stages turn to lock step, where the one replica sees the whole batch.
+        with redirect_stdout(StringIO()) as text:
+            trainer.test(module, module.loader(), verbose=False)
+        assert "in test_step, self.losses depends" in trainer.strategy.broadcast(text.getvalue())
+
+
 class Normalised(m.Base):
     """Its last batch has two samples for three ranks."""
 
