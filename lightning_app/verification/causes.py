@@ -96,11 +96,15 @@ def find_causes(verdict: Verdict, plain: Trainer, follower: Follower) -> list[st
     step_differs = verdict.failures("loss") or verdict.failures("gradient")
     # A layer with running statistics shows in them whether it has seen the whole batch.
     untracked = any(not layer.track_running_stats for layer in norms.values())
-    causes = [BATCH_NORM] if buffers & norms.keys() or (step_differs and untracked) else []
+    norms_differ = buffers & norms.keys() or (step_differs and untracked)
+    causes = [BATCH_NORM] if norms_differ and not follower.record.strategy.placed.layout.sync_batch_norm else []
     if step_differs:
         for layer in norms.values():  # So that they hide no second cause.
             layer.forward = lambda input: input  # type: ignore[method-assign]
-        causes += _causes_in_step(module, follower.training_batches, tolerance)
+        if module.automatic_optimization:
+            causes += _causes_in_step(module, follower.training_batches, tolerance)
+        elif follower.step_draws:  # A step that updates the weights itself cannot be probed.
+            causes.append(RANDOM)
     if not causes and (buffers or (verdict.failures("weight") and not step_differs)):
         causes = [STATE]
     if not (causes or step_differs) and (names := verdict.failures("logged")):
@@ -137,8 +141,6 @@ class _WatchedLosses(NoDropout):
 
 def _causes_in_step(module: LightningModule, batches: Iterable[Any], tolerance: float) -> list[str]:
     """What keeps the module's loss from being a mean over samples."""
-    if not module.automatic_optimization:
-        return []
     module.log = lambda *args, **kwargs: None  # type: ignore[method-assign]
     for batch in batches:
         try:

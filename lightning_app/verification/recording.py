@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_app.parallel.batches.fingerprints import fingerprint
-from lightning_app.parallel.batches.seeds import get_random_state, set_random_state
+from lightning_app.parallel.batches.seeds import get_random_state, has_drawn_since, set_random_state
 from lightning_app.parallel.batches.shares import count_rows
 from lightning_app.parallel.execution.executor import returned_loss
 from lightning_app.parallel.patches import Patches
@@ -234,6 +234,9 @@ class Follower(Run):
         self.differences: list[comparing.Difference] = []
         self.training_batches: list[Any] = []
         self.has_other_samples = False
+        self.step_draws = False
+        """Whether a training step has drawn random numbers, although its dropout is off."""
+        self._random_state = get_random_state()
         self._batch = Batch()
         self._gradients: Iterator[dict[str, Tensor]] = iter([])
         self._weights: dict[str, Tensor] | None = None
@@ -241,6 +244,7 @@ class Follower(Run):
     def at_draw(self, place: Place) -> None:
         if place in self.record.random_states:
             set_random_state(self.record.random_states[place])
+        self._random_state = get_random_state()
 
     def at_batch(self, module: LightningModule, batch: Any) -> None:
         self._batch = self.record.batches.get(self.place, Batch())
@@ -272,6 +276,7 @@ class Follower(Run):
         self._weights = found
 
     def at_loss(self, loss: float | None) -> None:
+        self.step_draws |= has_drawn_since(self._random_state)
         if loss is not None and self._batch.loss is not None:
             self.differences.append(comparing.compare_losses(self.steps_done + 1, self._batch.loss, loss))
 

@@ -65,6 +65,19 @@ class StatesItsWeight(Module):
         return CLASS_WEIGHTS[batch[1]].sum()
 
 
+class DrawsNoise(Module):
+    """It optimizes by itself and starts from noise, as a GAN does."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(self.net(torch.randn_like(batch[0])), batch[1]))
+        self.optimizers().step()
+
+
 def check(module=Module, strategy="DDPStrategy", own_sampler=False, options=None, **arguments):
     def build():
         torch.manual_seed(0)
@@ -95,6 +108,11 @@ UNSOUND = {
     "masked by hand, fsdp": ({"loss": "masked by hand", "strategy": "FSDP2Strategy"}, causes.UNEVEN),
     "coupled": ({"loss": "coupled"}, causes.COUPLED),
     "random": ({"loss": "random"}, causes.RANDOM),
+    "random, manual": ({"module": DrawsNoise}, causes.RANDOM),
+    "random, with batch norm in sync": (
+        {"module": DrawsNoise, "norm": nn.BatchNorm1d, "options": {"sync_batchnorm": True}},
+        causes.RANDOM,
+    ),
     "own sampler": ({"own_sampler": True}, causes.OWN_SAMPLER),
 }
 
