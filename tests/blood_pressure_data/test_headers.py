@@ -128,6 +128,15 @@ def test_blocks_are_recordings_of_their_own_and_share_their_files_labels(data):
         list(read_recordings(data))
 
 
+@pytest.mark.parametrize("start", ["1600000000.000000", "2020-09-13 12:26:40"])
+def test_an_empaticas_other_sensors_are_not_taken_for_a_ppg(start):
+    intervals = 0.85 + 0.05 * np.sin(np.arange(9000) / 150)  # With their times in ms, they would pass for a pulse.
+    with pytest.raises(UserError, match="intervals between beats"):
+        read([f"{start}, IBI", *rows(intervals.cumsum().round(4), intervals.round(4), delimiter=",")])
+    with pytest.raises(UserError, match="no PPG channel; found: acceleration x"):
+        read([", ".join([start] * 3), "32.0, 32.0, 32.0", *rows(ECG, ECG, ECG, delimiter=",")])
+
+
 def test_a_channel_goes_by_any_of_its_names():
     lines = WITH_PRESSURE["BIOPAC in minutes"]
     for name in ("CH4", "blood pressure", "3"):

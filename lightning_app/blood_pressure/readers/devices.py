@@ -113,6 +113,8 @@ def _empatica(grid: np.ndarray) -> list[Table]:
         return []
     titles = next((row for row, cell in enumerate(grid[:5, 0]) if cell[:1].isdigit()), 0)
     grid = grid[titles:, (grid[titles : titles + 4] != "").any(axis=0)]
+    if grid.shape[1] == 2 and len(grid) and grid[0, 0][:1].isdigit() and grid[0, 1] == "IBI":
+        raise UserError("it holds an Empatica's intervals between beats, not a waveform. The PPG is in BVP.csv")
     if len(grid) < 4 or len(set(grid[0])) > 1 or len(set(grid[1])) > 1:
         return []
     if not all(is_number(cell) or is_missing(cell) for cell in grid[1:4, 0]):
@@ -121,8 +123,5 @@ def _empatica(grid: np.ndarray) -> list[Table]:
     dated = re.fullmatch(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d\S*", grid[0, 0])
     if not (dated or 1e9 < start < 4e9) or not 0 < rate <= 2048 or abs(sample) > 1e8:
         return []
-    return [
-        Table(
-            numbered(grid.shape[1]), list(grid[2:].T), float(rate), started=date_seconds(grid[0, 0]) if dated else start
-        )
-    ]
+    names = [f"acceleration {axis}" for axis in "xyz"] if grid.shape[1] == 3 else numbered(grid.shape[1])
+    return [Table(names, list(grid[2:].T), float(rate), started=date_seconds(grid[0, 0]) if dated else start)]
