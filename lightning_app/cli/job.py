@@ -28,7 +28,7 @@ from lightning_app.checkpoints.filling import fill_module, fitting_entries
 from lightning_app.checkpoints.limits import Unacceptable, check_yaml
 from lightning_app.checkpoints.sizes import build_to_fit
 from lightning_app.cli import COMMANDS, runs
-from lightning_app.cli.arguments import STRATEGIES, glance
+from lightning_app.cli.arguments import STRATEGIES, glance, without
 from lightning_app.cli.devices import choose_devices
 from lightning_app.cli.parsing import Parser
 from lightning_app.cli.quiet import quieten
@@ -231,7 +231,7 @@ class JobCLI(LightningCLI):
     def _find_last(self, parser: Parser, given: dict[str, Any], names_model: bool) -> Path | None:
         name: str | None
         if names_model:
-            self.config = parser.parse_command_line(self.arguments)
+            self.config = parser.parse_command_line(without(self.arguments, "--print_config"))
             self.config.name = self.config.name or _default_name(self.config)
             data = Namespace(data=self.config.get("data"))
             job = self.job_folder(instantiate(parser, data, instantiate_groups=False).get("data"))

@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_app.checkpoints import KEY
 from lightning_app.checkpoints.settings import class_path, stored_in
 from lightning_app.checkpoints.trust import check_spec
+from lightning_app.cli.arguments import STRATEGIES
 from lightning_app.console import say
 from lightning_app.errors import UserError
 from lightning_app.strategies.resuming import STOPPING_RULE
@@ -27,18 +28,23 @@ _RECIPE = (
     "overfit_batches",
     "min_epochs",
     "min_steps",
+    "sync_batchnorm",
 )
 
 
 class StoreSettings(Callback):
     """Puts a job's settings into its checkpoints, so that a module need not save its hyperparameters.
 
-    The layout is left out: it belongs to the machine, and a checkpoint loads under any other.
+    The layout is left out: it belongs to the machine, and a checkpoint loads under any other. Only the strategy's
+    ``whole_batch`` is kept, because it decides what the step computes.
     """
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.settings = {key: _by_definition(config.get(key)) for key in ("name", "seed_everything", "model", "data")}
         self.settings["trainer"] = {key: config["trainer"][key] for key in ("precision", *_LENGTH, *_RECIPE)}
+        strategy = config["trainer"]["strategy"]
+        if isinstance(strategy, dict) and (strategy.get("init_args") or {}).get("whole_batch"):
+            self.settings["whole_batch"] = True
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(KEY, {})["settings"] = self.settings
@@ -93,6 +99,8 @@ def defaults_from(checkpoint: dict[str, Any], path: Path, given: dict[str, Any],
     trainer = _scalars(stored.get("trainer"), keys)
     if "max_epochs" in keys and not any(name.startswith("trainer.callbacks") for name in given):
         trainer |= _early_stopping(checkpoint)
+    if stored.get("whole_batch") is True:  # The parser carries it over to another of our strategies.
+        trainer["strategy"] = {"class_path": STRATEGIES["ddp"], "init_args": {"whole_batch": True}}
     return defaults | {"trainer": trainer}
 
 

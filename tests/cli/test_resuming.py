@@ -61,6 +61,23 @@ def test_the_checkpoint_alone_resumes_with_its_recipe_and_the_command_line_wins(
     assert checkpoint["state_dict"]["net.0.weight"].dtype == torch.float64
 
 
+@pytest.mark.parametrize(
+    ("command", "is_kept"),
+    [
+        ("fit", True),
+        ("test --trainer.strategy fsdp", True),
+        ("validate --config job.yaml --trainer.strategy pipeline", True),
+        ("fit --trainer.strategy.whole_batch false", False),
+        ("test --trainer.strategy auto", False),
+    ],
+)
+def test_a_checkpoint_brings_the_options_that_decide_what_its_step_sees(cli, command, is_kept):
+    cli("fit --config job.yaml --trainer.strategy.whole_batch true --trainer.sync_batchnorm true")
+    config = cli(f"{command} --name job --ckpt_path last --print_config").out
+    assert ("whole_batch: true" in config) == is_kept
+    assert ("sync_batchnorm: true" in config) == command.startswith("fit")
+
+
 def test_a_resume_keeps_its_reloading_and_seed_and_drops_the_results_of_earlier_weights(cli):
     cli("fit --config job.yaml --trainer.reload_dataloaders_every_n_epochs 1")
     metrics = Path("runs/job/version_0/metrics.json")
