@@ -187,7 +187,7 @@ class Steps:
         names = findings.by_microbatches if is_scheduled else findings.by_replicas
         remedy = "Set whole_batch (--trainer.strategy.whole_batch true) to get the result of one process"
         if names:
-            listed = listing(names, 4)
+            listed = f"{listing(names[:-1])} and {names[-1]}" if 1 < len(names) <= 4 else listing(names, 4)
             masked = " For a masked mean, a batch_weight(batch) method is enough." * (LOSS in names)
             self.say_once(
                 f"Notice: in {step.method}, {listed} depend{'s' * (len(names) == 1)} on how the batch is divided, and "

@@ -79,6 +79,8 @@ class Verdict:
             mark = "" if self.allows(found) else "  too large"
             label = f"{found.quantity:<9} {found.name}"
             lines.append(f"  {label:<{width}}  {found.step:>4}  {found.absolute:>9.1e}  {found.relative:>9.1e}{mark}")
+        if self.failures("gradient") and not self.failures("weight"):
+            lines.append("The weights agree only because both runs are updated with the layout's gradients.")
         lines += [f"Likely cause: {cause}" for cause in self.causes]
         outcome = "PASSED: the layout matches" if self.passed else "FAILED: the layout does not match"
         return "\n".join([*lines, f"{outcome} one process to within {self.tolerance:g}."])
