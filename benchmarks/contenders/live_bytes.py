@@ -40,12 +40,21 @@ class LiveBytes(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             given = {id(storage) for storage in _storages((args, kwargs))}
             for storage in _storages(result):
-                if id(storage) not in self._sizes and id(storage) not in given:
-                    self._sizes[id(storage)] = 0
-                    weakref.finalize(storage, self._forget, id(storage))
-                if id(storage) in self._sizes:
-                    self._count(id(storage), storage.nbytes())
+                if id(storage) in self._sizes or id(storage) not in given:
+                    self._follow(storage)
         return result
+
+    def include(self, tensors: list[torch.Tensor]) -> None:
+        """Count tensors that were made out of sight, such as the weights that transformers loads in other threads."""
+        with torch._C.DisableTorchFunction():
+            for storage in _storages(tensors):
+                self._follow(storage)
+
+    def _follow(self, storage: torch.UntypedStorage) -> None:
+        if id(storage) not in self._sizes:
+            self._sizes[id(storage)] = 0
+            weakref.finalize(storage, self._forget, id(storage))
+        self._count(id(storage), storage.nbytes())
 
     def _count(self, key: int, size: int) -> None:
         self.now += size - self._sizes[key]

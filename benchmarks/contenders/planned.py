@@ -58,6 +58,7 @@ class Window(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         gc.collect()
+        self.live.include([*module.parameters(), *module.buffers()])
         self.live.peak = self.live.now
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:

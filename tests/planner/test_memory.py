@@ -1,5 +1,7 @@
 """Predictions beside the living tensors of real runs, which the benchmarks' own counter follows."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch.distributed as dist
 
@@ -36,6 +38,17 @@ def assert_predicted(kind, processes, names, steps=2, **options):
 )
 def test_the_peak_is_that_of_a_real_run(processes, kind, options):
     assert_predicted(kind, processes, ["ddp", "fsdp", "fsdp, recompute", "pipeline, 2 stages"], **options)
+
+
+@on_ranks(2)
+def test_the_counter_sees_weights_that_another_thread_has_made(processes):
+    def in_thread():
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(jobs.Blocks).result()
+
+    row = jobs.row_of(jobs.planned(jobs.Blocks), "ddp")
+    peaks = [measured_peak((build, None), row, devices=processes) for build in (jobs.Blocks, in_thread)]
+    assert peaks[1] == pytest.approx(peaks[0], rel=0.01)
 
 
 @SLOW
