@@ -1,7 +1,7 @@
 """The predictions of ``lightning-app plan`` beside real CPU runs on 2 and 4 ranks, and its cost for a large Llama.
 
 A run's memory is the fullest rank's peak of live tensor bytes in its first two steps. Its time is the median of the
-steps after the first, in a second run that counts nothing.
+steps after the first in two more runs, which count nothing and take the layouts in opposite orders.
 """
 
 import statistics

@@ -1,6 +1,7 @@
-"""Plans a job, and then trains it in each layout of the plan: once to count its bytes, and once to time it."""
+"""Plans a job, and then trains it in each layout of the plan: once to count its bytes, and twice to time it."""
 
 import gc
+import math
 import os
 import statistics
 import sys
@@ -82,18 +83,19 @@ def measured_peak(job: Job, row: Row, steps: int = _COUNTED_STEPS, **options: An
 def main(name: str, width: str, language_model: str, timed_steps: str) -> None:
     torch.manual_seed(0)
     job, devices = globals()[name](int(width), language_model), int(os.environ["WORLD_SIZE"])
-    for row in plan(lambda: (job[0](), job[1]), devices, "1TB", accelerator="cpu").rows:
-        if row.options.get("cpu_offload") and row.options["activation_checkpointing"]:
-            continue  # Each of the two has its own row.
-        figures: dict[str, float] = {
-            "predicted": row.memory.total,
-            "measured": measured_peak(job, row, devices=devices),
-        }
+    rows = plan(lambda: (job[0](), job[1]), devices, "1TB", accelerator="cpu").rows
+    # Offload and recomputation each have their own row.
+    rows = [row for row in rows if not (row.options.get("cpu_offload") and row.options["activation_checkpointing"])]
+    for row in rows:
+        measured = measured_peak(job, row, devices=devices)
+        report(**{f"{row.name}/predicted": row.memory.total, f"{row.name}/measured": measured})
+    seconds: dict[str, list[float]] = {}
+    for row in (*rows, *reversed(rows)) if int(timed_steps) else ():  # A steady drift of speed favours none of them.
         gc.collect()
-        if int(timed_steps):
-            train(job, row, 1 + int(timed_steps), ends := StepEnds(), devices=devices)
-            figures["seconds"] = statistics.median(later - earlier for earlier, later in pairwise(ends.times))
-        report(**{f"{row.name}/{figure}": value for figure, value in figures.items()})
+        train(job, row, 1 + math.ceil(int(timed_steps) / 2), ends := StepEnds(), devices=devices)
+        seconds.setdefault(row.name, []).extend(later - earlier for earlier, later in pairwise(ends.times))
+    for layout, steps in seconds.items():
+        report(**{f"{layout}/seconds": statistics.median(steps)})
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class Speeds(NamedTuple):
 
 
 _GPU = Speeds(3e13, 2e14, 1.5e12, 1e11, 1.2e10, 1.6e10, 8e-6, 1e-4)
-_CPU = Speeds(5e10, 5e10, 8e9, 1e9, 1e8, 8e9, 1e-5, 1e-3)
+_CPU = Speeds(9e10, 9e10, 8e9, 1.7e9, 1e8, 8e9, 2e-5, 1e-3)  # One core of a server, with gloo between processes.
 
 
 @dataclass(frozen=True)
