@@ -1,7 +1,7 @@
 """Messages for the user, printed once however many processes run."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -27,6 +27,11 @@ def listing(names: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
     """The first ``limit`` of ``names``, and how many more there are."""
     names = list(names)
     return separator.join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def in_prose(names: Sequence[str], limit: int = 5) -> str:
+    """A ``listing`` for the middle of a sentence: "a, b and c"."""
+    return f"{', '.join(names[:-1])} and {names[-1]}" if 1 < len(names) <= limit else listing(names, limit)
 
 
 class SayOnce:

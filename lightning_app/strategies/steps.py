@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from lightning_app.console import listing
+from lightning_app.console import in_prose
 from lightning_app.errors import UserError
 from lightning_app.parallel.batches.seeds import Draw, remember_random_state, reseed
 from lightning_app.parallel.batches.shares import Share
@@ -187,7 +187,7 @@ class Steps:
         names = findings.by_microbatches if is_scheduled else findings.by_replicas
         remedy = "Set whole_batch (--trainer.strategy.whole_batch true) to get the result of one process"
         if names:
-            listed = f"{listing(names[:-1])} and {names[-1]}" if 1 < len(names) <= 4 else listing(names, 4)
+            listed = in_prose(names, 4)
             masked = " For a masked mean, a batch_weight(batch) method is enough." * (LOSS in names)
             self.say_once(
                 f"Notice: in {step.method}, {listed} depend{'s' * (len(names) == 1)} on how the batch is divided, and "

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_app.console import in_prose
 from lightning_app.errors import UserError
 from lightning_app.parallel.batches.seeds import remember_random_state
 from lightning_app.parallel.trials import full_precision
@@ -130,6 +131,6 @@ def _describe(record: Recorder, device: torch.device) -> str:
     parts = [f"{steps} step{'s' * (steps != 1)}", *["a validation"] * validated, "an epoch's end"]
     parts += ["one more step"] * (record.steps_done > steps)
     return (
-        f"Compared {', '.join(parts[:-1])} and {parts[-1]} with one plain process on the "
+        f"Compared {in_prose(parts)} with one plain process on the "
         f"{'CPU' if device.type == 'cpu' else 'GPU'}, from the same weights and with dropout turned off."
     )
