@@ -78,9 +78,7 @@ class PreparedWindows:
 
     def table(self, with_rejected: bool = False) -> pd.DataFrame:
         """A row for each window, with names as categories. A record with no known subject is its own subject."""
-        index = np.frombuffer(self._index, INDEX)
-        if not with_rejected:
-            index = index[index["rejected"] == 0]
+        index = self._columns(with_rejected, *(key for key in INDEX.names or () if key != "reading"))
         names = {"record": self.records["record"], "subject": self.records["subject"].fillna(self.records["record"])}
         columns: dict[str, Any] = {key: pd.Categorical(values)[index["record"]] for key, values in names.items()}
         columns |= {key: index[key] for key in ("start_s", "sbp", "dbp", "digest")}
@@ -90,12 +88,20 @@ class PreparedWindows:
         columns |= {key: index[key] for key in ("heart_rate", "quality")}
         if with_rejected:
             columns["rejected"] = pd.Categorical.from_codes(index["rejected"], REASONS)
-        return pd.DataFrame(columns)
+        return pd.DataFrame(columns, copy=False)
 
     def readings(self) -> np.ndarray:
         """What labels each usable window, as in ``Windows.reading``."""
+        return self._columns(False, "reading")["reading"]
+
+    def _columns(self, with_rejected: bool, *keys: str) -> dict[str, np.ndarray]:
+        """Copy some columns out of the index, and hand its pages back, so that it is in memory only once."""
         index = np.frombuffer(self._index, INDEX)
-        return index["reading"][index["rejected"] == 0]
+        rows = (index["rejected"] == 0) | with_rejected
+        columns = {key: index[key][rows] for key in keys}
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self._index.madvise(mmap.MADV_DONTNEED)
+        return columns
 
 
 def cached(cache_dir: Path, settings: Any, files: Iterable[Path], write: Callable[[Path], None]) -> PreparedWindows:

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -86,6 +87,20 @@ def test_large_entries_and_workers_read_the_same_rows(data, load, monkeypatch):
     sent = pickle.dumps(windows)
     assert len(sent) < 1000
     np.testing.assert_equal(pickle.loads(sent).take(rows)[:, 0], arrays["ppg"][rows])
+
+
+def test_the_table_of_windows_is_built_without_a_second_copy(data, load):
+    windows = load(write_hdf5(data / "t.h5", window_arrays(5000)))
+    first = windows.table()
+    tracemalloc.start()
+    try:
+        table = windows.table()
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(table) == 5000
+    assert table.equals(first)
+    assert peak < 1.5 * kept
 
 
 def test_the_cache_is_never_in_the_data_and_must_be_writable(data, tmp_path):
