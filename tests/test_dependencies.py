@@ -68,3 +68,8 @@ def test_an_extra_declares_what_its_folder_imports(folder, extras):
 def test_a_package_that_only_comes_with_another_is_found(tmp_path):
     (tmp_path / "code.py").write_text("import os, yaml, sklearn.svm\nfrom sympy import S\ndef f():\n    import psutil")
     assert undeclared(tmp_path, []) == {"sympy in code.py", "psutil in code.py"}
+
+
+def test_the_onnx_extra_leaves_out_the_onnxscript_that_crashes_in_an_export():
+    [requirement] = [one for one in PROJECT["optional-dependencies"]["onnx"] if normalised(one) == "onnxscript"]
+    assert tuple(map(int, requirement.partition(">=")[2].split("."))) >= (0, 6)
