@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import torch
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lightning_app.errors import UserError
 from lightning_app.processes.ranks import PROCESSES
@@ -29,6 +30,12 @@ def choose_devices(options: dict[str, Any], may_use_fewer: bool = False) -> tupl
     gpus = torch.cuda.device_count() if accelerator != "cpu" else 0
     needed = max(devices) + 1 if isinstance(devices, list) else wanted or 1
     found = f"{gpus or 'no'} CUDA GPU{'' if gpus == 1 else 's'}"
+    if accelerator in ("auto", "gpu", "cuda") and 0 < gpus < (tasks := _slurm_tasks_per_node()):
+        raise UserError(
+            f"SLURM has started {tasks} tasks on this machine, and this one sees {found}. Each must see the GPUs of "
+            f"all: use --gpus-per-node={tasks} in place of --gpus-per-task or --gpu-bind. For CPU processes, set "
+            "--trainer.accelerator cpu."
+        )
     if accelerator == "auto" and may_use_fewer and 0 < gpus < needed and _can_run_on(gpus, options):
         notices.append(
             f"Running on the {found} that this machine has, and not on {needed} devices. The global batch stays the "
@@ -47,6 +54,13 @@ def choose_devices(options: dict[str, Any], may_use_fewer: bool = False) -> tupl
     if accelerator == "cpu":
         devices = wanted or 1
     return {"accelerator": accelerator, "devices": devices, "num_nodes": nodes}, notices
+
+
+def _slurm_tasks_per_node() -> int:
+    """1 unless the ranks are SLURM's tasks. They are not under torchrun, or in an interactive job."""
+    if "TORCHELASTIC_RUN_ID" in os.environ or not SLURMEnvironment.detect():
+        return 1
+    return int(os.environ["SLURM_NTASKS"]) // int(os.environ.get("SLURM_NNODES", 1))
 
 
 def _can_run_on(gpus: int, options: dict[str, Any]) -> bool:

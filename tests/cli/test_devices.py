@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from lightning_app import UserError
 from lightning_app.cli.devices import choose_devices
 from lightning_app.cli.job import JobCLI
 
@@ -33,6 +34,21 @@ def test_torchrun_decides_the_number_of_processes(monkeypatch):
     assert (options["devices"], options["num_nodes"], len(notices)) == (3, 2, 1)
 
 
+@pytest.mark.parametrize("devices", [4, "auto"])
+def test_a_slurm_task_that_sees_only_its_own_gpu_does_not_train_on_the_cpu(monkeypatch, devices):
+    for name, value in {"SLURM_NTASKS": "8", "SLURM_NNODES": "2", "SLURM_JOB_NAME": "job"}.items():
+        monkeypatch.setenv(name, value)
+
+    def chosen(gpus, accelerator):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        return choose_devices({"accelerator": accelerator, "devices": devices, "num_nodes": 2})[0]["accelerator"]
+
+    for accelerator in ("auto", "gpu"):
+        with pytest.raises(UserError, match=r"sees 1 CUDA GPU\. .* use --gpus-per-node=4"):
+            chosen(1, accelerator)
+    assert [chosen(4, "auto"), chosen(0, "auto"), chosen(1, "cpu")] == ["cuda", "cpu", "cpu"]
+
+
 def on_one_gpu(monkeypatch, command, job, options=""):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     cli = JobCLI(command, ["--config", str(CONFIGS / f"{job}.yaml"), *options.split()])
@@ -56,7 +72,7 @@ def test_a_machine_with_one_gpu_runs_a_shipped_job_on_it(monkeypatch, capsys, st
         ("fit", "digits", "--trainer.strategy ddp_spawn", {}),
         ("fit", "digits", "--trainer.devices [0,1]", {}),
         ("fit", "digits", "--trainer.num_nodes 2", {}),
-        ("fit", "digits", "", {"SLURM_NTASKS": "2"}),
+        ("fit", "digits", "", {"SLURM_NTASKS": "2", "SLURM_JOB_NAME": "interactive"}),
         ("fit", "digits", "", {"LIGHTNING_APP_PROCESSES": "2"}),
     ],
 )
