@@ -113,15 +113,36 @@ def trial(module: nn.Module, *others: Any) -> Iterator[Trial]:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """A GPU may round float32 products to ten bits, differently for each batch size."""
-    convolutions, products = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
-    torch.backends.cudnn.allow_tf32 = False
-    torch.set_float32_matmul_precision("highest")
+    """A GPU may round float32 products to ten bits, differently for each batch size.
+
+    torch has an older and a newer set of switches for that. Reading an older one raises while the two disagree, and
+    writing it overwrites the newer ones. So both are set, and both are restored.
+    """
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    switches = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+    before = [switch.fp32_precision for switch in switches]
+
+    def set_all(convolutions: bool, products: str, precisions: list[str]) -> None:
+        cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(products)
+        for switch, precision in zip(switches, precisions, strict=True):
+            switch.fp32_precision = "none"  # It then follows its back end's switch, as it may have done before.
+            if switch.fp32_precision != precision:
+                switch.fp32_precision = precision
+
+    for switch in switches:
+        switch.fp32_precision = "ieee"
+    products = torch.get_float32_matmul_precision()
+    try:
+        convolutions = cudnn.allow_tf32
+    except RuntimeError:  # It disagrees with "ieee".
+        convolutions = True
+    set_all(False, "highest", ["ieee"] * len(switches))
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = convolutions
-        torch.set_float32_matmul_precision(products)
+        set_all(convolutions, products, before)
 
 
 def tolerance_for(tensor: Tensor) -> float:

@@ -1,4 +1,7 @@
-"""Under bf16-mixed, shards are gathered in bfloat16 wherever autocast would round them anyway."""
+"""Lower precisions. Under bf16-mixed, shards are gathered in bfloat16 wherever autocast would round them anyway."""
+
+import multiprocessing
+from operator import attrgetter
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_app import UserError
 from lightning_app.parallel.torch_internals import without_modes
+from lightning_app.parallel.trials import full_precision
 from tests.strategies import modules as m
 from tests.strategies.harness import assert_same_weights, on_ranks, stock_trainer, trainer_for, weights_of
 
@@ -162,3 +166,41 @@ def test_sharded_stages_gather_in_bfloat16_too(processes):
     assert torch.bfloat16 in seen
     stock_trainer(**settings).fit(expected, expected.loader())
     assert_same_weights(weights_of(trainer), expected.state_dict(), tolerance=1e-3)
+
+
+SWITCHES = "cuda.matmul cudnn.conv cudnn.rnn mkldnn.matmul mkldnn.conv mkldnn.rnn"
+
+
+def tf32_switches():
+    """The newer ones, and then the older ones, of which some cannot be read in some states."""
+    found = [attrgetter(f"{name}.fp32_precision")(torch.backends) for name in SWITCHES.split()]
+    for read in (lambda: torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision):
+        try:
+            found.append(read())
+        except RuntimeError:
+            found.append("unreadable")
+    return found
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "backends.fp32_precision = 'tf32'",
+        "backends.cuda.matmul.fp32_precision = 'tf32'",
+        "backends.cudnn.conv.fp32_precision = 'ieee'",
+        "backends.cudnn.allow_tf32 = False",
+        "set_float32_matmul_precision('medium')",
+    ],
+)
+def test_a_trial_turns_tf32_off_and_on_again_however_it_was_set(setting):
+    def check():
+        exec(f"torch.{setting}")
+        before = tf32_switches()
+        with full_precision():
+            assert tf32_switches() == [*["ieee"] * 6, False, "highest"]
+        assert tf32_switches() == before
+
+    child = multiprocessing.get_context("fork").Process(target=check)  # The switches cannot all be put back.
+    child.start()
+    child.join()
+    assert child.exitcode == 0
