@@ -1,5 +1,6 @@
 """A group of ranks and its collectives. DTensor, torchmetrics and folder checkpoints run their own."""
 
+import io
 import pickle
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_app.errors import UserError
@@ -58,7 +59,7 @@ class Group:
         """A new process group of this one's first rank. All ranks of the world call it."""
         return dist.new_group([dist.get_global_rank(self.process_group, 0)])  # type: ignore[arg-type]
 
-    # Python objects
+    # Python objects. A tensor that the sender has on its GPU arrives on the receiver's own.
 
     def meet(self, activity: str, payload: Any = None) -> list[Any]:
         """Every rank's small ``payload``, in one collective. ``activity`` completes the sentence "This rank is ...".
@@ -67,7 +68,7 @@ class Group:
         """
         if self.size == 1:
             return [payload]
-        messages = self._swap(pickle.dumps((activity, payload)))
+        messages = self._swap(_pickled((activity, payload)))
         while kind := next(
             (k for k in _REQUESTS if k in self.servers and any(k == other for other, _ in messages)), None
         ):
@@ -75,7 +76,7 @@ class Group:
             if activity == kind:
                 return requests
             self.servers[kind](requests)
-            messages = self._swap(pickle.dumps((activity, payload)))
+            messages = self._swap(_pickled((activity, payload)))
         for rank, (other, _) in enumerate(messages):
             if other != messages[0][0]:
                 raise UserError(
@@ -87,25 +88,28 @@ class Group:
         return [payload for _, payload in messages]
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.process_group)
-        return values
+        if self.size == 1:
+            return [value]
+        messages = [b""] * self.size
+        dist.all_gather_object(messages, _pickled(value), self.process_group)
+        return [pickle.loads(message) for message in messages]
 
     def broadcast_object(self, value: Any, source: int = 0) -> Any:
-        message = [value if self.rank == source else None]
-        if self.size > 1:
-            dist.broadcast_object_list(message, group=self.process_group, group_src=source, device=_CPU)
-        return message[0]
+        if self.size == 1:
+            return value
+        message = [_pickled(value) if self.rank == source else b""]
+        dist.broadcast_object_list(message, group=self.process_group, group_src=source, device=_CPU)
+        return value if self.rank == source else pickle.loads(message[0])
 
     def send_object(self, value: Any, source: int, target: int) -> Any:
         """The ``value`` of ``source`` on ``target``, and None elsewhere. Only those two ranks wait."""
-        message = [value]
         if self.rank == source != target:
-            dist.send_object_list(message, group=self.process_group, group_dst=target, device=_CPU)
+            dist.send_object_list([_pickled(value)], group=self.process_group, group_dst=target, device=_CPU)
         elif self.rank == target != source:
+            message = [b""]
             dist.recv_object_list(message, group=self.process_group, group_src=source, device=_CPU)
-        return message[0] if self.rank == target else None
+            value = pickle.loads(message.pop())
+        return value if self.rank == target else None
 
     def result_of(self, rank: int, function: Callable[[], Result]) -> Result:
         """Call ``function`` on one rank. All return its result, or raise its ``UserError``."""
@@ -231,6 +235,26 @@ class Group:
         if any(_HEADER.size + length > _MESSAGE_BYTES for _, length in headers):
             return [pickle.loads(item) for item in self.all_gather_object(message)]
         return [pickle.loads(packet[_HEADER.size :]) for packet in packets]
+
+
+class _HostPickler(pickle.Pickler):
+    """torch pickles a tensor with its device's index, so each receiver would open a context on the sender's GPU."""
+
+    def reducer_override(self, value: Any) -> Any:
+        # A parameter pickles its data as a plain tensor.
+        if not isinstance(value, Tensor) or isinstance(value, nn.Parameter) or value.is_cpu or value.is_meta:
+            return NotImplemented
+        return _on_own_device, (value.detach().cpu(), value.device.type, value.requires_grad)
+
+
+def _on_own_device(tensor: Tensor, device_type: str, requires_grad: bool) -> Tensor:
+    return tensor.to(device_type).requires_grad_(requires_grad)
+
+
+def _pickled(value: Any) -> bytes:
+    with io.BytesIO() as file:
+        _HostPickler(file).dump(value)
+        return file.getvalue()
 
 
 @contextmanager
