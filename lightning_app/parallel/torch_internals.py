@@ -14,6 +14,12 @@ BatchNorm = _BatchNorm
 BOOKKEEPING = frozenset({"_flat_weights", "_flat_weight_refs"})
 """Attributes in which an RNN lists its own parameters."""
 
+RUN_BACKWARD = "_engine_run_backward"
+"""The function of ``torch.autograd`` through which ``backward`` and ``grad`` both start their pass."""
+
+UNSCALE = "_unscale_grads_"
+"""The method of a ``GradScaler`` that looks for overflows. It returns a flag for each device."""
+
 PICKLED_IN_FOLDER_METADATA = (
     ("torch.serialization", "_get_layout"),
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
@@ -30,6 +36,18 @@ def forget_sharding(layer: nn.Module) -> None:
     from torch.distributed._composable_state import _module_state_mapping
 
     _module_state_mapping.pop(layer, None)
+
+
+def leave_inputs_in_place(unit: Any) -> None:
+    """Keep an FSDP unit from moving its arguments to the device, as it does if no other unit's forward is running."""
+    state = unit._get_fsdp_state()
+    begin = state._root_pre_forward
+
+    def begin_without_inputs(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        begin(module, (None,), {})  # It also orders the streams. torch 2.11 needs an argument.
+        return args, kwargs
+
+    state._root_pre_forward = begin_without_inputs
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:

@@ -29,13 +29,14 @@ from lightning_app.parallel.batches.seeds import (
 )
 from lightning_app.parallel.batches.shares import Share, announce_doubt, doubt_about_joining, join_rows
 from lightning_app.parallel.batches.step import Step
-from lightning_app.parallel.execution.backward import OnBackward
+from lightning_app.parallel.execution.backward import OnBackward, keep_backward_in_calling_thread
 from lightning_app.parallel.execution.executor import Call
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.joining import is_split, join_what_was_left
 from lightning_app.parallel.placement.placed_model import PlacedModel
+from lightning_app.parallel.placement.shards import synchronise_scaler
 from lightning_app.parallel.spilling import spilling
 from lightning_app.parallel.trees import map_tensors
 from lightning_app.processes import rendezvous, tuning
@@ -201,6 +202,9 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self.accelerator.setup(trainer)
         module, placed, layout = self.module, self.placed, self.placed.layout
         fitting = trainer.state.fn == TrainerFn.FITTING
+        keep_backward_in_calling_thread(self.patches)
+        if layout.sharding and (scaler := getattr(self.precision_plugin, "scaler", None)):
+            synchronise_scaler(scaler, placed.mesh, self.patches)
         self.finish_loading()
         checks.check_module(module, layout)
         self.say_once(f"Layout: {layout.describe(self.root_device.type)}")

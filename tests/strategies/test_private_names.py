@@ -72,9 +72,11 @@ def lightnings_source():
 def torchs_source():
     from torch.distributed import _composable_state
     from torch.distributed.checkpoint import filesystem
+    from torch.distributed.fsdp._fully_shard import _fsdp_state, _fully_shard
     from torch.nn.modules import batchnorm
 
     modules = (_composable_state, filesystem, batchnorm, torch.serialization, torch.nn.modules.module, torch._tensor)
+    modules += (torch.autograd, torch.amp.GradScaler, _fsdp_state, _fully_shard)
     return source_of(*modules, torch._ops.OpOverload, torch.nn.LSTM, torch.distributed.distributed_c10d) + " ".join(
         [
             *dir(torch.Tensor),

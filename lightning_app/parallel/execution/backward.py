@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_app.parallel.operations import graph_nodes
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.torch_internals import RUN_BACKWARD
 
 RunBackward = Callable[[list[Tensor], Callable[[list[Tensor]], None]], None]
 """Takes the tensors that a backward pass starts from, and a function that runs the pass from such tensors."""
@@ -28,6 +30,21 @@ class OnBackward(TorchFunctionMode):
         if func is torch.autograd.backward and all(isinstance(root, Tensor) for root in args[0]):
             return self.run(list(args[0]), lambda roots: func(roots, *args[1:], **kwargs))
         return func(*args, **kwargs)
+
+
+def keep_backward_in_calling_thread(patches: Patches) -> None:
+    """Collectives inside a backward pass must come in the same order on all ranks.
+
+    Autograd runs the latest node first, by a number that each thread counts for itself. In a GPU's own thread, the
+    nodes of ``create_graph=True`` would sort among those of the forward pass differently on each rank. The switch is
+    set for each pass, since ``torch.inference_mode(False)`` resets it.
+    """
+
+    def run(backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return backward(*args, **kwargs)
+
+    patches.wrap(torch.autograd, RUN_BACKWARD, run)
 
 
 def without_nan_gradients(roots: Sequence[Tensor]) -> ExitStack:

@@ -1,6 +1,5 @@
 """The outermost FSDP unit, which lets the user's code use the module in any way that it could on one device."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -101,9 +100,7 @@ class Root(nn.Module):
             return function(*args, **kwargs)
         running, gathered, self._running = self._running, self.is_gathered, True
         try:
-            with self.weights.active(), warnings.catch_warnings():
-                # It warns of in-place changes to such an output; an LSTM's always is one.
-                warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+            with self.weights.active():
                 return function(*args, **kwargs)
         finally:
             self._running = running

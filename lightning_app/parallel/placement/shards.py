@@ -1,13 +1,14 @@
 """Sharding a module with ``fully_shard``."""
 
-from collections.abc import Collection, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
@@ -43,9 +44,10 @@ def shard(
         parameter.grad = None
         parameter.data = parameter.data.contiguous()  # A slice of rows must be one piece of memory.
     _prepare_layers(module, patches)
+    # An LSTM's output always is a view. Set once: each change of the filters lets all warnings be shown again.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     offload = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if options.cpu_offload else OffloadPolicy()
-    home = torch.device("cpu") if options.cpu_offload else mesh.device
-    ignored = {*elsewhere, *_replicate_scalars(module, device_mesh, home, elsewhere)}
+    ignored = {*elsewhere, *_replicate_scalars(module, device_mesh, _home_of_shards(mesh), elsewhere)}
     root, buffers = Root(module, weights), Buffers()
     shares_memory = mesh.device.type == "cpu" and mesh.shards.transport is not None
     collectives = (AllGather(mesh.shards, buffers), ReduceScatter(mesh.shards, buffers)) if shares_memory else None
@@ -67,6 +69,7 @@ def shard(
                 ignored_params=ignored,
                 reshard_after_forward=reshard,
             )
+            torch_internals.leave_inputs_in_place(unit)  # Some belong on the CPU, such as a packed sequence's lengths.
             if collectives:
                 unit.set_custom_all_gather(collectives[0])  # type: ignore[operator]
                 unit.set_custom_reduce_scatter(collectives[1])  # type: ignore[operator]
@@ -82,6 +85,24 @@ def shard(
     for unit in (*units, root):
         patches.set(unit, "__deepcopy__", _refuse_copy)
     return root
+
+
+def synchronise_scaler(scaler: torch.amp.GradScaler, mesh: Mesh, patches: Patches) -> None:
+    """Make all ranks skip a step in which any shard's gradient overflows.
+
+    torch reduces that flag as the first gradient is laid out, which is not at all if that is a replicated scalar's.
+    """
+
+    def unscale(function: Callable[..., Any], optimizer: Any, inverse: Tensor, found: Tensor, *args: Any) -> Any:
+        home = _home_of_shards(mesh)  # The scaler would copy these from a GPU, and read them without waiting.
+        flags = function(optimizer, inverse.to(home), found.to(home), *args)
+        return {device: mesh.shards.all_reduce(flag, "max") for device, flag in flags.items()}
+
+    patches.wrap(scaler, torch_internals.UNSCALE, unscale)
+
+
+def _home_of_shards(mesh: Mesh) -> torch.device:
+    return torch.device("cpu") if mesh.layout.sharding and mesh.layout.sharding.cpu_offload else mesh.device
 
 
 def _refuse_copy(memo: dict[int, Any]) -> None:
