@@ -6,6 +6,14 @@ import pytest
 pytest_plugins = ["tests.ranks"]
 
 
+GPU_TESTS = Path(__file__).parent / "strategies" / "test_gpu.py"
+
+
+def pytest_ignore_collect(collection_path, config):
+    """``-m gpu`` imports only the tests that it runs. The others need packages that a GPU machine may lack."""
+    return (config.option.markexpr == "gpu" and not GPU_TESTS.is_relative_to(collection_path)) or None
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of real data sets: MNIST/, ppg-bp/, challenge-2015/ and so on."""

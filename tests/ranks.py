@@ -4,7 +4,8 @@ Importing torch and Lightning takes seconds, so one server process does it once 
 serve one test after another, and are replaced after a failure, which may have left some of them waiting.
 
 Each test starts in an empty folder that its ranks share, and takes parameters but no fixtures. With a parameter
-``device="pretend"``, its ranks have the device of tests/pretend_device.
+``device="pretend"``, its ranks have the device of tests/pretend_device. Each kind of device has ranks of its own, since
+a process group for CPUs cannot serve GPUs.
 """
 
 import logging
@@ -92,9 +93,9 @@ def run_on_ranks(request, tmp_path):
     """Calls a function on each of some ranks, in the test's folder, and returns all their results."""
 
     def run(function, processes, device="cpu", seconds=_TEST_SECONDS):
-        library = build.library_or_skip(request.config) if device == "pretend" else None
-        pools, key = request.config.stash.setdefault(_POOLS, {}), (processes, library)
-        pool = pools.pop(key, None) or Pool(*key)
+        library = build.library() or pytest.skip(build.NEEDS) if device == "pretend" else None
+        pools, key = request.config.stash.setdefault(_POOLS, {}), (processes, device)
+        pool = pools.pop(key, None) or Pool(processes, library)
         cloudpickle.register_pickle_by_value(request.module)  # An import would lose pytest's detailed assertions.
         try:
             results, failures = pool.run(function, tmp_path, seconds)

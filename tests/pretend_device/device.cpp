@@ -1,6 +1,7 @@
 // A backend on torch's spare device type, PrivateUse1. See __init__.py.
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
 #include <ATen/native/Resize.h>
@@ -10,6 +11,7 @@
 #include <torch/library.h>
 
 #include <atomic>
+#include <cstdlib>
 
 namespace {
 
@@ -18,7 +20,13 @@ using std::optional;
 
 constexpr auto kType = c10::DeviceType::PrivateUse1;
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
-const c10::Device kDevice(kType, 0);
+// As on a machine with several GPUs, each rank has the device of its own number.
+const c10::Device kDevice(kType, std::getenv("LOCAL_RANK") ? std::atoi(std::getenv("LOCAL_RANK")) : 0);
+
+void require_own(optional<at::Device> device) {
+  TORCH_CHECK(!device || !device->has_index() || *device == kDevice, "The rank on ", kDevice,
+              " has opened a context on ", *device);
+}
 
 // Counts the transfers for which a GPU would make the host wait. The copies of a fallback kernel are none.
 std::atomic<int64_t> blocking_transfers{0};
@@ -44,6 +52,7 @@ REGISTER_ALLOCATOR(kType, &allocator);
 struct DeviceGuard : c10::impl::NoOpDeviceGuardImpl<kType> {
   static c10::Stream only_stream() { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
 
+  c10::DeviceIndex deviceCount() const noexcept override { return kDevice.index() + 1; }
   c10::Device getDevice() const override { return kDevice; }
   c10::Device exchangeDevice(c10::Device) const override { return kDevice; }
   c10::Stream getStream(c10::Device) const noexcept override { return only_stream(); }
@@ -84,13 +93,15 @@ Tensor on_host(const Tensor& tensor) {
 
 // ---- The kernels that every backend must have.
 
-Tensor empty(at::IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>, optional<at::Device>,
+Tensor empty(at::IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>, optional<at::Device> device,
              optional<bool>, optional<at::MemoryFormat> format) {
+  require_own(device);
   return at::detail::empty_generic(size, &allocator, kKeys, c10::dtype_or_default(dtype), format);
 }
 
 Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, optional<at::ScalarType> dtype,
-                     optional<at::Layout>, optional<at::Device>, optional<bool>) {
+                     optional<at::Layout>, optional<at::Device> device, optional<bool>) {
+  require_own(device);
   return at::detail::empty_strided_generic(size, stride, &allocator, kKeys, c10::dtype_or_default(dtype));
 }
 
@@ -157,6 +168,23 @@ void check_and_run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stac
   at::native::cpu_fallback(op, stack);
 }
 
+// ---- Autocast: products run in the lower precision, and sums that need it in float32.
+
+template <bool kLower>
+void cast_and_run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastPrivateUse1);
+  const auto dtype = kLower ? at::autocast::get_autocast_dtype(kType) : at::kFloat;
+  for (size_t i = stack->size() - op.schema().arguments().size(); i < stack->size(); ++i) {
+    auto& argument = (*stack)[i];
+    if (argument.isTensor()) {
+      argument = at::autocast::cached_cast(dtype, argument.toTensor(), kType);
+    } else if (argument.isTensorList()) {
+      argument = at::autocast::cached_cast(dtype, at::TensorList(argument.toTensorVector()), kType);
+    }
+  }
+  op.callBoxed(stack);
+}
+
 // ---- Collectives: gloo works in place on the same memory.
 
 c10::IValue tensors_on_host(const c10::IValue& value) {
@@ -182,6 +210,18 @@ TORCH_LIBRARY(pretend, library) {
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&check_and_run_on_cpu>());
+}
+
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) { library.fallback(torch::CppFunction::makeFallthrough()); }
+
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
+  for (auto name : {"linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d", "scaled_dot_product_attention",
+                    "lstm.input", "gru.input"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&cast_and_run<true>>());
+  }
+  for (auto name : {"layer_norm", "group_norm", "softmax.int", "log_softmax.int", "cross_entropy_loss", "mse_loss"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&cast_and_run<false>>());
+  }
 }
 
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {

@@ -12,7 +12,7 @@ NAME = "pretend"
 
 
 class PretendAccelerator(Accelerator):
-    """Give it to a Trainer as ``accelerator``. Every rank has the device with index 0."""
+    """Give it to a Trainer as ``accelerator``. Each rank has the device of its own number."""
 
     def setup_device(self, device):
         pass
@@ -26,7 +26,7 @@ class PretendAccelerator(Accelerator):
 
     @staticmethod
     def get_parallel_devices(devices):
-        return [torch.device(NAME, 0)] * devices
+        return [torch.device(NAME, index) for index in range(devices)]
 
     @staticmethod
     def auto_device_count():
@@ -50,8 +50,6 @@ def install(library):
         torch._register_device_module(NAME, _device_module())
         kernels.install(NAME)
     dist.Backend.backend_capability["gloo"].append(NAME)
-    # The RNN kernels pass through the CPU. With a backward thread for each device, collectives would race.
-    torch.autograd.set_multithreading_enabled(False)
 
 
 def _device_module():
@@ -62,7 +60,8 @@ def _device_module():
             pass
 
     module, stream = types.ModuleType(NAME), Stream()
-    answers = {"is_available": True, "is_initialized": True, "device_count": 1, "current_device": 0}
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    answers = {"is_available": True, "is_initialized": True, "device_count": index + 1, "current_device": index}
     answers |= {"_is_in_bad_fork": False, "is_current_stream_capturing": False, "current_stream": stream}
     answers |= {"get_amp_supported_dtype": [torch.bfloat16, torch.float16], "get_rng_state": torch.zeros(16).byte()}
     answers |= dict.fromkeys(["set_device", "synchronize", "manual_seed_all", "set_rng_state", "empty_cache"])

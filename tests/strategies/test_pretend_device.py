@@ -1,7 +1,11 @@
 """What only a device other than the CPU shows. The corpus runs its core there too."""
 
 import math
+import re
+import threading
+import warnings
 from itertools import pairwise
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -12,6 +16,7 @@ from lightning_app.checkpoints import read_weights
 from lightning_app.data import BloodPressureDataModule
 from lightning_app.errors import UserError
 from lightning_app.models import BloodPressureLSTM
+from lightning_app.parallel.group import Group
 from lightning_app.tasks import BloodPressureRegressor
 from tests.strategies import modules as m
 from tests.strategies.harness import (
@@ -19,6 +24,7 @@ from tests.strategies.harness import (
     assert_same_weights,
     each_kind,
     each_layout,
+    meet,
     on_ranks,
     plain_fit,
     plainly_trained,
@@ -41,6 +47,14 @@ def test_the_device_has_the_rules_of_a_gpu(processes, device):
         lstm(there)[0].sum().backward()
     before = torch.ops.pretend.blocking_transfers()
     assert ((there @ there).sum().item(), torch.ops.pretend.blocking_transfers()) == (8, before + 1)
+    with pytest.raises(RuntimeError, match="opened a context"):
+        there.to(f"{device}:{1 - there.device.index}")
+    with torch.autocast(device, torch.bfloat16):
+        assert (there @ there).dtype == torch.bfloat16
+    threads, doubled = [], there.requires_grad_() * 2
+    doubled.register_hook(lambda _: threads.append(threading.get_ident()))
+    doubled.sum().backward()
+    assert threads and threads != [threading.get_ident()]
 
 
 @on_ranks(2)
@@ -169,3 +183,116 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_its_step(processes, d
     module = Overflows()
     with pytest.raises(UserError, match=f"The loss is not finite at step {step},"):
         trainer_for(layout, processes, device=device, max_epochs=1).fit(module, module.loader())
+
+
+class SlopePenalty(m.Base):
+    def loss(self, batch):
+        x = batch[0].clone().requires_grad_()
+        [slope] = torch.autograd.grad(self(x).sum(), x, create_graph=True)
+        return super().loss(batch) + 10 * slope.square().mean()
+
+
+class LeavesInferenceMode(SlopePenalty):
+    """Leaving it also gives the device its backward thread back."""
+
+    def loss(self, batch):
+        with torch.inference_mode(False):
+            return super().loss(batch)
+
+
+@on_ranks(2)
+@each_layout
+@pytest.mark.parametrize("module_class", [SlopePenalty, LeavesInferenceMode])
+def test_second_derivatives_keep_the_ranks_collectives_in_one_order(processes, device, layout, module_class):
+    meet(processes)
+    ones = torch.ones(1, device=device, requires_grad=True)
+    for _ in range(3000 * torch.distributed.get_rank()):  # Each thread numbers its own autograd nodes.
+        torch.autograd.grad(ones * ones, ones, create_graph=True)
+    module = module_class()
+    trainer = trainer_for(layout, processes, {"timeout": 20, "whole_batch": True}, device=device, max_epochs=3)
+    trainer.fit(module, module.loader())
+    assert_same_weights(weights_of(trainer), plainly_trained(module_class).state_dict())
+
+
+@on_ranks(2)
+def test_a_tensor_in_a_message_arrives_on_the_receivers_own_device(processes, device):
+    meet(processes)
+    world = Group.world()
+    message = SimpleNamespace(
+        tensor=torch.full((2,), world.rank, device=device),
+        weight=nn.Parameter(torch.ones(2, device=device)),
+        lengths=torch.ones(2),
+    )
+    received = [world.broadcast_object(message), *world.all_gather_object(message), *world.meet("testing", message)]
+    received.append(world.send_object(message, 0, 1) or message)
+    assert [one.tensor.tolist()[0] for one in received] == [0, 0, 1, 0, 1, 0]
+    for one in received:
+        assert one.tensor.device == one.weight.device == torch.device(device, world.rank) and one.lengths.is_cpu
+        assert isinstance(one.weight, nn.Parameter) and one.weight.requires_grad
+
+
+class KeepsLengthsOnHost(m.Base):
+    class Encoder(nn.Linear):
+        def forward(self, x, lengths):
+            packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True)
+            return super().forward(packed.data[: len(x)])
+
+    def build(self):
+        return nn.ModuleList([self.Encoder(3, 8), nn.Linear(8, 3)])
+
+    def forward(self, x):
+        return self.net[1](self.net[0](x.view(-1, 2, 3), lengths=torch.full((len(x),), 2)))
+
+
+@on_ranks(2)
+@each_layout
+def test_a_layers_arguments_stay_on_the_cpu(processes, device, layout):
+    module, trainer = KeepsLengthsOnHost(), trainer_for(layout, processes, device=device, max_epochs=3)
+    trainer.fit(module, module.loader())
+    assert_same_weights(weights_of(trainer), plainly_trained(KeepsLengthsOnHost).state_dict())
+
+
+class OverflowsInOneRow(m.Base):
+    """In its second step, only the first rank's shard of one gradient overflows. Its first parameter has no shards."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.tensor(1.5))
+
+    def loss(self, batch):
+        spike = 1e37 if self.global_step == 1 else 0
+        entry = self.net[0].weight[0, 0]
+        return super().loss(batch) / self.temperature + spike * (entry - entry.detach())
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("layout", "options"), [("ddp", {}), ("fsdp", {}), ("fsdp", {"cpu_offload": True})])
+def test_all_ranks_skip_a_step_that_overflows_on_one(processes, device, layout, options):
+    def precision(place):
+        return L.pytorch.plugins.MixedPrecision("16-mixed", place, torch.amp.GradScaler(place, init_scale=1024))
+
+    module, expected, ours = OverflowsInOneRow(), OverflowsInOneRow(), precision(device)
+    trainer = trainer_for(layout, processes, {"timeout": 20, **options}, device=device, max_epochs=2, plugins=ours)
+    trainer.fit(module, module.loader())
+    stock_trainer(max_epochs=2, plugins=precision("cpu")).fit(expected, expected.loader())
+    assert ours.scaler.get_scale() == 512
+    assert_same_weights(weights_of(trainer), expected.state_dict(), tolerance=1e-3)
+
+
+@on_ranks(2)
+@each_layout
+def test_a_warning_of_each_step_is_not_repeated(processes, device, layout):
+    class Warns(m.TwoHeads):
+        rows = 64
+
+        def loss(self, batch):
+            if self.global_step > 1:  # Past the set-up and the first steps' checks.
+                warnings.warn("As cuDNN warns of an LSTM's weights", stacklevel=1)
+            return super().loss(batch)
+
+    module = Warns()
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        trainer_for(layout, processes, device=device, max_epochs=1).fit(module, module.loader())
+    assert [str(one.message) for one in shown if re.search("cuDNN|FSDP2", str(one.message))] == [
+        "As cuDNN warns of an LSTM's weights"
+    ]
