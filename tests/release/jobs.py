@@ -1,4 +1,4 @@
-"""The jobs whose files the release wrote, and what is asked of them: of the release once, and of today's code."""
+"""The jobs whose files the releases wrote, and what is asked of them: of a release once, and of today's code."""
 
 import csv
 import json
@@ -37,16 +37,38 @@ data:
   class_path: lightning_app.data.BloodPressureDataModule
   init_args: {simulated: 5, step_seconds: 35, batch_size: 5, cache_dir: cache}
 """  # noqa: E501
+LANGUAGE = """
+seed_everything: 5
+trainer: {max_epochs: 2, accelerator: cpu, log_every_n_steps: 1, limit_train_batches: 3}
+model:
+  class_path: lightning_app.tasks.LanguageModel
+  init_args: {model: tiny, lora_rank: 2, optimizer: {class_path: torch.optim.SGD, init_args: {lr: 0.5, momentum: 0.9}}}
+data:
+  class_path: lightning_app.data.TextDataModule
+  init_args: {data_dir: play.txt, sequence_length: 16, batch_size: 4, val_split: 0.1, test_split: 0.1, cache_dir: tokens}
+"""  # noqa: E501
 FSDP = "--trainer.devices 2 --trainer.strategy fsdp --trainer.strategy.min_params 1"
+FOLDER = f"{FSDP} --trainer.strategy.sharded_checkpoints true"
 
 # For each job: its config, its layout, and the step after which SIGTERM stopped it. An epoch has 4 steps, or 3.
-JOBS = {
-    "file": (CLASSIFIER, "--trainer.devices 1", 4),
-    "mid_epoch": (CLASSIFIER, "--trainer.devices 2", 6),
-    "folder": (CLASSIFIER, f"{FSDP} --trainer.strategy.sharded_checkpoints true", 5),
-    "pipeline": (CLASSIFIER, "--trainer.devices 2 --trainer.strategy pipeline", 8),
-    "blood_pressure": (BLOOD_PRESSURE, "--trainer.devices 1", 3),
+RELEASES = {
+    "0ed2699": {
+        "file": (CLASSIFIER, "--trainer.devices 1", 4),
+        "mid_epoch": (CLASSIFIER, "--trainer.devices 2", 6),
+        "folder": (CLASSIFIER, FOLDER, 5),
+        "pipeline": (CLASSIFIER, "--trainer.devices 2 --trainer.strategy pipeline", 8),
+        "blood_pressure": (BLOOD_PRESSURE, "--trainer.devices 1", 3),
+    },
+    "5ae9dab": {
+        "whole_batch": (CLASSIFIER, "--trainer.devices 2 --trainer.strategy.whole_batch true", 6),
+        "folder_2": (CLASSIFIER, FOLDER, 4),
+        "pipeline_2": (CLASSIFIER, "--trainer.devices 2 --trainer.strategy pipeline", 7),
+        "blood_pressure_2": (BLOOD_PRESSURE, "--trainer.devices 1 --data.cache_dir windows", 3),
+        "lora": (LANGUAGE, "--trainer.devices 1", 4),
+    },
 }
+JOBS = {name: job for jobs in RELEASES.values() for name, job in jobs.items()}
+FOLDERS = ("runs", "cache", "windows", "tokens", "tiny")
 
 
 def run_folder(job):
@@ -81,15 +103,16 @@ def stopped_after(steps):
 
 
 def copy_stored():
-    """Put the release's runs and its window cache into the current folder."""
-    for name in ("runs", "cache"):
+    """Put the releases' runs, their caches and the language model's inputs into the current folder."""
+    for name in FOLDERS:
         shutil.copytree(STORED / name, name)
+    shutil.copy(STORED / "play.txt", "play.txt")
 
 
 def predictions(job):
     """The columns of the job's predictions.csv that hold the network's outputs."""
     rows = list(csv.DictReader((run_folder(job) / "predictions.csv").read_text(encoding="utf-8-sig").splitlines()))
-    names = ("sbp", "dbp") if job == "blood_pressure" else ("prediction", "probability_0", "probability_1")
+    names = ("sbp", "dbp") if job.startswith("blood_pressure") else ("prediction", "probability_0", "probability_1")
     return {name: [float(row[name]) for row in rows] for name in names}
 
 

@@ -1,6 +1,6 @@
-"""Writes stored/ with the code of release 0ed2699. What it wrote must never be written again by later code.
+"""Adds a release's files to stored/, with that release's code. Later code must never write them again.
 
-git worktree add ../release 0ed2699
+git worktree add ../release COMMIT
 cd ../release && PYTHONPATH=. python PATH/TO/tests/release/write.py
 """
 
@@ -10,6 +10,7 @@ import os
 import pkgutil
 import re
 import shutil
+import subprocess
 import tempfile
 from functools import partial
 from importlib import import_module
@@ -45,29 +46,43 @@ def resume(names):
         jobs.command(f"fit --config {jobs.run_folder(job)}/config.yaml --ckpt_path {jobs.last(job)}")
 
 
-def in_their_layouts(function):
-    parallel = [job for job, (_, layout, _) in jobs.JOBS.items() if "devices 2" in layout]
-    function([job for job in jobs.JOBS if job not in parallel])
+def in_their_layouts(function, names):
+    parallel = [job for job in names if "devices 2" in jobs.JOBS[job][1]]
+    function([job for job in names if job not in parallel])
     lightning_app.launch(partial(function, parallel), 2)
 
 
-def write_runs():
-    for job, (config, _, _) in jobs.JOBS.items():
-        Path(f"{job}.yaml").write_text(config)
-    in_their_layouts(train)
-    for name in ("runs", "cache"):
-        shutil.copytree(name, jobs.STORED / name, ignore=shutil.ignore_patterns("events.*", "*.lock"))
-    results = {}
-    for job in jobs.JOBS:
-        jobs.command(f"predict --ckpt_path {jobs.last(job)}")
-        results[job] = {"weights": jobs.weights(job), "predictions": jobs.predictions(job)}
+def write_language_inputs():
+    from tests.text.tiny import prose, write_model
+
+    write_model("tiny", hidden_size=4, intermediate_size=8, num_hidden_layers=1)
+    for folder in (Path(), jobs.STORED):
+        (folder / "play.txt").write_text(prose(150), encoding="utf-8")
+
+
+def write_runs(names):
+    for job in names:
+        Path(f"{job}.yaml").write_text(jobs.JOBS[job][0])
+    if "lora" in names:
+        write_language_inputs()
+    in_their_layouts(train, names)
+    for name in filter(os.path.exists, jobs.FOLDERS):
+        ignore = shutil.ignore_patterns("events.*", "*.lock")
+        shutil.copytree(name, jobs.STORED / name, ignore=ignore, dirs_exist_ok=True)
+    results = {job: {"weights": jobs.weights(job)} for job in names}
+    for job in names:
+        if job != "lora":
+            jobs.command(f"predict --ckpt_path {jobs.last(job)}")
+            results[job]["predictions"] = jobs.predictions(job)
         jobs.command(f"test --ckpt_path {jobs.last(job)}")
         results[job]["test"] = jobs.metrics(job)
-    in_their_layouts(resume)
+    if "blood_pressure_2" in names:
+        jobs.command(f"export --ckpt_path {jobs.last('blood_pressure_2')} --output {jobs.STORED}/pressure.safetensors")
+    in_their_layouts(resume, names)
     for job, result in results.items():
         result["resumed"] = jobs.weights(job)
         result["metric_names"] = sorted(jobs.metrics(job))
-        result["files"] = sorted(path.name for path in jobs.run_folder(job).glob("[!e]*"))
+        result["files"] = sorted(path.name for path in jobs.run_folder(job).glob("[!e.]*"))
         write_by_line(jobs.STORED / f"{job}.json", result)
 
 
@@ -105,11 +120,13 @@ def write_by_line(path, entries):
 
 
 if __name__ == "__main__":
-    if (RELEASE / "tests" / "release").exists():
-        raise SystemExit(f"{RELEASE} is not the release. Put the release's source on PYTHONPATH.")
+    commit = subprocess.check_output(["git", "rev-parse", "--short=7", "HEAD"], cwd=RELEASE, text=True).strip()
+    missing = [job for job in jobs.RELEASES.get(commit, ()) if not (jobs.STORED / f"{job}.json").exists()]
+    if not missing or jobs.STORED.is_relative_to(RELEASE):
+        raise SystemExit(f"{RELEASE} is no release whose files are missing. Put that release's source on PYTHONPATH.")
     torch.set_num_threads(1)
-    shutil.rmtree(jobs.STORED, ignore_errors=True)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        write_runs()
-        write_public()
+        write_runs(missing)
+        if not (jobs.STORED / "names.json").exists():
+            write_public()
