@@ -28,7 +28,10 @@ def load_causal_model(name: str | os.PathLike[str], option: str) -> Any:
     from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
 
     with _loading("a causal language model", name, option) as source:
-        network = AutoModelForCausalLM.from_pretrained(source, dtype=torch.get_default_dtype(), trust_remote_code=False)
+        # Kernels are code from the Hub too. On a GPU, train() and eval() would fetch them and replace layers' forwards.
+        network = AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.get_default_dtype(), trust_remote_code=False, use_kernels=False
+        )
     if hasattr(network, "peft_config"):
         raise UserError(f"{option} {name} is an adapter, not a whole model. Export it with --merge, and name that.")
     # An encoder loads without an error, and would then learn to copy the next token.

@@ -114,6 +114,10 @@ def test_the_loss_of_many_batches_is_summed_exactly_under_bf16_true(tiny):
     assert many["Loss/test"] == pytest.approx(one["Loss/test"], rel=1e-6)
 
 
+def test_a_model_fetches_no_kernels_from_the_hub(tiny):
+    assert not LanguageModel(tiny).eval().model.use_kernels
+
+
 def test_the_defaults_train_in_float32_with_dropout_warm_up_and_cosine(job):
     task, rates = LanguageModel(write_model("gpt2", "GPT2"), lora_rank=2, lora_targets=["c_attn"]), []
     assert all(layer.training for layer in task.modules()) and task.model.dtype == torch.float32
