@@ -6,10 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from jsonargparse import ArgumentError, ArgumentParser
-
 from lightning_app.checkpoints import KEY
-from lightning_app.checkpoints.configuring import instantiate, limited_yaml, refusals
 from lightning_app.checkpoints.trust import check_spec
 from lightning_app.errors import UserError
 
@@ -73,6 +70,11 @@ def _describe(value: Any) -> Any:
 
 def builder(spec: Any, base: type[T], overrides: dict[str, Any], source: str | os.PathLike[str]) -> Callable[[], T]:
     """Check ``spec``, which came from the checkpoint ``source``, and return what builds the ``base`` it describes."""
+    # Here, so that a task trains and saves without the parser.
+    from jsonargparse import ArgumentError, ArgumentParser
+
+    from lightning_app.checkpoints.configuring import instantiate, limited_yaml, refusals
+
     if isinstance(spec, dict) and isinstance(spec.get("init_args"), dict):
         spec = spec | {"init_args": {name: value for name, value in spec["init_args"].items() if name not in overrides}}
     target = check_spec(spec, source)
