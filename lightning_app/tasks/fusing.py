@@ -24,6 +24,8 @@ def fuse(optimizer: Optimizer, module: nn.Module) -> None:
 def _has_kernel(optimizer: Optimizer, parameter: torch.Tensor) -> bool:
     if isinstance(optimizer, SGD) and isinstance(parameter, DTensor):
         return False  # Sharded tensors have fused kernels for Adam only.
+    if isinstance(optimizer, SGD) and parameter.is_cpu and parameter.element_size() == 2:
+        return False  # In torch 2.11 that kernel updates only the last few elements.
     return parameter.is_floating_point() and parameter.device.type in ("cpu", "cuda")
 
 

@@ -60,6 +60,14 @@ def test_a_chosen_kernel_is_kept(choice):
     assert not optimizer.param_groups[0]["fused"]
 
 
+def test_sgd_updates_every_weight_in_bfloat16():
+    task = Classifier(nn.Linear(64, 2, bias=False), partial(torch.optim.SGD, lr=1.0)).bfloat16()
+    optimizer, weight = task.configure_optimizers(), task.model.weight
+    weight.grad = weight.detach().clone()
+    optimizer.step()
+    assert not weight.any() and not optimizer.param_groups[0]["fused"]
+
+
 def test_clipping_works_under_mixed_precision():
     batches, task = loader(), Classifier(MLP([4, 3]), partial(torch.optim.SGD, lr=1.0))
     before = nn.utils.parameters_to_vector(task.parameters()).detach()
