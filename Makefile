@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all install install-dev venv
+.PHONY: demo test test-all check-gpu install install-dev venv
 
 # Train and test LeNet-5 on two processes, with no download.
 demo: install
@@ -16,6 +16,12 @@ test: install-dev
 # Also the notebooks, the docs' commands, torchrun, kills and the long combinations.
 test-all: install-dev
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# The shipped jobs on this machine's GPUs. A Python that has torch and Lightning is used as it is, with no download.
+HAS_TORCH := import sys, importlib.util as u; sys.exit(not (u.find_spec("torch") and u.find_spec("lightning")))
+check-gpu:
+	@if $(PYTHON) -c '$(HAS_TORCH)'; then python='$(PYTHON)'; else $(MAKE) install && python=$(BIN)/python; fi && \
+		$$python -m benchmarks.check_gpu $(CHECK_ARGS)
 
 # An install that has finished leaves a copy of pyproject.toml, so one that was cut short or is out of date runs again.
 install: REQUIREMENT := .
