@@ -1,6 +1,7 @@
 """Messages for the user, printed once however many processes run."""
 
 import os
+import select
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,6 +22,21 @@ def say(message: str) -> None:
     block = _block.get()
     if (block is None or block.is_new(message)) and process_rank() == 0:
         print(message, flush=True)
+
+
+def drop_closed_output() -> bool:
+    """Whether the output's terminal or pipe is gone. It is then discarded from now on, since printing would raise."""
+    if not hasattr(select, "poll"):
+        return False
+    poller = select.poll()
+    for stream in (1, 2):
+        poller.register(stream, select.POLLHUP | select.POLLERR)
+    for stream, _ in (closed := poller.poll(0)):
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        if nowhere != stream:
+            os.dup2(nowhere, stream)
+            os.close(nowhere)
+    return bool(closed)
 
 
 def listing(names: Iterable[str], limit: int = 5, separator: str = ", ") -> str:

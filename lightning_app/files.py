@@ -1,7 +1,6 @@
 """Writing a file so that a reader sees the old contents or the new, never a part; locks; and cache folders."""
 
 import os
-import shutil
 import sys
 import weakref
 from collections.abc import Iterator
@@ -9,6 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
+
+from lightning_app.locations import Location, as_os_errors, is_remote, location, make_folder, move, remove
 
 
 def cache_folder(name: str) -> Path:
@@ -27,29 +28,46 @@ def partial_path(path: Path) -> Path:
 
 
 @contextmanager
-def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Open a binary file that replaces ``path`` once the block has ended without an error."""
-    target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
+def write_atomically(path: Location, private: bool = False) -> Iterator[BinaryIO]:
+    """Open a binary file that replaces ``path`` once the block has ended without an error.
+
+    A local file that is ``private`` can be read only by its owner.
+    """
+    target = location(path)
     partial = partial_path(target)
-    if partial.is_dir():  # A kill has cut short the saving of a folder under this name.
-        shutil.rmtree(partial)
-    # Two writers of one file take turns, since they would fill the same partial file.
-    with ExitStack() as turn:
-        destination: Path | int = partial
-        with suppress(NoLocks):
-            # SMB lets only the descriptor that holds a lock write to the file.
-            destination = os.dup(turn.enter_context(locked(partial, wait=True)))
-        try:
-            with open(destination, "wb") as file:  # noqa: PTH123
-                file.truncate()
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        except BaseException:
-            partial.unlink(missing_ok=True)
-            raise
+    with as_os_errors(target):
+        make_folder(target.parent)
+        if partial.is_dir() or private:  # A kill has cut short an earlier save under this name.
+            remove(partial)
+        with ExitStack() as turn:
+            try:
+                with partial.open("wb") if is_remote(target) else _open_in_turn(partial, private, turn) as file:
+                    yield file
+                move(partial, target)
+            except BaseException as error:
+                with suppress(Exception):
+                    remove(partial)
+                if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError):
+                    raise error.__context__ from None  # torch.save wraps the error of the file.
+                raise
+
+
+@contextmanager
+def _open_in_turn(path: Path, private: bool, turn: ExitStack) -> Iterator[BinaryIO]:
+    """Two writers of one file take turns, since they would fill the same partial file."""
+    if private:
+        path.touch(0o600)
+    destination: Path | int = path
+    with suppress(NoLocks):
+        # SMB lets only the descriptor that holds a lock write to the file.
+        destination = os.dup(turn.enter_context(locked(path, wait=True)))
+    if private:
+        path.chmod(0o600)  # Another writer may have taken the first file away.
+    with open(destination, "wb") as file:  # noqa: PTH123
+        file.truncate()
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 class NoLocks(OSError):

@@ -1,5 +1,6 @@
 """``last.ckpt``: the checkpoint from which a run goes on as if it had never stopped."""
 
+import itertools
 import time
 from functools import partial
 from pathlib import Path
@@ -8,24 +9,21 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from lightning_app.checkpoints.folder import is_checkpoint
+from lightning_app.checkpoints.reading import step_of
+from lightning_app.console import say
 from lightning_app.errors import UserError
+from lightning_app.locations import location, move, remove
 from lightning_app.strategies.base import GlobalBatchStrategy
-from lightning_app.strategies.stopping import StopSignals
+from lightning_app.strategies.saving import Interrupted as Interrupted
 
-
-class Interrupted(SystemExit):
-    """A signal has stopped the run, and ``path`` holds it. The exit status is the shell's: 128 + the signal."""
-
-    def __init__(self, path: Path, signal: int) -> None:
-        super().__init__(128 + signal)
-        self.path = path
+LAST, FINAL = "last.ckpt", "final.ckpt"
 
 
 class LastCheckpoint(Checkpoint):
-    """Writes ``checkpoints/last.ckpt`` after each epoch, at the end, and on SIGTERM, SIGHUP or Ctrl-C.
+    """Writes ``checkpoints/last.ckpt`` around each epoch's end, before a long validation, and on a signal to stop.
 
-    It saves when the next epoch or batch is about to start. Only then have validation, the best checkpoints and every
-    scheduler seen the step before.
+    If hooks change the weights once training is over, as weight averaging does, those go into ``final.ckpt``.
 
     Args:
         every_n_steps: Also save after every so many optimizer steps.
@@ -37,51 +35,77 @@ class LastCheckpoint(Checkpoint):
             if value is not None and value <= 0:
                 raise UserError(f"The checkpoint option {name} must be above 0, not {value}.")
         self.every_n_steps, self.every_n_minutes = every_n_steps, every_n_minutes
+        self.dirpath: str | None = None
         self.path = Path()
         self._saved_step, self._saved_at = 0, 0.0
+        self._has_saved = False
+        self._saved_weights: Any = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.path = location(trainer.log_dir or trainer.default_root_dir) / "checkpoints" / LAST
+        self.dirpath = str(self.path.parent)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.path = Path(trainer.log_dir or trainer.default_root_dir) / "checkpoints" / "last.ckpt"
-        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        if self.every_n_minutes and not _signals(trainer):
+        self._saved_step, self._saved_at, self._has_saved = trainer.global_step, time.monotonic(), False
+        if self.every_n_minutes and not _ours(trainer):
             raise UserError("every_n_minutes needs the ddp, fsdp or pipeline strategy. Use every_n_steps instead.")
-        if isinstance(trainer.strategy, GlobalBatchStrategy):
-            trainer.strategy.between_epochs.append(partial(self._between_epochs, trainer, trainer.strategy.signals))
+        if (strategy := _ours(trainer)) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            strategy.save_points.saver = self
 
-    def _between_epochs(self, trainer: Trainer, signals: StopSignals) -> None:
-        self._save(trainer)
-        if signals.signal:
-            raise Interrupted(self.path, signals.signal)
+    def is_due(self, trainer: Trainer) -> bool:
+        """Asked between optimizer steps. The ranks' clocks differ, so a save by time waits for them to agree."""
+        minutes = (time.monotonic() - self._saved_at) / 60
+        is_due = bool(
+            self.every_n_steps and trainer.global_step // self.every_n_steps > self._saved_step // self.every_n_steps
+        )
+        if (strategy := _ours(trainer)) and self.every_n_minutes and minutes >= self.every_n_minutes:
+            strategy.signals.ask_for_save()
+        return is_due
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not _signals(trainer):  # Lightning's own strategies resume best from here.
-            self._save(trainer)
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if batch_idx % trainer.accumulate_grad_batches:
-            return  # Half-summed gradients are not in a checkpoint.
-        due = self.every_n_steps is not None and trainer.global_step % self.every_n_steps == 0
-        signals = _signals(trainer)
-        if signals:
-            due = due or signals.save_due or signals.signal != 0
-        if due:
-            self._save(trainer)
-        if signals and signals.signal:
-            raise Interrupted(self.path, signals.signal)
-        if signals and self.every_n_minutes and time.monotonic() - self._saved_at >= 60 * self.every_n_minutes:
-            signals.ask_for_save()
+    def save(self, trainer: Trainer) -> Path:
+        if not self._has_saved:
+            make_way = partial(_make_way, self.path, self._saved_step, trainer.ckpt_path)
+            trainer.strategy.broadcast(make_way() if trainer.is_global_zero else None)
+        trainer.save_checkpoint(str(self.path), weights_only=False)
+        self._saved_step, self._saved_at, self._has_saved = trainer.global_step, time.monotonic(), True
+        if strategy := _ours(trainer):
+            self._saved_weights = strategy.fingerprint()
+        return self.path
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer)
+        if not (strategy := _ours(trainer)):
+            return self._save_under_lightning(trainer)
+        if self._has_saved and strategy.has_changed(self._saved_weights):
+            trainer.save_checkpoint(str(self.path.with_name(FINAL)), weights_only=False)
+            say(f"A hook has changed the weights after the last step. They are in {self.path.with_name(FINAL)}.")
 
-    def _save(self, trainer: Trainer) -> None:
-        if trainer.fast_dev_run or trainer.global_step == self._saved_step:  # type: ignore[attr-defined]
-            return
-        trainer.save_checkpoint(self.path, weights_only=False)
-        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        if signals := _signals(trainer):
-            signals.save_due = False
+    # Under Lightning's own strategies
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save_under_lightning(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if not _ours(trainer) and not batch_idx % trainer.accumulate_grad_batches and self.is_due(trainer):
+            self._save_under_lightning(trainer)
+
+    def _save_under_lightning(self, trainer: Trainer) -> None:
+        if not (_ours(trainer) or trainer.fast_dev_run or trainer.global_step == self._saved_step):  # type: ignore[attr-defined]
+            self.save(trainer)
 
 
-def _signals(trainer: Trainer) -> StopSignals | None:
-    return trainer.strategy.signals if isinstance(trainer.strategy, GlobalBatchStrategy) else None
+def _ours(trainer: Trainer) -> GlobalBatchStrategy | None:
+    return trainer.strategy if isinstance(trainer.strategy, GlobalBatchStrategy) else None
+
+
+def _make_way(last: Path, first_step: int, source: Any) -> None:
+    """Before a run's first save. What an earlier run left is outdated if this one continues it, and is kept if not."""
+    final = last.with_name(FINAL)
+    if not is_checkpoint(last):
+        return
+    is_source = source is not None and location(source).resolve() == last.resolve()
+    if is_source or step_of(last) == first_step:
+        return remove(final)
+    for path in filter(is_checkpoint, (last, final)):
+        names = (path.with_name(f"{path.stem}-v{number}.ckpt") for number in itertools.count(1))
+        move(path, kept := next(name for name in names if not name.exists()))
+        say(f"This run does not continue {path}, which is kept as {kept.name}.")

@@ -15,6 +15,7 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_app.console import say
 from lightning_app.files import write_atomically
+from lightning_app.locations import location, remove
 from lightning_app.parallel.group import Group
 from lightning_app.strategies import GlobalBatchStrategy
 
@@ -54,7 +55,7 @@ class PredictionWriter(BasePredictionWriter):
         self._batches[dataloader_idx].append((indices, _by_name(outputs, "")))
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        folder = Path(str(trainer.log_dir))
+        folder = location(str(trainer.log_dir))
         ranks = Group.world().all_gather_object(self._batches) if _is_scattered(trainer) else [self._batches]
         if not trainer.is_global_zero:
             return
@@ -133,7 +134,7 @@ def _write(outputs: dict[str, Any], indices: list[Any], stem: Path) -> None:
             rest[name] = values
     for suffix, contents in ((".csv", columns), (".pt", rest)):
         if not contents:  # It would pass for a result of this run.
-            stem.with_suffix(suffix).unlink(missing_ok=True)
+            remove(stem.with_suffix(suffix))
     if columns:
         are_known = len(indices) == rows and all(isinstance(index, int | np.integer) for index in indices)
         columns = columns if "index" in columns else {"index": indices if are_known else range(rows), **columns}

@@ -11,18 +11,22 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_app.callbacks.run_logger import RunLogger
 from lightning_app.errors import UserError
 from lightning_app.files import write_atomically
+from lightning_app.locations import is_remote, location
 
 
 class RunFiles(Callback):
     """Tells all ranks the run folder, and writes the command's config and its final metrics there."""
 
-    def __init__(self, config: str | None = None) -> None:
+    def __init__(self, config: str | None = None, public_config: str | None = None) -> None:
         """Keep the config until the folder is known.
 
         Args:
             config: The text for config.yaml. A later command's goes beside it, as config_test.yaml for example.
+            public_config: If ``config`` may hold secrets, the text without them. The file is then for its owner alone,
+                and this text is written at a URL, where that cannot be arranged.
         """
-        self.config = config
+        self.config, self.public_config = config, public_config
+        self.config_path: Path | None = None
         self.folder: Path | None = None
         self.metrics: dict[str, float] = {}
         self.started = False
@@ -32,18 +36,15 @@ class RunFiles(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if isinstance(trainer.logger, RunLogger):
             trainer.logger.folder_name = trainer.strategy.broadcast(trainer.logger.version)
-        self.folder = Path(str(trainer.log_dir))
+        self.folder = location(str(trainer.log_dir))
         if problem := trainer.strategy.broadcast(
             self._obstacle(trainer, self.folder) if trainer.is_global_zero else None
         ):
             raise UserError(problem)
-        resumes = trainer.ckpt_path is not None
-        if not trainer.strategy.reduce_boolean_decision(resumes == trainer.strategy.broadcast(resumes)):
-            raise UserError(
-                "Only some of the nodes can see the checkpoint. Put --trainer.default_root_dir on a shared disk."
-            )
         if trainer.is_global_zero and self.config is not None:
-            _write_config(self.folder, self.config, getattr(stage, "value", stage))
+            text = self.public_config if self.public_config and is_remote(self.folder) else self.config
+            command, is_private = getattr(stage, "value", stage), self.public_config is not None
+            self.config_path = _write_config(self.folder, text, command, is_private)
 
     def _obstacle(self, trainer: Trainer, folder: Path) -> str | None:
         """Why the command cannot use ``folder``. It is asked before any work is done or any file is written."""
@@ -66,7 +67,7 @@ class RunFiles(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Events that are still queued when the run is killed would leave a gap before the point where it resumes.
         if isinstance(trainer.logger, RunLogger):
-            trainer.logger.experiment.flush()
+            trainer.logger.flush()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
@@ -93,9 +94,17 @@ def _read_metrics(path: Path) -> dict[str, float | None]:
     raise UserError(f"{path} {cause}, so this command's results cannot be added to it. Repair it, or delete it.")
 
 
-def _write_config(folder: Path, text: str, command: str) -> None:
+def _write_config(folder: Path, text: str, command: str, is_private: bool) -> Path:
     later = (f"config_{command}{f'_{number}' if number > 1 else ''}.yaml" for number in itertools.count(1))
     paths = (folder / name for name in itertools.chain(["config.yaml"], later))
-    path = next(path for path in paths if not path.exists() or path.read_bytes() == text.encode())
-    with write_atomically(path) as file:
+    path = next(path for path in paths if not path.exists() or _holds(path, text))
+    with write_atomically(path, is_private) as file:
         file.write(text.encode())
+    return path
+
+
+def _holds(path: Path, text: str) -> bool:
+    try:
+        return path.read_bytes() == text.encode()
+    except PermissionError:  # Another user's private config.
+        return False

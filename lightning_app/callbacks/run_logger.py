@@ -2,20 +2,25 @@
 
 import itertools
 import re
+import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import rank_zero_only
+from torch.utils.tensorboard import SummaryWriter
 
 from lightning_app.console import say
 from lightning_app.errors import UserError
-from lightning_app.files import NoLocks, locked
+from lightning_app.files import NoLocks, locked, write_atomically
+from lightning_app.locations import as_os_errors, is_remote, location, make_folder
+from lightning_app.processes import scratch
 
 LOCK = ".lock"
+_SECONDS_BETWEEN_UPLOADS = 60
 
 
 def versions(job: Path) -> dict[int, Path]:
@@ -25,22 +30,27 @@ def versions(job: Path) -> dict[int, Path]:
 
 
 def claim_folder(job: Path) -> Path:
-    """Create the next ``version_N`` in ``job``. Of several runs that try one number at once, mkdir lets one have it."""
+    """Create the next ``version_N`` in ``job``. Of several runs that try one number at once, only one succeeds."""
     try:
-        job.mkdir(parents=True, exist_ok=True)
-        numbers = itertools.count(max(versions(job), default=-1) + 1)
-        while True:
-            folder = job / f"version_{next(numbers)}"
-            try:
-                folder.mkdir()
-            except FileExistsError:
-                continue
-            return folder
+        with as_os_errors(job):
+            make_folder(job)
+            numbers = itertools.count(max(versions(job), default=-1) + 1)
+            while True:
+                folder = job / f"version_{next(numbers)}"
+                with suppress(FileExistsError):
+                    _create_remote(folder) if is_remote(folder) else folder.mkdir()
+                    return folder
     except OSError as error:
         raise UserError(
-            f"Cannot create a run folder in {job}: {error.strerror}. Choose another place with "
+            f"Cannot create a run folder in {job}: {error.strerror or error}. Choose another place with "
             "--trainer.default_root_dir."
         ) from error
+
+
+def _create_remote(folder: Any) -> None:
+    """An object store has no folders, but can refuse to write a file that exists."""
+    make_folder(folder)
+    folder.fs.pipe_file((folder / LOCK).path, b"", mode="create")
 
 
 class RunLogger(TensorBoardLogger):
@@ -59,13 +69,17 @@ class RunLogger(TensorBoardLogger):
             events: Whether to write events at all.
         """
         # TensorBoard purges only from the second start that it sees, so a new run marks its start too.
-        super().__init__(job.parent, job.name, default_hp_metric=False, purge_step=step if training else None)
+        super().__init__(str(job.parent), job.name, default_hp_metric=False, purge_step=step if training else None)
         self.job = job
         self.folder_name = version
         self.is_new = version is None
         self.evaluation_step = None if training else step
         self.events = events
         self._lock: ExitStack | None = None
+        self._purge_step = step if training else None
+        self._staging: Any = None
+        """The writer of a remote run's events. They are uploaded, since an object store cannot append to a file."""
+        self._staging_folder, self._uploaded_at = ExitStack(), 0.0
 
     @property
     def version(self) -> str:
@@ -76,7 +90,25 @@ class RunLogger(TensorBoardLogger):
     @property
     def experiment(self) -> Any:
         # Lightning asks for it before any callback runs, and opening it purges events.
-        return super().experiment if self.events and self.hold_folder() else DummyLogger().experiment
+        if not (self.events and self.hold_folder()):
+            return DummyLogger().experiment
+        if not is_remote(self.job) or getattr(rank_zero_only, "rank", 0) != 0:
+            return super().experiment
+        if self._staging is None:
+            folder = self._staging_folder.enter_context(scratch.temporary_folder())
+            self._staging = SummaryWriter(str(folder), purge_step=self._purge_step)
+        return self._staging
+
+    def flush(self) -> None:
+        """Bring all events into the run folder."""
+        self.experiment.flush()
+        self._uploaded_at = time.monotonic()
+        for path in Path(self._staging.log_dir).rglob("events.*") if self._staging else ():
+            try:
+                with write_atomically(location(self.log_dir) / str(path.relative_to(self._staging.log_dir))) as file:
+                    file.write(path.read_bytes())
+            except (OSError, UserError) as error:  # The next upload has these events too.
+                say(f"The logs could not be uploaded to {self.log_dir}: {error}")
 
     def hold_folder(self) -> bool:
         """Keep other training runs out of the folder until ``finalize``. Returns False if one is in it already.
@@ -85,9 +117,11 @@ class RunLogger(TensorBoardLogger):
         """
         if self._lock is not None or self.evaluation_step is not None or getattr(rank_zero_only, "rank", 0) != 0:
             return True
-        folder, lock = Path(self.log_dir), ExitStack()
-        folder.mkdir(parents=True, exist_ok=True)
+        folder, lock = location(self.log_dir), ExitStack()
+        make_folder(folder)
         try:
+            if is_remote(folder):
+                raise NoLocks("a URL has no locks")
             lock.enter_context(locked(folder / LOCK, wait=False))
         except BlockingIOError:
             return False
@@ -100,7 +134,12 @@ class RunLogger(TensorBoardLogger):
     def finalize(self, status: str) -> None:
         try:
             super().finalize(status)
+            if self._staging:
+                self.flush()
+                self._staging.close()
         finally:
+            self._staging = None
+            self._staging_folder.close()
             if self._lock is not None:
                 self._lock.close()
                 self._lock = None
@@ -116,3 +155,5 @@ class RunLogger(TensorBoardLogger):
 
     def save(self) -> None:
         """Write no hparams.yaml: config.yaml holds all that it would."""
+        if self._staging and time.monotonic() - self._uploaded_at > _SECONDS_BETWEEN_UPLOADS:
+            self.flush()

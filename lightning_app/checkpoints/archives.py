@@ -2,13 +2,19 @@
 
 import io
 import os
+import shutil
 import sys
+import tempfile
 import time
 import zipfile
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO
+
+from lightning_app.errors import UserError
+from lightning_app.locations import as_os_errors, is_remote, version_of
+from lightning_app.processes import scratch
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _CHUNK = 1 << 20
@@ -32,6 +38,32 @@ def pinned_path(descriptor: int, path: Path) -> Path:
     """A path that leads to the open file even after a running job has replaced or deleted ``path``, on Linux."""
     pinned = Path(f"/proc/self/fd/{descriptor}")
     return pinned if sys.platform == "linux" and pinned.exists() else path
+
+
+def local_copy(file: Path) -> Path:
+    """``file`` itself, or the download of a remote one, which can be mapped into memory."""
+    if not is_remote(file):
+        return file
+    try:
+        with as_os_errors(file):
+            copy = _download(file, version_of(file))
+    except OSError as error:
+        raise UserError(
+            f"{file} cannot be downloaded: {error.strerror or error}. Check the connection, and the room in "
+            f"{scratch.location()}."
+        ) from None
+    return pinned_path(copy.fileno(), Path(str(copy.name)))
+
+
+@lru_cache(maxsize=1)
+def _download(file: Path, version: Hashable) -> IO[bytes]:
+    """A command opens its checkpoint several times. On Linux the copy has no name, so no kill leaves it behind."""
+    create = tempfile.TemporaryFile if sys.platform == "linux" else tempfile.NamedTemporaryFile
+    copy = create(dir=scratch.location())
+    with file.open("rb") as source:
+        shutil.copyfileobj(source, copy, _CHUNK)
+    copy.flush()
+    return copy
 
 
 def check_file(stream: IO[bytes], check_tensors: bool = True) -> None:

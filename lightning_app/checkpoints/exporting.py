@@ -1,23 +1,26 @@
 """Writing a bare network in the formats that other programs read."""
 
-import json
 import logging
 import mmap
+import shutil
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from lightning_app.checkpoints import KEY, InFolder, load_whole, read_checkpoint
+from lightning_app.checkpoints.safetensors_files import bytes_of, write_safetensors
 from lightning_app.errors import UserError
 from lightning_app.files import write_atomically
+from lightning_app.locations import is_remote
 from lightning_app.parallel.trees import map_instances
+from lightning_app.processes import scratch
 
 
 def network_name(checkpoint: Path) -> str:
@@ -45,48 +48,29 @@ def write_weights(weights: Mapping[str, Any], output: Path, metadata: Mapping[st
 
     Only one tensor is in this process's own memory at a time.
     """
-    with write_atomically(output) as file:
+    with _writing(output), write_atomically(output) as file:
         if output.suffix == ".safetensors":
-            _write_safetensors(weights, {"format": "pt", **(metadata or {})}, file)
+            write_safetensors(weights, {"format": "pt", **(metadata or {})}, file)
         else:
-            torch.save(_mapped(dict(weights), output.parent), file)
-
-
-def _write_safetensors(weights: Mapping[str, Any], metadata: Mapping[str, str], file: BinaryIO) -> None:
-    """The library needs all tensors at once and refuses tied ones, so it supplies only the names of the dtypes."""
-    if others := [name for name, value in weights.items() if not isinstance(value, Tensor | InFolder)]:
-        raise UserError(f"safetensors holds only tensors, and {others[0]} is not one. Export to .pth instead.")
-    names = sorted(weights, key=lambda name: -weights[name].dtype.itemsize)  # which keeps every tensor aligned
-    table: dict[str, Any] = {"__metadata__": dict(metadata)}
-    end = 0
-    for name in names:
-        dtype, shape = weights[name].dtype, weights[name].shape
-        entry = json.loads(safetensors.torch.save({"empty": torch.empty(0, dtype=dtype)})[8:])["empty"]
-        start, end = end, end + shape.numel() * dtype.itemsize
-        table[name] = entry | {"shape": list(shape), "data_offsets": [start, end]}
-    header = json.dumps(table).encode()
-    header += b" " * (-len(header) % 8)
-    file.write(len(header).to_bytes(8, "little") + header)
-    for name in names:
-        file.write(_bytes_of(weights[name]))
+            torch.save(_mapped(dict(weights), scratch.location() if is_remote(output) else output.parent), file)
 
 
 def _mapped(weights: dict[str, Any], folder: Path) -> dict[str, Any]:
     """``torch.save`` needs all tensors at once, so a folder checkpoint's go into a nameless file in ``folder``."""
-    with tempfile.TemporaryFile(dir=folder) as scratch:
+    with tempfile.TemporaryFile(dir=folder) as file:
         starts = {}
 
         def put(stored: InFolder) -> InFolder:
-            starts[stored.key] = scratch.tell()
-            scratch.write(_bytes_of(stored))
-            scratch.write(bytes(64 - scratch.tell() % 64))
+            starts[stored.key] = file.tell()
+            file.write(bytes_of(stored))
+            file.write(bytes(64 - file.tell() % 64))
             return stored
 
         map_instances(InFolder, put, weights)
         if not starts:
             return weights
-        scratch.flush()
-        memory = mmap.mmap(scratch.fileno(), 0)
+        file.flush()
+        memory = mmap.mmap(file.fileno(), 0)
 
     def take(stored: InFolder) -> Tensor:
         if not (count := stored.shape.numel()):
@@ -96,9 +80,15 @@ def _mapped(weights: dict[str, Any], folder: Path) -> dict[str, Any]:
     return map_instances(InFolder, take, weights)
 
 
-def _bytes_of(stored: Tensor | InFolder) -> memoryview:
-    tensor = load_whole(stored).detach().contiguous()
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+@contextmanager
+def _writing(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {output}: {error.strerror or error}. An earlier file of that name is intact. Name a "
+            "writable place with enough room."
+        ) from error
 
 
 def require_onnx() -> None:
@@ -150,8 +140,16 @@ def write_onnx(
         if value.shape is None or isinstance(value.shape[0], int):
             raise UserError("The network's code fixes the batch size, so ONNX cannot leave it free. Export to .pth.")
     program.model.metadata_props.update(metadata or {})
-    output.parent.mkdir(parents=True, exist_ok=True)
-    program.save(output)  # Weights beyond protobuf's 2 GB go into a second file beside it.
+    with _writing(output), scratch.temporary_folder() as folder, ExitStack() as all_written:
+        folder = folder / "onnx"
+        folder.mkdir()
+        program.save(folder / output.name)  # Weights beyond protobuf's 2 GB go into a second file beside it.
+        for path in sorted(folder.glob("*")):
+            with path.open("rb") as source:
+                shutil.copyfileobj(
+                    source, file := all_written.enter_context(write_atomically(output.parent / path.name))
+                )
+            file.flush()
 
 
 def _free_batch(network: nn.Module, examples: tuple[Tensor, ...]) -> Any:

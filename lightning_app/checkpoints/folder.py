@@ -7,11 +7,10 @@
 ``checkpoint.pt`` names its shards and is replaced last, so one rename moves from the old checkpoint to the new.
 """
 
-import shutil
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from lightning_app.checkpoints.archives import Damaged
 from lightning_app.checkpoints.shards import Shards, checksum_of_complete
 from lightning_app.errors import UserError
 from lightning_app.files import partial_path, write_atomically
+from lightning_app.locations import as_os_errors, is_remote, location, move, remove
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.spilling import note_whole
 from lightning_app.parallel.trees import map_instances, map_with_paths
@@ -81,37 +81,55 @@ def write_folder(checkpoint: dict[str, Any], path: Path, order: Iterable[str] = 
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     index = _map_tensors(checkpoint, set_aside)
-    staging = partial_path(path)
     world = Group.world()
     first = world.rank == 0
+    # A new local folder gets its name once it is whole. An object store would have to copy the shards for that.
+    home = path if path.is_dir() or (is_remote(path) and not path.exists()) else partial_path(path)
     if first:
-        _remove(staging)
+        remove(partial_path(path))
     parts = world.all_gather_object((index["state_dict"], index.get("optimizer_states", [])))
+    shards = location(world.broadcast_object(str(home / f"tensors-{uuid.uuid4().hex[:8]}")))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-            group = world.process_group
-            dcp.save(tensors, checkpoint_id=staging / _SHARDS, planner=planner, process_group=group, no_dist=not group)
+            group, target = world.process_group, str(shards) if is_remote(shards) else shards
+            dcp.save(tensors, checkpoint_id=target, planner=planner, process_group=group, no_dist=not group)
         if first:
             for weights, optimizers in parts:
                 index["state_dict"].update(weights)
                 for merged, part in zip(index.get("optimizer_states", []), optimizers, strict=True):
-                    merged["state"].update(part["state"])
+                    merged.get("state", {}).update(part.get("state", {}))
             names = index["state_dict"]
             names.update({name: names.pop(name) for name in order if name in names})
-            _commit(index, staging, path)
-    except dcp.CheckpointException as failure:
-        raise next(iter(failure.failures.values()))[0] from None
-    finally:
+            _write_index(index, location(shards))
+    except (Exception, dcp.CheckpointException) as error:
         if first:
-            _remove(staging)
+            with suppress(Exception):
+                remove(shards if home == path else home)
+        if isinstance(error, dcp.CheckpointException):
+            with as_os_errors(path):
+                raise next(iter(error.failures.values()))[0] from None
+        raise
+    if first:
+        if home != path:
+            replace_other_kind(home, path)
+        for old in list(path.glob("tensors-*")):
+            if old.name != shards.name:
+                remove(old)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """A folder whose first save was cut short has no index."""
+    return (path / INDEX).exists() if path.is_dir() else path.exists()
 
 
 def attach_tensors(index: dict[str, Any], path: Path, check_tensors: bool) -> dict[str, Any]:
     """Check that the folder is whole, and turn the placeholders of its ``index`` into handles."""
 
-    def handle(key: str, placeholder: Tensor) -> InFolder:
+    def handle(key: str, placeholder: Tensor) -> InFolder | Tensor:
+        if not placeholder.is_meta:  # Format 1 has the tensors that lie in lists in its index.
+            return placeholder
         shards.require(key, placeholder)
         return InFolder(shards.folder, key, placeholder, shards)
 
@@ -126,50 +144,37 @@ def _map_tensors(checkpoint: dict[str, Any], change: Callable[[str, Tensor], Any
     """A copy of ``checkpoint`` with ``change(key, tensor)`` for each tensor of the model and the optimizers."""
 
     def visit(key: str, entries: dict[Any, Any]) -> dict[Any, Any]:
-        def leaf(path: tuple[Any, ...], value: Any) -> Any:
-            return change("/".join(map(str, path)), value) if isinstance(value, Tensor) else value
+        def leaf(path: tuple[Any, ...], tensor: Tensor) -> Any:
+            return change("/".join(map(str, path)), tensor)
 
-        return map_with_paths(leaf, entries, is_leaf=lambda value: not isinstance(value, dict), path=(key,))
+        return map_with_paths(leaf, entries, is_leaf=torch.is_tensor, path=(key,))
 
     result = {**checkpoint, "state_dict": visit("model", checkpoint["state_dict"])}
     if "optimizer_states" in checkpoint:
         result["optimizer_states"] = [
             {**optimizer, "state": visit(f"optimizer{number}", optimizer["state"])}
+            if "state" in optimizer
+            else optimizer
             for number, optimizer in enumerate(checkpoint["optimizer_states"])
         ]
     return result
 
 
-def _commit(index: dict[str, Any], staging: Path, path: Path) -> None:
-    with _damage_of(path, "Folder checkpoints need a disk that all machines share."):
-        checksum = checksum_of_complete(staging / _SHARDS)
-    home = path if path.is_dir() else staging
-    name = f"tensors-{uuid.uuid4().hex[:8]}"
-    (staging / _SHARDS).rename(home / name)
-    with write_atomically(home / INDEX) as file:
-        torch.save({**index, _SHARDS: name, _CHECKSUM: checksum}, file)
-    if home is staging:
-        replace_other_kind(staging, path)
-    for old in path.glob("tensors-*"):
-        if old.name != name:
-            _remove(old)
+def _write_index(index: dict[str, Any], shards: Path) -> None:
+    with _damage_of(shards.parent, "Folder checkpoints need a disk that all machines share."):
+        checksum = checksum_of_complete(shards)
+    with write_atomically(shards.parent / INDEX) as file:
+        torch.save({**index, _SHARDS: shards.name, _CHECKSUM: checksum}, file)
 
 
 def replace_other_kind(new: Path, path: Path) -> None:
     """Rename ``new`` to ``path``. No single rename swaps a file and a folder, so the old one steps aside first."""
     aside = path.with_name(f"{path.name}.previous")
     if path.exists():
-        _remove(aside)
-        path.rename(aside)
-    new.rename(path)
-    _remove(aside)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    elif path.exists():
-        path.unlink()
+        remove(aside)
+        move(path, aside)
+    move(new, path)
+    remove(aside)
 
 
 @contextmanager

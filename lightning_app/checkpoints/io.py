@@ -1,10 +1,7 @@
 """Lightning's checkpoint plug-in, with atomic saves and safe loads."""
 
-import argparse
-import enum
 import os
 from collections import Counter
-from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -15,8 +12,9 @@ from lightning_app.checkpoints.folder import replace_other_kind
 from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.errors import UserError
 from lightning_app.files import write_atomically
+from lightning_app.locations import is_url, location
 from lightning_app.parallel.group import Group
-from lightning_app.parallel.trees import map_leaves
+from lightning_app.parallel.trees import map_instances
 
 _ATTEMPTS = 10  # A running job may save between the moments at which two ranks open its checkpoint.
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, Counter, set)
@@ -25,14 +23,11 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.
 class SafeCheckpointIO(TorchCheckpointIO):
     """Writes beside the target and renames, so a kill or a full disk leaves the previous file whole.
 
-    Where there is a process group, all ranks must load together, as they do in a Trainer. URLs such as ``s3://`` are
-    left to Lightning.
+    Where there is a process group, all ranks must load together, as they do in a Trainer.
     """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        if _is_url(path):
-            return super().save_checkpoint(checkpoint, path, storage_options)
-        path = Path(path)
+        path = location(path)
         target = path.with_name(f".{path.name}.new") if path.is_dir() else path
         with write_atomically(target) as file:
             torch.save(checkpoint, file)
@@ -40,8 +35,6 @@ class SafeCheckpointIO(TorchCheckpointIO):
             replace_other_kind(target, path)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        if _is_url(path):
-            return super().load_checkpoint(path, weights_only=weights_only is not False)
         if (world := Group.world()).size > 1:
             return _read_together(path, weights_only is not False, world)
         return read_checkpoint(path, weights_only=weights_only is not False)
@@ -50,7 +43,7 @@ class SafeCheckpointIO(TorchCheckpointIO):
 def _read_together(path: Any, weights_only: bool, world: Group) -> dict[str, Any]:
     """Each machine's first rank checks the tensors' bytes, and what any rank finds wrong stops them all."""
     first_here = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
-    paths = world.all_gather_object(os.path.realpath(path))
+    paths = world.all_gather_object(str(path) if is_url(path) else os.path.realpath(path))
     checks = first_here or len(set(paths)) > 1  # No rank can vouch for another file than its own.
     for _ in range(_ATTEMPTS):
         checkpoint, problem = {}, None
@@ -71,37 +64,19 @@ def _read_together(path: Any, weights_only: bool, world: Group) -> dict[str, Any
 
 
 def plain_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """``checkpoint`` in a form that ``weights_only=True`` accepts.
-
-    Hyperparameters that are objects, such as a network or a loss, are left out, and NumPy numbers in rates and
-    schedules become Python's. What a module or callback stored by itself stays as it is.
-    """
+    """``checkpoint`` with Python's numbers for NumPy's in rates and schedules, as ``weights_only=True`` wants them."""
     result = dict(checkpoint)
-    for key in ("hyper_parameters", "datamodule_hyper_parameters"):
-        if key in result:
-            settings = {name: _simplify(value) for name, value in result[key].items()}
-            result[key] = {name: value for name, value in settings.items() if is_plain(value)}
     if "optimizer_states" in result:
-        result["lr_schedulers"] = _simplify(result.get("lr_schedulers", []))
+        result["lr_schedulers"] = _without_numpy(result.get("lr_schedulers", []))
         result["optimizer_states"] = [
-            {**state, "param_groups": _simplify(state["param_groups"])} for state in result["optimizer_states"]
+            {key: _without_numpy(value) if key == "param_groups" else value for key, value in state.items()}
+            for state in result["optimizer_states"]
         ]
     return result
 
 
-def _simplify(nested: Any) -> Any:
-    def simplify(value: Any) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
-        if isinstance(value, PurePath):
-            return str(value)
-        if isinstance(value, enum.Enum):
-            return _simplify(value.value)
-        if isinstance(value, argparse.Namespace):
-            return _simplify(vars(value))
-        return _simplify(dict(value)) if isinstance(value, dict) and not isinstance(value, Counter) else value
-
-    return map_leaves(simplify, nested, is_leaf=lambda value: type(value) not in (dict, list, tuple))
+def _without_numpy(nested: Any) -> Any:
+    return map_instances(np.generic, np.generic.item, nested)
 
 
 def is_plain(value: Any) -> bool:
@@ -111,7 +86,3 @@ def is_plain(value: Any) -> bool:
     if type(value) in (list, tuple, set):
         return all(map(is_plain, value))
     return type(value) in (*_PLAIN, torch.Tensor)
-
-
-def _is_url(path: str | os.PathLike[str]) -> bool:
-    return "://" in str(path)

@@ -1,27 +1,26 @@
 """Starting from weights that were trained elsewhere, and keeping some of them fixed."""
 
 import json
-import os
-import pickle
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lightning_app import checkpoints
-from lightning_app.checkpoints.archives import Damaged, check_file, pinned_path
+from lightning_app.checkpoints import unpickling
+from lightning_app.checkpoints.archives import Damaged, check_file, local_copy, pinned_path
 from lightning_app.checkpoints.filling import fill_module, own_entries
 from lightning_app.checkpoints.folder import INDEX
 from lightning_app.checkpoints.limits import Unacceptable, check_sharing
+from lightning_app.checkpoints.safetensors_files import read_safetensors
+from lightning_app.checkpoints.unpickling import Unbuilt
 from lightning_app.console import listing, say
 from lightning_app.errors import UserError
+from lightning_app.locations import Location, location
 from lightning_app.parallel.spilling import spilling
 from lightning_app.parallel.torch_internals import pickled_children, pickled_weights
 
@@ -29,7 +28,7 @@ from lightning_app.parallel.torch_internals import pickled_children, pickled_wei
 WEIGHT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
 
 
-def load_pretrained(model: nn.Module, path: str | os.PathLike[str], allow_partial: bool = False) -> dict[str, Any]:
+def load_pretrained(model: nn.Module, path: Location, allow_partial: bool = False) -> dict[str, Any]:
     """Copy the weights in ``path`` into ``model``, and say which were loaded. No code in the file is run.
 
     Args:
@@ -42,7 +41,7 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], allow_partia
     Returns:
         What this package stored beside the weights, or an empty dict for other files.
     """
-    weights, info = _read(Path(path).expanduser())
+    weights, info = _read(location(path))
     wanted = own_entries(model)
     weights = _match_names(weights, wanted)
     fitting = {name: weights[name] for name in wanted if name in weights and weights[name].shape == wanted[name].shape}
@@ -157,62 +156,44 @@ def _read_safetensors_folder(folder: Path) -> dict[str, Tensor]:
 
 def _read_file(path: Path) -> Any:
     try:
-        with path.open("rb") as file, ExitStack() as allowed:
-            start = file.read(9)
+        with (local := local_copy(path)).open("rb") as file:
+            start, same_file = file.read(9), pinned_path(file.fileno(), local)
             if start[8:] == b"{":  # the length of a safetensors header, and then its JSON
-                return load_file(path)
-            same_file = pinned_path(file.fileno(), path)
-            if start.startswith(b"PK"):  # Files in torch's legacy format have no checksums.
-                check_file(file)
-                classes = torch.serialization.get_unsafe_globals_in_checkpoint(same_file)
-                allowed.enter_context(torch.serialization.safe_globals([(_stand_in(name), name) for name in classes]))
-            return torch.load(same_file, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
+                return read_safetensors(same_file)
+            if not start.startswith(b"PK"):  # torch's legacy format, which has no checksums
+                return torch.load(same_file, map_location="cpu", weights_only=True)
+            check_file(file)
+            return unpickling.load(same_file)
     except Damaged as cause:
         raise UserError(
             f"{path} cannot be read, and may be damaged: {cause}. Copy it again, or save it again with "
             "torch.save(model.state_dict(), FILE)."
         ) from None
-    except (pickle.UnpicklingError, SafetensorError, OSError, EOFError, LookupError, RuntimeError, ValueError) as error:
+    except UserError:
+        raise
+    except Exception as error:  # A damaged pickle can raise nearly anything.
         raise UserError(
             f"{path} cannot be read: it is damaged, is not a file of weights, or cannot be opened without running "
             "its code. Where it was made, save it again with torch.save(model.state_dict(), FILE)."
         ) from error
 
 
-class _Inert:
-    """Takes the place of a pickled class or function. It accepts any arguments and only keeps its state."""
-
-    state: Any = None
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _InertMapping:
-    """The same for a subclass of dict, since torch's restricted unpickler puts items only into plain dicts."""
-
-    def __new__(cls, *arguments: Any) -> Any:
-        return OrderedDict()
-
-
-def _stand_in(name: str) -> type:
-    is_mapping = name.lower().endswith("dict") and not name.startswith("torch.nn.")
-    return _InertMapping if is_mapping else _Inert
+def _as_mapping(value: Any) -> Any:
+    """The items of an object whose class is derived from ``dict``."""
+    is_mapping = isinstance(value, Unbuilt) and value.items and all(type(item) is tuple for item in value.items)
+    return {item[0]: item[-1] for item in value.items if item and isinstance(item[0], str)} if is_mapping else value
 
 
 def _contents_of(value: Any) -> list[Any] | None:
     """Where ``_find_weights`` and ``_module_tensors`` go on from ``value``."""
-    if isinstance(value, _Inert):
+    if isinstance(value := _as_mapping(value), Unbuilt):
         children = pickled_children(value.state) if isinstance(value.state, dict) else None
         return list(children.values()) if isinstance(children, dict) else None
     return [value.get(key) for key in WEIGHT_KEYS] if isinstance(value, Mapping) else None
 
 
 def _find_weights(contents: Any) -> dict[str, Tensor]:
-    if isinstance(contents, _Inert):
+    if isinstance(contents := _as_mapping(contents), Unbuilt):
         return dict(_module_tensors(contents))
     if not isinstance(contents, Mapping):
         return {}
@@ -222,12 +203,12 @@ def _find_weights(contents: Any) -> dict[str, Tensor]:
     return {str(name): value for name, value in contents.items() if isinstance(value, Tensor)}
 
 
-def _module_tensors(module: _Inert, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+def _module_tensors(module: Unbuilt, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     """What ``state_dict()`` would have returned, from the attributes that a pickled module holds."""
     state = module.state if isinstance(module.state, dict) else {}
     for name, tensor in pickled_weights(state).items():
         if isinstance(tensor, Tensor):
             yield prefix + name, tensor
     for name, child in pickled_children(state).items():
-        if isinstance(child, _Inert):
+        if isinstance(child, Unbuilt):
             yield from _module_tensors(child, f"{prefix}{name}.")

@@ -1,59 +1,52 @@
 """Reading either kind of checkpoint without running any code from it."""
 
-import argparse
-import os
 import pickle
 import re
 import reprlib
-from pathlib import Path, PosixPath
+from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.fabric.utilities import AttributeDict
 from torch import Tensor
 
-from lightning_app.checkpoints.archives import Damaged, check_file, is_legacy, pinned_path
+from lightning_app.checkpoints import unpickling
+from lightning_app.checkpoints.archives import Damaged, check_file, is_legacy, local_copy, pinned_path
 from lightning_app.checkpoints.folder import INDEX, attach_tensors, load_whole
 from lightning_app.checkpoints.limits import Unacceptable, check_sharing
 from lightning_app.errors import AS_WEIGHTS, UserError
+from lightning_app.locations import Location, location, version_of
 
 KEY = "lightning_app"
 """The entry that holds what this package adds to Lightning's checkpoint, the format version first."""
 
-FORMAT = 1
+FORMAT = 2
 
-# Inert containers that stock Lightning checkpoints often have among their hyperparameters.
-_HARMLESS: list[Any] = [argparse.Namespace, AttributeDict, PosixPath]
+BEFORE_EARLY_END = "lightning_app_before_early_end"
+"""The entry that holds what the end of an unfinished epoch has changed, as it was before."""
+
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type", "datamodule_hparams_type")
+_FOR_TRAINING = ("loops", "optimizer_states", "lr_schedulers", BEFORE_EARLY_END)
 
 
-def read_checkpoint(
-    path: str | os.PathLike[str], weights_only: bool = True, check_tensors: bool = True
-) -> dict[str, Any]:
+def read_checkpoint(path: Location, weights_only: bool = True, check_tensors: bool = True) -> dict[str, Any]:
     """Open a checkpoint file or folder. A file's tensors are memory-mapped; a folder's are ``InFolder`` handles.
 
     Args:
-        path: The checkpoint. A running job may replace it meanwhile.
-        weights_only: Whether to refuse Python objects, which could run code.
+        path: The checkpoint's path or URL. A running job may replace it meanwhile.
+        weights_only: Whether to build no Python objects, which could run code. Those among the hyperparameters and in
+            the state of training are then only described, and any others are refused.
         check_tensors: Whether to compare the tensors' bytes with their checksums too, which reads them all, once in a
             process. Turn it off only to look at the other entries, or where another process checks the same files.
     """
-    path = Path(path)
+    path = location(path)
     while True:
-        before = _version_of(path / INDEX)
+        before = version_of(path / INDEX)
         try:
             return _read(path, weights_only, check_tensors)
         except UserError:
             # A job that saves a folder again deletes the shards that the index named a moment ago.
-            if _version_of(path / INDEX) == before:
+            if version_of(path / INDEX) == before:
                 raise
-
-
-def _version_of(file: Path) -> tuple[int, int] | None:
-    try:
-        status = file.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns
 
 
 def _read(path: Path, weights_only: bool, check_tensors: bool) -> dict[str, Any]:
@@ -80,17 +73,44 @@ def _read(path: Path, weights_only: bool, check_tensors: bool) -> dict[str, Any]
         )
     except Unacceptable as cause:
         raise UserError(f"The checkpoint {path} was refused: {cause}. Use another checkpoint.") from None
+    _require_built([item for item in checkpoint.items() if item[0] not in _HYPERPARAMETERS + _FOR_TRAINING], path)
     return attach_tensors(checkpoint, path, check_tensors) if path.is_dir() else checkpoint
 
 
-def read_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+def require_resumable(checkpoint: dict[str, Any], path: Location) -> None:
+    """Training needs the whole state of its optimizers, schedulers and loaders."""
+    _require_built([checkpoint.get(key) for key in _FOR_TRAINING], path)
+
+
+def _require_built(entries: Any, path: Location) -> None:
+    if unbuilt := unpickling.first_unbuilt(entries):
+        raise _holds_object(path, unbuilt.name)
+
+
+def _holds_object(path: Location, name: str) -> UserError:
+    return UserError(
+        f"The checkpoint {path} holds a Python object ({name:.200}), and building it could run code. If you trust it, "
+        f"pass weights_only=False in Python. {AS_WEIGHTS}"
+    )
+
+
+def step_of(path: Location) -> int | None:
+    """The step at which a checkpoint was saved, or None if it cannot be read."""
+    try:
+        step = read_checkpoint(path, check_tensors=False).get("global_step")
+    except UserError:
+        return None
+    return step if isinstance(step, int) else None
+
+
+def read_weights(path: Location) -> dict[str, Tensor]:
     """The whole ``state_dict`` of a checkpoint file or folder, on the CPU."""
     return load_whole(read_checkpoint(path)["state_dict"])
 
 
 def _load(file: Path, weights_only: bool, check_tensors: bool) -> Any:
     try:
-        with file.open("rb") as stream, torch.serialization.safe_globals(_HARMLESS):
+        with (local := local_copy(file)).open("rb") as stream:
             if is_legacy(stream):
                 raise UserError(
                     f"{file} is in torch's legacy format, which has no checksums and cannot be mapped into memory. "
@@ -98,8 +118,10 @@ def _load(file: Path, weights_only: bool, check_tensors: bool) -> Any:
                 )
             check_file(stream, check_tensors)
             # torch opens the file twice, and both times it must be the one that was checked.
-            same_file = pinned_path(stream.fileno(), file)
-            return torch.load(same_file, map_location="cpu", weights_only=weights_only, mmap=True)
+            same_file = pinned_path(stream.fileno(), local)
+            if weights_only:
+                return unpickling.load(same_file)
+            return torch.load(same_file, map_location="cpu", weights_only=False, mmap=True)
     except UserError:
         raise
     except Damaged as cause:
@@ -109,10 +131,7 @@ def _load(file: Path, weights_only: bool, check_tensors: bool) -> Any:
     except Exception as error:  # A damaged pickle can raise nearly anything.
         refused = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if refused:
-            raise UserError(
-                f"The checkpoint {file} holds a Python object ({refused[1]}), and opening it could run code. "
-                f"If you trust it, pass weights_only=False in Python. {AS_WEIGHTS}"
-            ) from None
+            raise _holds_object(file, refused[1]) from None
         raise UserError(
             f"The checkpoint {file} is damaged, cut short or not a checkpoint. Copy it again, or use an earlier one."
         ) from None

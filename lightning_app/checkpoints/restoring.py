@@ -1,18 +1,23 @@
 """Loading whole tensors from a checkpoint into whatever part of them a rank holds."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_app.checkpoints import InFolder, fill, load_whole
 from lightning_app.checkpoints.filling import fill_module, fitting_entries, shape_of
 from lightning_app.console import say
 from lightning_app.errors import AS_WEIGHTS, UserError
+from lightning_app.parallel.placement.optimizer_states import empty_state, parameters_of
 from lightning_app.parallel.torch_internals import copy_layer_versions
+from lightning_app.parallel.trees import map_instances, map_with_paths
 
+_USUAL = ("state", "param_groups")
 # These say how a step is computed on this machine, not what is computed.
 _IMPLEMENTATION = ("fused", "foreach", "capturable")
 # Optimizers saved by an older torch lack these.
@@ -38,6 +43,8 @@ def load_weights(module: nn.Module, stored: dict[str, Any], strict: bool, source
 
 def load_settings(optimizer: Optimizer, stored: Mapping[str, Any], source: str) -> None:
     """Load the optimizer's learning rates and other settings, but none of its state."""
+    if not _has_usual_form(stored):
+        return
     sizes = [[len(group["params"]) for group in groups] for groups in (stored["param_groups"], optimizer.param_groups)]
     if sizes[0] != sizes[1]:
         raise UserError(
@@ -60,27 +67,45 @@ def load_settings(optimizer: Optimizer, stored: Mapping[str, Any], source: str) 
     if overridden:
         settings = ", ".join(f"{key}={text}" for key, text in overridden.items())
         say(f"Notice: a resumed optimizer keeps its saved settings: {settings}.")
-    optimizer.load_state_dict({"state": {}, "param_groups": groups})
+    optimizer.load_state_dict({**stored, "state": {}, "param_groups": groups})
 
 
 @torch.no_grad()
-def load_state(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
-    """Load the state of each parameter that is not empty on this rank, laid out like that parameter."""
-    numbers = [number for group in stored["param_groups"] for number in group["params"]]
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    state: dict[int, dict[str, Any]] = {}
-    pairs = []
-    for index, (number, parameter) in enumerate(zip(numbers, parameters, strict=True)):
-        if number not in stored["state"] or parameter.numel() == 0:
-            continue
-        state[index] = entries = dict(stored["state"][number])
-        for key, value in entries.items():
-            if shape_of(value) is not None:
-                alike = key != "step" and value.shape == parameter.shape
-                entries[key] = torch.empty_like(parameter) if alike else torch.empty(value.shape, dtype=value.dtype)
-                pairs.append((entries[key], value))
+def load_state(optimizer: Optimizer, stored: Mapping[str, Any], dimensions: Mapping[Any, Any]) -> None:
+    """Load the state of each parameter that is not empty on this rank. ``dimensions`` says how it was sharded."""
+    parameters, pairs = parameters_of(optimizer), []
+    sharded = {parameter.shape: parameter for parameter in parameters if isinstance(parameter, DTensor)}
+
+    def room(parameter: Tensor, path: tuple[Any, ...], value: Tensor | InFolder) -> Tensor:
+        if isinstance(value, Tensor) and value.layout != torch.strided:
+            return value
+        pairs.append((empty_state(parameter, value.shape, value.dtype, dimensions.get(path)), value))
+        return pairs[-1][0]
+
+    def like_a_weight(value: Tensor | InFolder) -> Tensor:
+        return room(sharded[value.shape], (), value) if value.shape in sharded else load_whole(value)
+
+    # What a wrapper such as Lookahead keeps beside the state, or an optimizer for all weights together.
+    loaded = map_instances((Tensor, InFolder), like_a_weight, {k: v for k, v in stored.items() if k not in _USUAL})
+    if _has_usual_form(stored):
+        numbers = [number for group in stored["param_groups"] for number in group["params"]]
+        state = load_whole({key: stored["state"][key] for key in stored["state"].keys() - set(numbers)})
+        for index, (number, parameter) in enumerate(zip(numbers, parameters, strict=True)):
+            if number in stored["state"] and parameter.numel():
+                own = stored["state"][number]
+                state[index] = map_with_paths(partial(room, parameter), own, is_leaf=_is_tensor, path=(index,))
+        loaded |= {"state": state, "param_groups": optimizer.state_dict()["param_groups"]}
     fill(pairs)
-    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+    optimizer.load_state_dict({**stored, **loaded})
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor | InFolder)
+
+
+def _has_usual_form(stored: Mapping[str, Any]) -> bool:
+    """A wrapper of several optimizers may nest their state dicts."""
+    return all(key in stored for key in _USUAL)
 
 
 def _as_list(value: Any) -> Any:

@@ -20,7 +20,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from lightning_app.checkpoints.archives import Damaged, Section, check_archive, check_once, pinned_path
-from lightning_app.parallel.torch_internals import PICKLED_IN_FOLDER_METADATA
+from lightning_app.locations import is_remote
+from lightning_app.parallel.torch_internals import PICKLED_IN_FOLDER_METADATA, FsspecReader
 
 METADATA = ".metadata"
 _MOST_HELD_OPEN = 128  # well below the usual limit of 1,024 open files
@@ -63,13 +64,16 @@ class Shards:
         for name, pieces in self._pieces.items():
             try:
                 with self._paths[name].open("rb") as file:
-                    check_once(file, partial(_check_pieces, file, pieces))
+                    check = partial(_check_pieces, file, pieces)
+                    check() if is_remote(self.folder) else check_once(file, check)
             except (Damaged, OSError):
                 raise Damaged(f"the bytes of the shard {name} do not match their checksums") from None
 
     def load(self, targets: dict[str, Tensor]) -> None:
         """Fill each of ``targets`` with its part of the tensor that is stored under its key."""
-        reader = _Reader(self.folder, self._with_open_paths)
+        is_local = not is_remote(self.folder)
+        reader: Any = dcp.FileSystemReader(self.folder) if is_local else FsspecReader(str(self.folder))
+        reader.read_metadata = lambda *args, **kwargs: self._with_open_paths if is_local else self._metadata
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -90,7 +94,7 @@ class Shards:
         if not path.is_file():
             raise Damaged(f"the shard {name} is missing")
         try:
-            if hold:
+            if hold and not is_remote(path):
                 descriptor = os.open(path, os.O_RDONLY)
                 weakref.finalize(self, os.close, descriptor)
                 path = pinned_path(descriptor, path)
@@ -166,12 +170,3 @@ class _MetadataUnpickler(pickle.Unpickler):
             if record or isinstance(found, torch.dtype) or (module, name) in self._OTHERS:
                 return found
         raise pickle.UnpicklingError(f"{module}.{name} has no place in checkpoint metadata")
-
-
-class _Reader(dcp.FileSystemReader):
-    def __init__(self, folder: Path, metadata: dcp.Metadata) -> None:
-        super().__init__(folder)
-        self._known_metadata = metadata
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        return self._known_metadata

@@ -26,6 +26,7 @@ from lightning_app.checkpoints.folder import InFolder
 from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.console import nothing_twice
 from lightning_app.errors import UserError, is_out_of_memory
+from lightning_app.locations import location
 from lightning_app.parallel.batches.seeds import remember_random_state
 from lightning_app.parallel.torch_internals import TorchDispatchMode, schema_of
 from lightning_app.parallel.trees import map_instances, map_tensors, tensors_in
@@ -105,7 +106,7 @@ def build_to_fit(build: Callable[[], Module], path: str | os.PathLike[str], stri
         path: The checkpoint that the module is for.
         strict: Whether the weights must cover the module. By default the module's ``strict_loading`` says.
     """
-    path = Path(path)
+    path = location(path)
     checkpoint = read_checkpoint(path, check_tensors=False)
     stored = [value for value in checkpoint["state_dict"].values() if isinstance(value, Tensor | InFolder)]
     # A file can claim any shape for one stored number, but holds no more numbers than bytes.

@@ -52,7 +52,7 @@ def check_spec(spec: Any, source: str | os.PathLike[str]) -> Any:
     """
     try:
         check_settings(spec)
-        return _check_call(spec, Path(source).resolve())
+        return _check_call(spec, Path(str(source)).resolve())
     except Unacceptable as cause:
         raise UserError(
             f"The settings in {source} were refused: {cause}. Give the settings yourself, such as with --config and "

@@ -1,9 +1,9 @@
 """``lightning-app crossval``."""
 
 from contextlib import suppress
-from pathlib import Path
 
 from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lightning_app.callbacks.last_checkpoint import Interrupted
 from lightning_app.callbacks.run_logger import RunLogger
@@ -35,12 +35,14 @@ def main(argv: list[str]) -> None:
     if not isinstance(first.trainer.logger, RunLogger):
         raise UserError("crossval needs a run folder. Leave out --trainer.fast_dev_run and --trainer.barebones.")
     version = first.trainer.logger.version  # Only rank 0 knows it, and tells the others as each fold starts.
-    folder = Path(first.trainer.logger.job, version)
+    folder = first.trainer.logger.job / version
 
     def build(fold: int) -> Fold:
         job = cli.build({"data.init_args.fold": fold}) if fold else first
         assert isinstance(job.trainer.logger, RunLogger) and job.datamodule is not None
         job.trainer.logger.folder_name = f"{version}/fold_{fold}"
+        if isinstance(cluster := getattr(job.trainer.strategy, "cluster_environment", None), SLURMEnvironment):
+            cluster.auto_requeue = False  # The next start would begin at the first fold again.
         return job.trainer, job.model, job.datamodule
 
     try:

@@ -18,6 +18,7 @@ from lightning_app.cli import COMMANDS
 from lightning_app.cli.job import JobCLI
 from lightning_app.console import say
 from lightning_app.errors import UserError
+from lightning_app.locations import local_path, location
 from lightning_app.tasks import blood_pressure_export
 from lightning_app.tasks.blood_pressure import BloodPressureRegressor
 from lightning_app.tasks.language_model import LanguageModel
@@ -30,7 +31,9 @@ def main(argv: list[str]) -> None:
     """Write the network of a checkpoint in the format that the output's extension names, or as a folder."""
     options, job_arguments = _parser().parse_known_args(argv)
     kind = _kind_of(options.output)
-    output = options.output = Path(options.output).expanduser()
+    output = options.output = (
+        local_path(options.output, "A folder as --output") if kind == _FOLDER else location(options.output)
+    )
     if options.merge and kind != _FOLDER:
         raise UserError(f"--merge writes a Hugging Face folder, and --output {output} is a file. Name a folder.")
     if kind == _FOLDER:
@@ -38,10 +41,12 @@ def main(argv: list[str]) -> None:
         model_folder.check_destination(output)
     if kind == ".onnx":
         exporting.require_onnx()
-    checkpoint = Path(options.ckpt_path).expanduser()
+    checkpoint = location(options.ckpt_path)
     # Weights alone need none of the model's code, so the job is parsed only where there is a reason to.
     if kind in (".onnx", _FOLDER) or options.ckpt_path == "last" or job_arguments:
-        cli = JobCLI("export", [*job_arguments, "--ckpt_path", options.ckpt_path])
+        builds = ["model", "data"] if kind in (".onnx", _FOLDER) else []
+        builds = builds[:1] if kind == ".onnx" and options.input_shape else builds
+        cli = JobCLI("export", [*job_arguments, "--ckpt_path", options.ckpt_path], builds)
         checkpoint = cli.checkpoint or checkpoint
     if output.resolve() == checkpoint.resolve():
         raise UserError(f"--output {output} is the checkpoint itself. Choose another name.")

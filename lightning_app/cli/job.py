@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import re
+from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_app.callbacks.last_checkpoint import LastCheckpoint
@@ -26,16 +28,19 @@ from lightning_app.checkpoints import SafeCheckpointIO, load_whole, read_checkpo
 from lightning_app.checkpoints.configuring import instantiate, limited_yaml
 from lightning_app.checkpoints.filling import fill_module, fitting_entries
 from lightning_app.checkpoints.limits import Unacceptable, check_yaml
+from lightning_app.checkpoints.reading import require_resumable
 from lightning_app.checkpoints.sizes import build_to_fit
 from lightning_app.cli import COMMANDS, runs
 from lightning_app.cli.arguments import STRATEGIES, glance, without
 from lightning_app.cli.devices import choose_devices
 from lightning_app.cli.parsing import Parser
 from lightning_app.cli.quiet import quieten
-from lightning_app.cli.stored import StoreSettings, defaults_from
+from lightning_app.cli.stored import StoreSettings, classes_in, defaults_from
 from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
+from lightning_app.locations import is_remote, is_url, location
 from lightning_app.parallel.spilling import spilling
+from lightning_app.strategies import machines, requeuing
 from lightning_app.tasks.base import Task
 
 ROOT = "runs"
@@ -66,14 +71,16 @@ class JobCLI(LightningCLI):
         trainer_can_load: False for a checkpoint that no Trainer wrote, of which only the weights can be used.
     """
 
-    def __init__(self, command: str, arguments: list[str]) -> None:
+    def __init__(self, command: str, arguments: list[str], needs: Collection[str] = ("model", "data")) -> None:
+        """``needs`` are the sections for which the user is asked what a checkpoint has left out."""
         quieten(command)
         self.command = command
-        self.arguments = arguments
+        self.arguments, self.needs = arguments, needs
         self.training = command not in ("validate", "test", "predict", "export")
         self.checkpoint: Path | None = None
         self.trainer_can_load = True
         self._step = 0
+        self._nested: list[Any] = []
         self._say_once = SayOnce()
         super().__init__(
             run=False,
@@ -109,21 +116,34 @@ class JobCLI(LightningCLI):
         names_model = "model" in given or "model.class_path" in given
         if not self.arguments:
             raise UserError("Name a job with --config FILE or --model CLASS, or a checkpoint with --ckpt_path.")
+        root = location(given.get("trainer.default_root_dir") or ROOT)
+        if self.command == "fit":
+            wanted = requeuing.checkpoint_of_job(root) or wanted
         if wanted == "last":
-            self.checkpoint = self._find_last(parser, given, names_model)
+            self.checkpoint, place = self._find_last(parser, root, given.get("name"), names_model)
         elif wanted:
-            self.checkpoint = Path(str(wanted)).expanduser()
+            self.checkpoint = location(str(wanted))
+        if self.command not in ("plan", "export"):
+            machines.compare_checkpoints_early(self.checkpoint is not None and self.checkpoint.exists())
+        if wanted == "last" and self.checkpoint is None:
+            if not (self.training and names_model):
+                raise UserError(f"--ckpt_path last: there is no checkpoint in {place} yet. Run fit first.")
+            say(f"There is no checkpoint in {place} yet: starting afresh.")
 
         defaults: dict[str, Any] = {}
         if self.checkpoint:
             checkpoint = read_checkpoint(self.checkpoint, check_tensors=False)  # ``build`` sees to the tensors.
-            defaults = defaults_from(checkpoint, self.checkpoint, given, self.training)
+            if self.command == "fit":
+                require_resumable(checkpoint, self.checkpoint)
+            defaults = defaults_from(checkpoint, self.checkpoint, given, self.training, self.needs)
             self.trainer_can_load = "pytorch-lightning_version" in checkpoint
             step = checkpoint.get("global_step")
             self._step = step if isinstance(step, int) else 0
         beneath = ["--config", _as_config(defaults, self.checkpoint)] if defaults else []
         self.config = parser.parse_command_line(beneath + self.arguments)
         self.config.ckpt_path = self.checkpoint and str(self.checkpoint)
+        if is_url(self.config.trainer.default_root_dir or ""):  # Lightning takes file:// for the name of a folder.
+            self.config.trainer.default_root_dir = str(location(self.config.trainer.default_root_dir))
         if self.config.seed_everything is True:
             self.config.seed_everything = defaults.get("seed_everything", True)
         if self.checkpoint and self.config.get("model.init_args.pretrained") and _is_task(self.config.model):
@@ -142,12 +162,14 @@ class JobCLI(LightningCLI):
         """
         model, datamodule = self.build_modules(settings)
         options = self.trainer_options()
-        files = RunFiles(self.parser.dump(self.config, skip_none=False))
+        config = self.parser.dump(self.config, skip_none=False)
+        stored = StoreSettings(yaml.safe_load(config), [model, datamodule, *self._nested])
+        files = RunFiles(config, stored.public_config)
         callbacks = _as_list(options["callbacks"])
         if not (options["fast_dev_run"] or options["barebones"]):
             logger = self._logger(datamodule, events=options["logger"] is not False)
             options["logger"] = [logger, *(other for other in _as_list(options["logger"]) if isinstance(other, Logger))]
-            ours = self._callbacks(options, files)
+            ours = self._callbacks(options, files, stored)
             ours = [one for one in ours if not any(isinstance(given, _kind(one)) for given in callbacks)]
             # Lightning looks for the best checkpoint in the first checkpoint callback, so that must be the user's.
             options["callbacks"] = sorted(ours + callbacks, key=lambda one: isinstance(one, LastCheckpoint))
@@ -155,8 +177,10 @@ class JobCLI(LightningCLI):
             trainer = Trainer(**options)
         except (ValueError, TypeError) as error:
             raise UserError(f"The trainer refused its settings: {error}") from error
-        # Our strategies share the check among their ranks. It is done here for Lightning's, which have none, and by a
-        # process that has not started its ranks yet, so that a damaged checkpoint is refused before any other work.
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = SafeCheckpointIO()
+        # The ranks share the check when they load. A process that has not started its ranks yet does it here, so that a
+        # damaged checkpoint is refused before any other work.
         alone = not {"LOCAL_RANK", "SLURM_PROCID"} & os.environ.keys()
         if self.checkpoint and (alone or not isinstance(trainer.strategy.checkpoint_io, SafeCheckpointIO)):
             read_checkpoint(self.checkpoint)
@@ -173,6 +197,7 @@ class JobCLI(LightningCLI):
         model, data = (Namespace(**{name: others.pop(name)} if name in others else {}) for name in ("model", "data"))
 
         has_weights = self.command != "plan"
+        self._build_nested_plainly(model.get("model"), data.get("data"))
 
         def build_model() -> LightningModule:
             if self.config.seed_everything is not False:
@@ -184,6 +209,20 @@ class JobCLI(LightningCLI):
 
         built = build_to_fit(build_model, self.checkpoint) if self.checkpoint and has_weights else build_model()
         return built, instantiate(self.parser, data, instantiate_groups=False).get("data")
+
+    def _build_nested_plainly(self, *sections: Namespace | None) -> None:
+        """LightningCLI would give a module that is the argument of another the hyperparameters of that other."""
+
+        def build(target: type, *args: Any, **kwargs: Any) -> Any:
+            self._nested.append(built := target(*args, **kwargs))
+            return built
+
+        self._nested.clear()
+        specs = [section.as_dict() for section in sections if isinstance(section, Namespace)]
+        outermost = {pkgutil.resolve_name(spec["class_path"]) for spec in specs}
+        for target in set(classes_in(specs)) - outermost:
+            if isinstance(target, type) and issubclass(target, LightningModule | LightningDataModule):
+                self.parser.add_instantiator(build, target, subclasses=False, prepend=True)
 
     def configured_trainer_options(self) -> dict[str, Any]:
         """The Trainer's arguments as they were given, whatever this machine has."""
@@ -226,38 +265,33 @@ class JobCLI(LightningCLI):
         name = "_".join(filter(None, [self.config.name, getattr(datamodule, "run_name", None)]))
         if not re.fullmatch(r"[^/\\$~.][^/\\$]*", name):
             raise UserError(f"--name must be the plain name of a folder, not {name!r}.")
-        return Path(self.config.trainer.default_root_dir or ROOT).expanduser() / name
+        return location(self.config.trainer.default_root_dir or ROOT) / name
 
-    def _find_last(self, parser: Parser, given: dict[str, Any], names_model: bool) -> Path | None:
-        name: str | None
+    def _find_last(self, parser: Parser, root: Path, name: str | None, names_model: bool) -> tuple[Path | None, Path]:
+        """The checkpoint, and where it was looked for."""
         if names_model:
             self.config = parser.parse_command_line(without(self.arguments, "--print_config"))
             self.config.name = self.config.name or _default_name(self.config)
             data = Namespace(data=self.config.get("data"))
             job = self.job_folder(instantiate(parser, data, instantiate_groups=False).get("data"))
             root, name = job.parent, job.name
-        else:
-            root, name = Path(given.get("trainer.default_root_dir") or ROOT).expanduser(), given.get("name")
-        found = runs.newest_checkpoint(root, name)
-        if found is None:
-            place = root / (name or "")
-            if not (self.training and names_model):
-                raise UserError(f"--ckpt_path last: there is no checkpoint in {place} yet. Run fit first.")
-            say(f"There is no checkpoint in {place} yet: starting afresh.")
-        return found
+        return runs.newest_checkpoint(root, name, final=not self.training), root / (name or "")
 
     def _logger(self, datamodule: LightningDataModule | None, events: bool) -> RunLogger:
         job = self.job_folder(datamodule)
         if self.checkpoint and (home := runs.folder_of(self.checkpoint)):
             # Another name or root than the checkpoint's asks for a run of its own.
             same_root = job.parent == Path(ROOT) or job.parent.resolve() == home.parent.parent.resolve()
-            if same_root and home.parent.name == job.name and os.access(home, os.W_OK):
-                return RunLogger(home.parent, home.name, self._step, self.training, events)
+            if same_root and home.parent.name == job.name and (is_remote(home) or os.access(home, os.W_OK)):
+                if not (self.training and runs.has_later_state(home, self.checkpoint, self._step)):
+                    return RunLogger(home.parent, home.name, self._step, self.training, events)
+                say(f"The run in {home} went on beyond this checkpoint and stays as it is. This one gets a new folder.")
+                job = home.parent
         return RunLogger(job, None, self._step, self.training, events)
 
-    def _callbacks(self, options: dict[str, Any], files: RunFiles) -> list[Callback]:
+    def _callbacks(self, options: dict[str, Any], files: RunFiles, stored: StoreSettings) -> list[Callback]:
         # RunFiles comes first, since it tells the ranks their folder.
-        callbacks = [files, StoreSettings(yaml.safe_load(str(files.config))), RateMonitor()]
+        callbacks = [files, stored, RateMonitor()]
         if self.command == "predict":
             callbacks.append(PredictionWriter())
         if options["enable_progress_bar"] is not False:

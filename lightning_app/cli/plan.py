@@ -9,7 +9,9 @@ from lightning_app.cli.job import JobCLI
 from lightning_app.console import say
 from lightning_app.errors import UserError
 from lightning_app.files import write_atomically
+from lightning_app.locations import location
 from lightning_app.planner import Comparison, plan
+from lightning_app.verification.sandbox import sandboxed
 
 _HEADER = "# Written by lightning-app plan"
 
@@ -25,11 +27,10 @@ class PlanCLI(JobCLI):
 
 def main(argv: list[str]) -> int:
     """Print the comparison, and return 0 if a layout fits and 1 if none does."""
-    cli = PlanCLI("plan", argv)
-    options, output = (
-        cli.configured_trainer_options(),
-        Path(cli.config.output).expanduser() if cli.config.output else None,
-    )
+    with sandboxed():  # A callback's constructor may open its file.
+        cli = PlanCLI("plan", argv)
+        options = cli.configured_trainer_options()
+    output = location(cli.config.output) if cli.config.output else None
     configured = options.pop("devices")
     if (devices := cli.config.devices) is None:
         if not (isinstance(configured, list) or str(configured).isdecimal()):

@@ -1,15 +1,15 @@
 """How a command ends: the user sees the original error once, however many processes fail because of it."""
 
-import os
 import re
 import sys
+import sysconfig
 import time
 import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from lightning_app.console import process_rank
+from lightning_app.console import drop_closed_output, process_rank
 from lightning_app.errors import UserError, is_out_of_device_memory, is_out_of_memory
 from lightning_app.processes.ranks import Ranks
 
@@ -31,7 +31,7 @@ def reported(command: Callable[[], int | None]) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        if isinstance(error, BrokenPipeError) and "WORLD_SIZE" not in os.environ:
+        if isinstance(error, BrokenPipeError) and drop_closed_output():
             return 1  # The reader of our output, such as head, has had enough.
         message, delay = _explain(error)
         # An error that all ranks share is printed by the first, whose exit ends the others while they wait here.
@@ -40,6 +40,17 @@ def reported(command: Callable[[], int | None]) -> int:
         print(message, file=sys.stderr, flush=True)
         Ranks.end_others()  # Python takes seconds to exit, in which they would speak up.
         return 1
+
+
+def _is_users(error: Exception) -> bool:
+    """Whether ``error`` comes from one of the user's files, or from the hook of a library that they have added."""
+    installed = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<")
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        package, code = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code
+        is_installed = code.co_filename.startswith(installed) or "-packages" in code.co_filename
+        if package not in ("lightning", "lightning_app") and (not is_installed or code.co_name.startswith("on_")):
+            return True
+    return False
 
 
 def _explain(error: Exception) -> tuple[str, float]:
@@ -56,7 +67,8 @@ def _explain(error: Exception) -> tuple[str, float]:
         return f"{label}: stopped because another process has ended.", 8 if rank else 1
     if "can be passed to its parent's `batch_size=...`" in str(error):  # Lightning's wording blames a subclass.
         return f"{label}: to predict, Lightning needs a loader's options by name: DataLoader(data, batch_size=...).", 0
-    if isinstance(error, UserError | OSError) or type(error).__name__ == "MisconfigurationException":
+    is_about_a_file = isinstance(error, OSError) and not _is_users(error)
+    if isinstance(error, UserError) or is_about_a_file or type(error).__name__ == "MisconfigurationException":
         return f"{label}: {error}", 0
     if is_out_of_memory(error) or is_out_of_device_memory(error):
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "site-packages" not in frame.filename]

@@ -3,7 +3,6 @@
 import math
 import os
 import shlex
-import shutil
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from lightning_app.cli.arguments import without
 from lightning_app.cli.job import Job, JobCLI
 from lightning_app.console import say
 from lightning_app.errors import AS_WEIGHTS, UserError, is_out_of_device_memory, is_out_of_memory
+from lightning_app.locations import is_remote, location, remove
 from lightning_app.processes.machine import host_memory
 
 _OPTIONS = {"validate": {"verbose": False}, "test": {"verbose": False}, "predict": {"return_predictions": False}}
@@ -39,17 +39,19 @@ def run(command: str, argv: list[str]) -> None:
         method(
             job.model,
             datamodule=job.datamodule,
-            ckpt_path=cli.checkpoint,
+            ckpt_path=cli.checkpoint and str(cli.checkpoint),
             weights_only=True,
             **_OPTIONS.get(command, {}),
         )
     except Interrupted as interrupted:
-        say(f"Stopped and saved. To resume:\n  {_resume_command(argv, Path(interrupted.path))}")
+        say(f"Stopped and saved. To resume:\n  {_resume_command(_printable(argv, job), interrupted.path)}")
         _say_folder(job)
         raise
     except Exception as error:
         if command == "fit" and (is_out_of_memory(error) or is_out_of_device_memory(error)):
-            error.add_note(f"To see which layout or batch would fit:\n  {_plan_command(argv, job.trainer)}")
+            error.add_note(
+                f"To see which layout or batch would fit:\n  {_plan_command(_printable(argv, job), job.trainer)}"
+            )
         _remove_unused_folder(job)
         raise
     width = max(map(len, job.files.metrics), default=0)
@@ -61,6 +63,14 @@ def run(command: str, argv: list[str]) -> None:
 def _say_folder(job: Job) -> None:
     if job.files.folder:
         say(str(job.files.folder))
+
+
+def _printable(argv: list[str], job: Job) -> list[str]:
+    """The job's arguments for a log that others may read. Where they hold a secret, its config stands for them."""
+    if job.files.public_config is None:
+        return argv
+    config = job.files.config_path
+    return ["OPTIONS_AS_BEFORE"] if config is None or is_remote(config) else ["--config", str(config)]
 
 
 def _resume_command(argv: list[str], checkpoint: Path) -> str:
@@ -90,11 +100,11 @@ def _remove_unused_folder(job: Job) -> None:
     logger = job.trainer.logger
     if not (job.trainer.is_global_zero and isinstance(logger, RunLogger) and logger.is_new and logger.folder_name):
         return
-    folder = Path(logger.log_dir)
+    folder = location(logger.log_dir)
     if not job.files.started and all(
         path.name.startswith(("config.yaml", "events.", LOCK)) for path in folder.glob("*")
     ):
-        shutil.rmtree(folder, ignore_errors=True)
+        remove(folder)
 
 
 fit = partial(run, "fit")

@@ -3,21 +3,39 @@
 import re
 from pathlib import Path
 
+from lightning_app.callbacks.last_checkpoint import FINAL, LAST
 from lightning_app.callbacks.run_logger import versions
+from lightning_app.checkpoints.folder import INDEX, is_checkpoint
+from lightning_app.checkpoints.reading import step_of
 
-LAST = Path("checkpoints", "last.ckpt")
+_CHECKPOINTS = "checkpoints"
 
 
-def newest_checkpoint(root: Path, name: str | None) -> Path | None:
-    """The last checkpoint of the newest run that has one: of the job ``name``, or with None of any job."""
+def newest_checkpoint(root: Path, name: str | None, final: bool = False) -> Path | None:
+    """The last checkpoint of the newest run that has one: of the job ``name``, or with None of any job.
+
+    With ``final``, it is that run's ``final.ckpt`` if there is one.
+    """
     if name is None:
-        return max(root.glob(f"*/version_*/{LAST}"), key=lambda path: path.stat().st_mtime, default=None)
-    candidates = (folder / LAST for _, folder in sorted(versions(root / name).items(), reverse=True))
-    return next((path for path in candidates if path.exists()), None)
+        found = max(filter(is_checkpoint, root.glob(f"*/version_*/{_CHECKPOINTS}/{LAST}")), key=_modified, default=None)
+    else:
+        folders = (folder for _, folder in sorted(versions(root / name).items(), reverse=True))
+        found = next(filter(is_checkpoint, (folder / _CHECKPOINTS / LAST for folder in folders)), None)
+    return found.with_name(FINAL) if final and found and is_checkpoint(found.with_name(FINAL)) else found
+
+
+def _modified(checkpoint: Path) -> float:
+    return (checkpoint / INDEX if checkpoint.is_dir() else checkpoint).stat().st_mtime
 
 
 def folder_of(checkpoint: Path) -> Path | None:
     """The run folder that ``checkpoint`` lies in, if it lies in one."""
     parents = (checkpoint if len(checkpoint.parts) > 3 else checkpoint.resolve()).parents
-    found = (parent.parent for parent in parents if parent.name == "checkpoints")
+    found = (parent.parent for parent in parents if parent.name == _CHECKPOINTS)
     return next((folder for folder in found if re.fullmatch(r"version_\d+", folder.name)), None)
+
+
+def has_later_state(folder: Path, checkpoint: Path, step: int) -> bool:
+    """Whether the run in ``folder`` went on beyond ``checkpoint``, which is of ``step``."""
+    last = folder / _CHECKPOINTS / LAST
+    return last.resolve() != checkpoint.resolve() and is_checkpoint(last) and (step_of(last) or 0) > step

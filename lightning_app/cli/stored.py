@@ -1,17 +1,24 @@
 """The settings that the command line keeps in a checkpoint, and lays beneath the arguments of a later command."""
 
 import pkgutil
+from argparse import Namespace
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_app.checkpoints import KEY
-from lightning_app.checkpoints.settings import class_path, stored_in
+from lightning_app.checkpoints.hyperparameters import SECTIONS, LeftOut, still_needed, without_left_out
+from lightning_app.checkpoints.settings import class_path, stored_in, with_hyperparameters
 from lightning_app.checkpoints.trust import check_spec
 from lightning_app.cli.arguments import STRATEGIES
-from lightning_app.console import say
+from lightning_app.console import in_prose, say
 from lightning_app.errors import UserError
+from lightning_app.parallel.trees import children
+from lightning_app.strategies import internals
 from lightning_app.strategies.resuming import STOPPING_RULE
 
 _LENGTH = ("max_epochs", "max_steps")
@@ -39,9 +46,21 @@ class StoreSettings(Callback):
     ``whole_batch`` is kept, because it decides what the step computes.
     """
 
-    def __init__(self, config: dict[str, Any]) -> None:
-        self.settings = {key: _by_definition(config.get(key)) for key in ("name", "seed_everything", "model", "data")}
+    def __init__(self, config: dict[str, Any], built: Iterable[Any] = ()) -> None:
+        """``built`` are the job's modules and data modules, which may keep arguments out of checkpoints."""
+        classes = {type(one): names for one in built if (names := internals.saved_arguments(one)) is not None}
+        self._saved = {class_path(target): (target, names) for target, names in classes.items()}
+        self.left_out: list[LeftOut] = []
+        self.settings = {key: config.get(key) for key in ("name", "seed_everything")}
+        for section in SECTIONS:
+            self.settings[section] = self._storable(config.get(section), section, self.left_out)
         self.settings["trainer"] = {key: config["trainer"][key] for key in ("precision", *_LENGTH, *_RECIPE)}
+        self.settings["left_out"] = {one.name: one.owner for one in self.left_out if not one.is_default}
+        self.public_config: str | None = None
+        """The config without the arguments that are left out, if any of them has a value."""
+        if secrets := sorted({one.name for one in self.left_out if not one.is_empty}):
+            public = config | {section: self.settings[section] for section in SECTIONS if section in config}
+            self.public_config = f"# Left out: {', '.join(secrets)}\n{yaml.safe_dump(public, sort_keys=False)}"
         strategy = config["trainer"]["strategy"]
         if isinstance(strategy, dict) and (strategy.get("init_args") or {}).get("whole_batch"):
             self.settings["whole_batch"] = True
@@ -49,12 +68,31 @@ class StoreSettings(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(KEY, {})["settings"] = self.settings
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """The hyperparameters of a module hold the arguments of those that it was given, as the config has them."""
+        for owner in (pl_module, trainer.datamodule) if self.left_out else ():  # type: ignore[attr-defined]
+            values = getattr(owner, "hparams", None)
+            for name, value in values.items() if isinstance(values, dict) else ():
+                found: list[LeftOut] = []
+                if (storable := self._storable(value, name, found)) is not None and found:
+                    values[name] = storable  # type: ignore[index]
+
+    def _storable(self, value: Any, name: str, found: list[LeftOut]) -> Any:
+        return without_left_out(_by_definition(value), self._saved, name, found)
+
+
+def classes_in(config: Any) -> Iterator[Any]:
+    """What each ``class_path`` in a part of a config names."""
+    contents = vars(config) if isinstance(config, Namespace) else children(config) or {}
+    for key, value in contents.items():
+        yield from [pkgutil.resolve_name(value)] if key == "class_path" else classes_in(value)
+
 
 def _by_definition(value: Any) -> Any:
     """``value`` with each class named by the module that defines it, where the check of a checkpoint looks."""
-    if isinstance(value, list):
+    if type(value) is list:
         return [_by_definition(item) for item in value]
-    if not isinstance(value, dict):
+    if type(value) is not dict:
         return value
     named = {key: _by_definition(item) for key, item in value.items()}
     if "class_path" in named:
@@ -64,7 +102,9 @@ def _by_definition(value: Any) -> Any:
     return named
 
 
-def defaults_from(checkpoint: dict[str, Any], path: Path, given: dict[str, Any], training: bool) -> dict[str, Any]:
+def defaults_from(
+    checkpoint: dict[str, Any], path: Path, given: dict[str, Any], training: bool, needs: Collection[str]
+) -> dict[str, Any]:
     """The checked settings of ``checkpoint``, as a config.
 
     Args:
@@ -72,17 +112,26 @@ def defaults_from(checkpoint: dict[str, Any], path: Path, given: dict[str, Any],
         path: Names the checkpoint in errors.
         given: What the user has set, by dotted name.
         training: Whether the command goes on training.
+        needs: The sections that the command cannot do without. Any other that lacks an argument is dropped.
     """
     stored = stored_in(checkpoint)
     defaults = _scalars(stored, ("name", "seed_everything"))
     if training and given.get("seed_everything", seed := defaults.get("seed_everything")) != seed and seed is not None:
         say(f"Notice: a resumed run keeps the order and noise of its own seed, {seed}, whatever seed_everything says.")
     named = {section: given.get(f"{section}.class_path") or given.get(section) for section in ("model", "data")}
+    left_out = dict(stored["left_out"]) if isinstance(stored.get("left_out"), dict) else {}
+    if "model" not in stored and named["model"]:
+        with suppress(ValueError, ImportError, AttributeError):  # The parser reports a class that does not exist.
+            stored["model"] = {"class_path": class_path(pkgutil.resolve_name(str(named["model"])))}
     for section, chosen in named.items():
         if stored.get(section) is None:
             continue
         try:
             target = check_spec(stored[section], path)
+            if section == "model" and isinstance(target, type):
+                stored[section], objects = with_hyperparameters(stored[section], target, checkpoint)
+                left_out |= {f"model.{name}": target.__name__ for name in objects}
+                check_spec(stored[section], path)
         except UserError:
             if chosen:
                 continue  # The user says what to build, so nothing of this section is needed.
@@ -91,6 +140,15 @@ def defaults_from(checkpoint: dict[str, Any], path: Path, given: dict[str, Any],
             defaults[section] = stored[section]
     if "model" not in defaults and not named["model"]:
         raise UserError(f"{path} does not say which model it holds. Name the job too, with --config or --model.")
+    needed = still_needed(left_out, given)
+    if "data" not in needs and any(name.startswith("data.") for name in needed):
+        defaults.pop("data", None)
+    if needed := [f"--{name}" for name in needed if name.partition(".")[0] in needs]:
+        raise UserError(
+            f"{path} cannot give {in_prose(needed)}: a checkpoint holds no argument that is left out of "
+            "save_hyperparameters, and no object in one is built. Give what the run was trained with, as options or "
+            "with --config and the run's config.yaml."
+        )
 
     keys: tuple[str, ...] = ("precision",)
     # A user who states the job states its recipe too: a max_steps that is no longer given must not come back.

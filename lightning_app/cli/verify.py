@@ -7,6 +7,7 @@ from lightning_app.cli.job import JobCLI
 from lightning_app.console import process_rank, say
 from lightning_app.parallel.batches.seeds import remember_random_state
 from lightning_app.verification import verify
+from lightning_app.verification.sandbox import sandboxed
 
 
 class VerifyCLI(JobCLI):
@@ -19,6 +20,7 @@ class VerifyCLI(JobCLI):
         )
 
 
+@sandboxed()
 def main(argv: list[str]) -> int:
     """Print the verdict, and return 0 if the layout matches one process and 1 if not."""
     cli = VerifyCLI("verify", argv)

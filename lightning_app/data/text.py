@@ -17,6 +17,7 @@ from lightning_app.data.text_files import find_files
 from lightning_app.data.token_cache import Tokens, cached_tokens
 from lightning_app.errors import UserError
 from lightning_app.files import cache_folder
+from lightning_app.locations import local_path
 
 Sample = dict[str, Tensor]
 
@@ -89,7 +90,7 @@ class TextDataModule(OptionalValidation):
             raise UserError(f"--data.encoding {encoding} is unknown. Give one of Python's, such as cp1252.") from None
         self.tokenizer, self.text_key, self.encoding = tokenizer, text_key, encoding
         self.sequence_length, self.batch_size = sequence_length, batch_size
-        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else cache_folder("text")
+        self.cache_dir = local_path(cache_dir, "--data.cache_dir") if cache_dir else cache_folder("text")
         self.splits: dict[str, Sequences] = {}
         self._read: dict[str, list[str]] = {}
         self._trained: dict[str, Any] = {}

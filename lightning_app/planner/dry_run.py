@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import torch
@@ -25,8 +24,10 @@ from lightning_app.planner.hollow import Hollow
 from lightning_app.planner.job import FLOAT16_MIXED, Job
 from lightning_app.planner.side_effects import EarlyCalls, refuse_saving
 from lightning_app.planner.weightless import fill_meta_tensors, own_copy, without_weights
+from lightning_app.processes.scratch import temporary_folder
 from lightning_app.strategies import checks, internals
 from lightning_app.verification.rehearsal import MemoryLogger, common_options, fresh_copies, training_callbacks
+from lightning_app.verification.sandbox import let_data_be_prepared, sandboxed
 
 Build = Callable[[], tuple[LightningModule, Any]]
 Result = TypeVar("Result")
@@ -71,7 +72,8 @@ def dry_run(build: Build, hardware: Hardware, options: Mapping[str, Any], use: C
         run(trainer)
 
     with ExitStack() as stack:
-        folder, patches = stack.enter_context(TemporaryDirectory(prefix="plan-")), stack.enter_context(Patches())
+        box = stack.enter_context(sandboxed())
+        folder, patches = str(stack.enter_context(temporary_folder())), stack.enter_context(Patches())
         stack.callback(remember_random_state())
         stack.enter_context(without_other_ranks())
         stack.enter_context(warnings.catch_warnings())
@@ -84,6 +86,7 @@ def dry_run(build: Build, hardware: Hardware, options: Mapping[str, Any], use: C
             stack.enter_context(_kernels_of_a_gpu())
         module, data = build()
         module = own_copy(module, hollow)
+        let_data_be_prepared(box, (module, data), patches)
         early_calls = EarlyCalls(hollow, module, data, patches)
         patches.wrap(module, "configure_callbacks", lambda configure: training_callbacks(configure()))
         patches.wrap(trainer.strategy, "setup", set_up)

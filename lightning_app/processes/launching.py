@@ -12,7 +12,7 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import IO, Any, TypeVar
 
 import cloudpickle
@@ -37,7 +37,9 @@ def launch(function: Callable[[], Result], processes: int) -> Result:
         raise UserError(f"launch needs at least one process, not {processes}.")
     ranks = Ranks(processes)
     try:
-        (ranks.folder / "function").write_bytes(pickled(function))
+        with (ranks.folder / "function").open("wb") as file:
+            (pickler := _Pickler(file)).dump(function)
+            pickler.dump(dict(pickler.of_main))
         ranks.environment |= {
             "PYTHONPATH": os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path),
             "PYTHONUNBUFFERED": "1",
@@ -61,7 +63,17 @@ def launch(function: Callable[[], Result], processes: int) -> Result:
 
 
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.of_main: dict[str, Any] = {}
+        """The notebook's own classes and functions that have been pickled, by name."""
+
     def reducer_override(self, value: Any) -> Any:
+        if (
+            isinstance(value, type | FunctionType)
+            and vars(sys.modules["__main__"]).get(name := value.__name__) is value
+        ):
+            self.of_main[name] = value
         # cloudpickle knows only plain modules, and such ones as torch.backends.cudnn have a class of their own.
         if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
             return importlib.import_module, (value.__name__,)
@@ -106,8 +118,10 @@ def _serve(folder: Path) -> None:
     exit_with_parent()
     rank = int(os.environ["LOCAL_RANK"])
     try:
-        with quick_imports():
-            function = pickle.loads((folder / "function").read_bytes())
+        with quick_imports(), (folder / "function").open("rb") as file:
+            function = (unpickler := pickle.Unpickler(file)).load()
+            for name, value in unpickler.load().items():  # A checkpoint stores an object's class by that name.
+                vars(sys.modules["__main__"]).setdefault(name, value)
         result: Any = function()
         if rank == 0:
             (folder / "result").write_bytes(cloudpickle.dumps(result))

@@ -10,11 +10,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar
 
 from lightning_app.errors import UserError
-from lightning_app.processes import rendezvous, standby
+from lightning_app.processes import rendezvous, scratch, standby
 from lightning_app.processes.rendezvous import MEETING_PLACE
 
 PROCESSES = "LIGHTNING_APP_PROCESSES"
@@ -36,7 +37,8 @@ class Ranks:
         if sys.platform == "win32" and processes > 1:
             raise UserError(f"{processes} processes cannot start on Windows. Run under WSL, or use one device.")
         self.children: dict[int, subprocess.Popen[Any]] = {}
-        self.folder = Path(tempfile.mkdtemp(prefix="lightning-app-"))
+        self._removal = ExitStack()
+        self.folder = self._removal.enter_context(scratch.temporary_folder(parent=Path(tempfile.gettempdir())))
         self.ending = threading.Lock()
         self.environment = {PROCESSES: str(processes)}
         if one_machine:
@@ -93,7 +95,7 @@ class Ranks:
             child.kill()
         for child in self.children.values():
             child.wait()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._removal.close()
 
     def _watch(self) -> None:
         if self.wait() and not self.ending.locked():

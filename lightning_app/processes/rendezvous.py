@@ -1,6 +1,7 @@
 """How the ranks find each other: joining and leaving torch's default process group."""
 
 import atexit
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning_app.errors import UserError
+from lightning_app.processes import liveness
+
 if TYPE_CHECKING:
     import torch
 
@@ -16,18 +20,25 @@ if TYPE_CHECKING:
 MEETING_PLACE = "LIGHTNING_APP_MEETING_PLACE"
 
 _kept: dict[Any, dict[Any, Any]] = {}
+_stores: list[Any] = []
+_uses = itertools.count()
 _failed = False
 
 
 def join(
-    rank: int, size: int, address: Callable[[], tuple[str, int]], device: "torch.device", timeout: timedelta
+    rank: int,
+    size: int,
+    address: Callable[[], tuple[str, int]],
+    device: "torch.device",
+    timeout: timedelta,
+    machines: int = 1,
 ) -> None:
     """Create the default process group, unless an earlier Trainer has. ``address`` gives rank 0's host and port."""
     import torch.distributed as dist
 
     if dist.is_initialized():
         if dist.get_world_size() == size:
-            return
+            return _require_backends(dist.get_backend_config(), device.type)
         leave()
     options: dict[str, Any] = {"backend": "gloo"}
     if device.type == "cuda":
@@ -38,13 +49,41 @@ def join(
     elif MEETING_PLACE in os.environ:
         options["store"] = dist.FileStore(str(Path(os.environ[MEETING_PLACE]) / "store"), -1)
     else:
-        host, port = address()
-        os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
-        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
-        # torchrun keeps its store across restarts, with the dead workers' addresses in it.
-        options["store"] = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        options["store"] = _network_store(rank, size, address(), timeout)
     dist.init_process_group(rank=rank, world_size=size, timeout=timeout, **options)
     atexit.register(lambda: None if _failed else leave())
+    if machines > 1:
+        liveness.watch(options["store"], rank, address()[0])
+
+
+def gather_before_joining(value: str, rank: int, size: int, address: tuple[str, int]) -> list[str]:
+    """Every rank's ``value``, for ranks that a launcher has started and that have no process group yet."""
+    _stores.append(store := _network_store(rank, size, address, timedelta(minutes=30)))
+    store.set(str(rank), value)
+    values = [item.decode() for item in store.multi_get([str(other) for other in range(size)])]
+    store.set(f"{rank} has read", "")
+    if rank == 0:  # The store may end with this process.
+        store.wait([f"{other} has read" for other in range(size)])
+    return values
+
+
+def _network_store(rank: int, size: int, address: tuple[str, int], timeout: timedelta) -> Any:
+    import torch.distributed as dist
+
+    os.environ.update(MASTER_ADDR=address[0], MASTER_PORT=str(address[1]))
+    store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+    # torchrun keeps its store across restarts, with the dead workers' addresses in it.
+    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_uses)}", store)
+
+
+def _require_backends(config: str, device_type: str) -> None:
+    """``config`` is torch's list of a group's back ends, such as ``cpu:gloo,cuda:nccl``."""
+    served = {pair.partition(":")[0] for pair in config.split(",")}
+    if lacking := ({"cpu", device_type} & {"cpu", "cuda"}) - served:
+        raise UserError(
+            f"The process group that this program has made ({config}) cannot carry {min(lacking)} tensors. Leave "
+            'init_process_group to the strategy, or give it backend="cpu:gloo,cuda:nccl".'
+        )
 
 
 def kept_with(default_group: Any) -> dict[Any, Any]:

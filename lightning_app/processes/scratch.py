@@ -12,11 +12,14 @@ import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from lightning_app.files import NoLocks, locked
 
 PREFIX = "lightning-app-weights-"
 IS_AVAILABLE = os.name == "posix"
+_ANY_PREFIX, _IN_USE = "lightning-app-", ".in-use"
 
 
 class Scratch:
@@ -27,6 +30,7 @@ class Scratch:
         self._janitor: subprocess.Popen[bytes] | None = None
         self._users: Counter[Path] = Counter()
         self._process = os.getpid()
+        self._removal = ExitStack()
 
     def store(self, data: memoryview) -> Path:
         """A file with these bytes, which nobody may change. Give it to ``release`` when it is no longer needed."""
@@ -34,7 +38,7 @@ class Scratch:
         path = self._own_folder() / name
         self._users[path] += 1
         try:
-            with _locked(folders := _folders_beside(path.parent)):
+            with _locked(folders := _own_folders(path.parent.parent, PREFIX)):
                 if not (path.exists() or any(_link(folder / name, path) for folder in folders)):
                     partial = path.with_suffix(".partial")
                     try:
@@ -59,9 +63,9 @@ class Scratch:
     def clear(self) -> None:
         """Remove all links. What has been mapped stays readable."""
         if self._folder and self._janitor and os.getpid() == self._process:
-            folder, janitor, self._folder = self._folder, self._janitor, None
+            janitor, self._folder = self._janitor, None
             self._users.clear()
-            shutil.rmtree(folder, ignore_errors=True)
+            self._removal.close()
             janitor.kill()
             janitor.communicate()
             atexit.unregister(self.clear)
@@ -70,7 +74,8 @@ class Scratch:
         if self._process != os.getpid():
             self._folder, self._users, self._process = None, Counter(), os.getpid()
         if self._folder is None:
-            folder = tempfile.mkdtemp(prefix=PREFIX, dir=location())
+            remove_abandoned()
+            folder = self._removal.enter_context(temporary_folder(PREFIX))
             # Its input closes when this process ends, even by SIGKILL.
             self._janitor = subprocess.Popen(
                 ["sh", "-c", 'read _; rm -rf -- "$0"', folder],
@@ -79,7 +84,7 @@ class Scratch:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-            self._folder = Path(folder)
+            self._folder = folder
             atexit.register(self.clear)
         return self._folder
 
@@ -94,6 +99,28 @@ def location() -> Path:
     return Path(os.environ.get("TMPDIR") or tempfile.gettempdir())
 
 
+@contextmanager
+def temporary_folder(prefix: str = _ANY_PREFIX, parent: Path | None = None) -> Iterator[Path]:
+    """A private folder, by default in ``location()``. If this process is killed, ``remove_abandoned`` deletes it."""
+    folder, owner = Path(tempfile.mkdtemp(prefix=prefix, dir=parent or location())), os.getpid()
+    with ExitStack() as stack:
+        stack.callback(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
+        with suppress(NoLocks):  # The file gets its name once it is locked, so no other run takes it for abandoned.
+            stack.enter_context(locked(folder / ".new", wait=True))
+            (folder / ".new").rename(folder / _IN_USE)
+        yield folder
+
+
+def remove_abandoned() -> None:
+    """Delete this user's temporary folders whose processes have been killed."""
+    for parent in {location(), Path(tempfile.gettempdir())} if IS_AVAILABLE else ():
+        for folder in _own_folders(parent, _ANY_PREFIX):
+            with suppress(OSError):
+                if (folder / _IN_USE).exists():
+                    with locked(folder / _IN_USE, wait=False):
+                        shutil.rmtree(folder)
+
+
 def is_mapped_file(address: int) -> bool:
     """Whether memory that torch did not allocate is a file's. Where the system does not tell, that is the likelier."""
     with suppress(OSError), Path("/proc/self/maps").open() as regions:
@@ -104,10 +131,10 @@ def is_mapped_file(address: int) -> bool:
     return True
 
 
-def _folders_beside(own: Path) -> list[Path]:
+def _own_folders(parent: Path, prefix: str) -> list[Path]:
     """Those of this user's processes. Anyone could have made the others."""
     folders = []
-    for folder in own.parent.glob(f"{PREFIX}*"):
+    for folder in parent.glob(f"{prefix}*"):
         with suppress(OSError):
             if folder.lstat().st_uid == os.getuid():
                 folders.append(folder)

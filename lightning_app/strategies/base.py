@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -40,13 +39,14 @@ from lightning_app.parallel.placement.shards import synchronise_scaler
 from lightning_app.parallel.spilling import spilling
 from lightning_app.parallel.trees import map_tensors
 from lightning_app.processes import rendezvous, tuning
-from lightning_app.strategies import checks, hooks, internals, peeking
+from lightning_app.strategies import checks, hooks, internals, machines, peeking, requeuing
 from lightning_app.strategies.checkpointing import PortableCheckpoints
 from lightning_app.strategies.exact_logging import Logs
 from lightning_app.strategies.feeding import Feed, deliveries_in
 from lightning_app.strategies.launcher import Launcher
 from lightning_app.strategies.placing import FirstStep, Placing
 from lightning_app.strategies.resuming import RunState
+from lightning_app.strategies.saving import SavePoints
 from lightning_app.strategies.steps import Steps
 from lightning_app.strategies.stopping import StopSignals
 from lightning_app.strategies.wrapping import wrap_hooks
@@ -74,6 +74,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
     feed: Feed
     steps: Steps
     placing: Placing
+    save_points: SavePoints
 
     def __init__(
         self,
@@ -94,8 +95,6 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self.signals, self.say_once = StopSignals(), SayOnce()
         self.patches = Patches()
         """What this run has changed in the Trainer and the callbacks. ``placed`` owns the changes to the module."""
-        self.between_epochs: list[Callable[[], None]] = []
-        """Called on all ranks once an epoch has ended, before anything of the next one runs."""
         self._first_step: int | None = None
         self._layer_sync, self._syncs_batch_norm = None, False
 
@@ -167,14 +166,26 @@ class GlobalBatchStrategy(PortableCheckpoints):
         layout = replace(layout, sync_batch_norm=self._syncs_batch_norm, bf16_mixed=bf16_mixed)
         if layout.processes > 1 or layout.splits_model or dist.is_initialized():
             address, timeout = lambda: (cluster.main_address, cluster.main_port), timedelta(seconds=self.timeout)
-            rendezvous.join(self.global_rank, self.world_size, address, self.root_device, timeout)
+            rendezvous.join(self.global_rank, self.world_size, address, self.root_device, timeout, self.num_nodes)
         self.mesh = Mesh(layout, self.root_device, self.timeout, one_machine=self.num_nodes == 1)
         self.placed = PlacedModel(self.module, self.mesh)
         self.feed = Feed(trainer, self.mesh, lambda: self.seed, self.say_once)
-        self.signals, self.run_state = StopSignals(), RunState(trainer, self.mesh, self.patches)
-        self._first_step, self._is_connected = None, True
+        self.signals, self._first_step, self._is_connected = StopSignals(), None, True
+        self.save_points = SavePoints(trainer, self.world, self.signals)
+        # A checkpoint that is saved after a test still describes the training before it.
+        if (
+            trainer.state.fn == TrainerFn.FITTING
+            or getattr(vars(self).get("run_state"), "trainer", None) is not trainer
+        ):
+            self.run_state = RunState(trainer, self.mesh, self.patches)
+        machines.require_checkpoint_on_all(
+            self.world.meet("setting up", getattr(self.launcher, "has_checkpoint", False))
+        )
         join_what_was_left(self.module, self.world, self.root_device)
-        internals.take_over(trainer, self.patches, self._on_sigterm)
+        handlers = (partial(self._on_signal, one) for one in (self.signals.on_signal, self.signals.on_requeue_signal))
+        internals.take_over(trainer, self.patches, *handlers)
+        for follower in (self.run_state, self.save_points):  # The second saves around what the first keeps track of.
+            internals.wrap_batch_end(trainer, self.patches, follower.end_batch, follower.validate)
         internals.wrap_epochs(trainer, self.patches, self._begin_epoch, self._end_epoch)
         internals.wrap_loading(trainer, self.patches, self._build_loaders)
         # With the first rank's random state, a random split in setup() is the same on all ranks, seeded or not.
@@ -195,6 +206,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
         """Leave the generators so that the next fit has another order and other noise, unless the user seeds them."""
         self._training_seed = self.seed
         reseed(self.seed, self.trainer.global_step, Draw.AFTER_FIT)
+        if not self.trainer.interrupted:
+            requeuing.finish(self.trainer.default_root_dir, self.is_global_zero)
 
     def setup(self, trainer: Trainer) -> None:
         """Plan, place the model, and only then build the optimizers."""
@@ -238,9 +251,16 @@ class GlobalBatchStrategy(PortableCheckpoints):
             self.setup_optimizers(trainer)
             checks.notice_batch_norm(module, layout, bool(layout.pipeline) and not placed.plan.obstacle, self.say_once)
             self.run_state.epoch_hooks.watch(placed.patches, self.patches)
-        self.note_infinite_weights()
+            self.note_infinite_weights(refuses_nan=False)  # A hook may still fill them.
+            self._require_shared_folders()
         self.setup_precision_plugin()
         self.patches.on_undo(self._end_training if fitting else remember_random_state())
+
+    def _require_shared_folders(self) -> None:
+        if self.writes_folders and self.world_size > 1:
+            folders = (getattr(callback, "dirpath", None) for callback in self.trainer.checkpoint_callbacks)
+            for folder in self.broadcast(sorted({str(folder) for folder in folders if folder})):
+                machines.require_shared(folder, self.world)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         placed, build = self.placed, partial(super().setup_optimizers, trainer)
@@ -267,11 +287,11 @@ class GlobalBatchStrategy(PortableCheckpoints):
             yield
 
     def teardown(self) -> None:
-        failed = self.trainer.interrupted
         self.patches.undo()
-        self.between_epochs.clear()
+        if self.lightning_module is None:  # The launch has failed.
+            return
         if self._is_connected and self.mesh:
-            self._is_connected = False
+            self._is_connected, failed = False, self.trainer.interrupted
             self.feed.close()
             self.placed.release(self.optimizers, stays_split=failed or self.is_too_large)
             self.mesh.close(failed)
@@ -296,10 +316,15 @@ class GlobalBatchStrategy(PortableCheckpoints):
     def on_validation_start(self) -> None:
         self.feed.batches_in_loop = 0
         self.placed.copy_buffers()
+        if self.trainer.state.fn == TrainerFn.VALIDATING:
+            self.note_infinite_weights()
+
+    def on_test_start(self) -> None:
+        self.note_infinite_weights()
+
+    on_predict_start = on_test_start
 
     def _begin_epoch(self, begin: Callable[[], None]) -> None:
-        for listener in self.between_epochs:
-            listener()
         with self.run_state.epoch_hooks.epoch_start():
             reseed(self.seed, self.trainer.current_epoch, Draw.EPOCH)
             begin()
@@ -309,8 +334,10 @@ class GlobalBatchStrategy(PortableCheckpoints):
             checks.report_empty_epoch(self.trainer)
         self.steps.check_last_loss()
         self.placed.copy_buffers()
-        end()
-        self.run_state.end_epoch()
+        self.save_points.end_epoch(partial(self._run_epoch_end, end))
+
+    def _run_epoch_end(self, end: Callable[[], None]) -> None:
+        self.run_state.end_epoch(end)
         self.check_weights()
 
     def _build_loaders(self, stage: str, build: Callable[[], None]) -> None:
@@ -336,13 +363,13 @@ class GlobalBatchStrategy(PortableCheckpoints):
         return self.feed.to_device(move, dataloader_idx) if self._is_connected else move()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self.signals.signal and batch_idx % self.trainer.accumulate_grad_batches == 0:
-            raise SIGTERMException(128 + self.signals.signal)
         if self._first_step is not None and self.trainer.global_step > self._first_step:
             self._first_step = None
             self.check_weights()  # Most faults show at once, and an epoch can take hours.
 
     def training_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.feed.step.trains and self.trainer.state.fn == TrainerFn.FITTING:
+            self.save_points.before_validation_batch()
         self.feed.step = step = self.steps.complete(self.feed.step, batch)
         call = self._call_of(step, *args, **kwargs)
         if any(delivery.fingerprint is not None for delivery in deliveries_in(self.feed.delivered)):
@@ -417,7 +444,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         with self.placed.as_placed():
             return function(*args, **kwargs)
 
-    def _on_sigterm(self, number: int, frame: Any) -> None:
+    def _on_signal(self, note: Callable[[int], None], number: int, frame: Any) -> None:
         if self.trainer.state.fn != TrainerFn.FITTING:
             raise SystemExit(128 + number)
-        self.signals.on_signal(number)
+        note(number)

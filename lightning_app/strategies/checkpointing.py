@@ -1,20 +1,28 @@
 """The part of a strategy that makes one checkpoint serve every layout."""
 
+import copy
 import errno
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.parsing import clean_namespace
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_app.checkpoints import FORMAT, KEY, plain_checkpoint, restoring, write_folder
+from lightning_app.checkpoints.hyperparameters import SECTIONS, refers_to
+from lightning_app.checkpoints.reading import require_resumable
 from lightning_app.errors import AS_WEIGHTS, UserError
+from lightning_app.locations import location
+from lightning_app.parallel.group import local
 from lightning_app.parallel.patches import Patches
-from lightning_app.strategies import guards, internals
+from lightning_app.parallel.placement import optimizer_states
+from lightning_app.parallel.torch_internals import unsaved_buffers
+from lightning_app.strategies import guards
 from lightning_app.strategies.collectives import MeshCollectives
 from lightning_app.strategies.resuming import RunState
 from lightning_app.strategies.stopping import StopSignals
@@ -36,6 +44,7 @@ class PortableCheckpoints(MeshCollectives):
     _after_loading: Callable[[], None] | None = None
     _infinite_at_start: frozenset[Any] = frozenset()
     _unloaded_states: Sequence[dict[str, Any]] = ()
+    _stored_dimensions: Sequence[dict[Any, Any]] = ()
 
     @property
     def module(self) -> LightningModule:
@@ -90,23 +99,24 @@ class PortableCheckpoints(MeshCollectives):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         self.load_optimizer_states()
         state: dict[str, Any] = super().optimizer_state(optimizer)
-        if self.writes_folders or not state:
+        if not self.placed.layout.splits_model:
             return state
-        return {**state, "state": dict(sorted(self.gather_named(state["state"]).items()))}
+        return optimizer_states.portable(state, optimizer, self.gather_named, keeps_shards=self.writes_folders)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         self.signals.exchange(self.world)
         self.check_weights(f"{filepath} was not written")
         checkpoint = plain_checkpoint(checkpoint)
         checkpoint[KEY] = {"format": FORMAT, **checkpoint.get(KEY, {}), "layout": self.layout_state()}
-        if "loops" in checkpoint:
-            internals.forget_unstarted(checkpoint["loops"])
-        if checkpoint.get("optimizer_states"):
-            checkpoint[KEY]["progress"] = self.run_state.state()
+        if checkpoint.get("optimizer_states") and "loops" in checkpoint:
+            self.run_state.add_to(checkpoint)
+            if self.placed.layout.sharding:
+                checkpoint[KEY]["layout"]["state_dimensions"] = self._state_dimensions()
+        self._complete_hyperparameters(checkpoint)
         problem = None
         try:
             if self.writes_folders:
-                write_folder(checkpoint, Path(self.broadcast(str(filepath))), self.placed.state_dict())
+                write_folder(checkpoint, location(self.broadcast(str(filepath))), self.placed.state_dict())
             elif self.is_global_zero:
                 self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
         except (OSError, RuntimeError, UserError) as error:
@@ -114,11 +124,38 @@ class PortableCheckpoints(MeshCollectives):
         if problem := self.broadcast(problem) or problem:
             raise UserError(problem)
 
+    def _state_dimensions(self) -> list[dict[Any, Any]]:
+        own = [optimizer_states.sharded_dimensions(optimizer) for optimizer in self.optimizers]
+        ranks = self.world.all_gather_object(own)
+        return [{key: value for rank in ranks for key, value in rank[at].items()} for at in range(len(own))]
+
+    def _complete_hyperparameters(self, checkpoint: dict[str, Any]) -> None:
+        """A hyperparameter may be a network that has been split. It is stored whole, as in one process."""
+        keys = [key for key in SECTIONS.values() if key in checkpoint]
+        if type(data := checkpoint.get(SECTIONS["data"])) is dict:
+            clean_namespace(data)  # Lightning drops what cannot be pickled only from a module's, and would then fail.
+        stored, parts = [checkpoint[key] for key in keys], (*self.module.modules(), *self.module.parameters())
+        if not (self.placed.layout.splits_model and refers_to(stored, parts)):
+            return
+        with self.whole_model("cpu"):
+            gathered = checkpoint["state_dict"] if self.is_global_zero and not self.writes_folders else {}
+            # With the tensors of the state dict, the file has each weight once.
+            shared = {
+                id(parameter): nn.Parameter(gathered[name], parameter.requires_grad)
+                for name, parameter in self.module.named_parameters()
+                if isinstance(gathered.get(name), Tensor) and torch.equal(gathered[name], parameter)
+            }
+            if self.is_global_zero:
+                checkpoint.update(zip(keys, copy.deepcopy(stored, shared), strict=True))
+
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         self._source = str(checkpoint_path)
+        checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
         if self.trainer.state.fn == TrainerFn.FITTING:
+            require_resumable(checkpoint, self._source)
+            self.run_state.take_back_early_end(checkpoint, self._source)
             self._after_loading = self.run_state.epoch_hooks.note_loaded_attributes()
-        return super().load_checkpoint(checkpoint_path, weights_only)
+        return checkpoint
 
     def finish_loading(self) -> None:
         if self._after_loading:
@@ -137,8 +174,7 @@ class PortableCheckpoints(MeshCollectives):
                 f"The checkpoint {self._source} holds weights only, so training cannot resume from it. {AS_WEIGHTS}"
             )
         if "loops" in checkpoint:
-            internals.resume_loops(self.trainer, checkpoint.pop("loops"), self.patches)
-            self.run_state.load(checkpoint.get(KEY, {}).get("progress", {}), self._source)
+            self.run_state.load(checkpoint.pop("loops"), checkpoint.get(KEY, {}).get("progress", {}), self._source)
             limit = self.trainer.max_epochs
             if limit is not None and 0 <= limit < self.trainer.current_epoch:
                 raise UserError(
@@ -151,24 +187,49 @@ class PortableCheckpoints(MeshCollectives):
             with self.placed.as_placed():
                 restoring.load_settings(optimizer, stored, self._source)
         self._unloaded_states = checkpoint["optimizer_states"]
+        self._stored_dimensions = checkpoint.get(KEY, {}).get("layout", {}).get("state_dimensions", ())
         if not self.placed.layout.pipeline:  # A pipeline's plan may still change until its first training step.
             self.load_optimizer_states()
 
     def load_optimizer_states(self) -> None:
         """They stay on disk until it is known which of them this rank needs."""
         states, self._unloaded_states = self._unloaded_states, ()
-        for optimizer, stored in zip(self.optimizers, states, strict=False):
+        for at, (optimizer, stored) in enumerate(zip(self.optimizers, states, strict=False)):
             with self.placed.as_placed():
-                restoring.load_state(optimizer, stored)
+                restoring.load_state(optimizer, stored, self._stored_dimensions[at] if self._stored_dimensions else {})
+
+    def saved_buffers(self) -> dict[str, Tensor]:
+        unsaved = {id(buffer) for layer in self.module.modules() for buffer in unsaved_buffers(layer).values()}
+        return {name: buffer for name, buffer in self.module.named_buffers() if id(buffer) not in unsaved}
+
+    def fingerprint(self, buffers: bool = True) -> dict[str, guards.Checksum]:
+        """Of what this rank holds."""
+        self.placed.free()
+        with self.placed.as_placed():
+            tensors = dict(self.module.named_parameters()) | (self.saved_buffers() if buffers else {})
+            own = self.placed.own_entries(tensors).items()
+            return guards.checksums(
+                {name: local(t) for name, t in own if not nn.parameter.is_lazy(t) and t.layout == torch.strided}
+            )
+
+    def has_changed(self, fingerprint: dict[str, guards.Checksum], buffers: bool = True) -> bool:
+        """Whether any rank's weights are no longer those of its ``fingerprint``. All ranks call it."""
+        return any(self.world.meet("comparing the weights", self.fingerprint(buffers) != fingerprint))
 
     def own_checksums(self) -> dict[tuple[str, Any], guards.Checksum]:
         with self.placed.as_placed():
             return guards.checksums(self.placed.own_weights())
 
-    def note_infinite_weights(self) -> None:
+    def note_infinite_weights(self, refuses_nan: bool = True) -> None:
         """A model may begin with infinite weights on purpose, such as the forbidden transitions of a CRF."""
-        own = [key[0] for key, checksum in self.own_checksums().items() if checksum.infinities]
-        self._infinite_at_start = frozenset().union(*self.world.meet("setting up", own))
+        own = [(key[0], one.nans) for key, one in self.own_checksums().items() if one.infinities or one.nans]
+        found = [item for rank in self.world.meet("setting up", own) for item in rank]
+        self._infinite_at_start = frozenset(name for name, _ in found)
+        if refuses_nan and (name := next((name for name, nans in found if nans), None)):
+            raise UserError(
+                f"The weight {name} holds NaN before the first step. The file that it came from may be damaged, or "
+                "from a run that diverged. Start from other weights."
+            )
 
     def check_weights(self, consequence: str = "the run stops") -> None:
         """Raise on all ranks if weights are not finite, or if their copies or the learning rates differ."""
@@ -193,6 +254,6 @@ def _explain(error: BaseException, filepath: Any) -> str:
     if cause is None and "unexpected pos" not in str(error):
         raise error
     full = cause is None or cause.errno in (errno.ENOSPC, errno.EDQUOT)
-    reason = "the disk is full" if cause is None or full else cause.strerror
+    reason = "the disk is full" if cause is None or full else cause.strerror or cause
     remedy = "Free some space and resume" if full else "Choose another --trainer.default_root_dir"
     return f"The checkpoint {filepath} could not be written: {reason}. Earlier checkpoints are intact. {remedy}."

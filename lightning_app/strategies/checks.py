@@ -86,6 +86,15 @@ def check_host_memory(module: nn.Module, layout: Layout, local_ranks: int, train
 def check_optimizers(optimizers: list[Optimizer], layout: Layout) -> None:
     if layout.processes > 1 and any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
         raise UserError("LBFGS needs the whole loss in one process. Use --trainer.devices 1, or Adam or SGD.")
+    for optimizer in optimizers if layout.pipeline_ranks > 1 else ():
+        if (
+            hasattr(optimizer, "consolidate_state_dict")
+            or not {"state", "param_groups"} <= optimizer.state_dict().keys()
+        ):
+            raise UserError(
+                f"The state dict of {type(optimizer).__name__} does not list its state by parameter, so the stages of "
+                "a pipeline cannot save it together. Use ddp or fsdp, or the optimizers that it wraps."
+            )
     if layout.sharding and any(isinstance(optimizer, SparseAdam) for optimizer in optimizers):
         raise UserError(
             "Sharded weights have no sparse gradients, which SparseAdam needs. Use Adam, or ddp or pipeline."

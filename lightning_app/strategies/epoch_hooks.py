@@ -56,8 +56,8 @@ class EpochStartHooks:
                 patches = of_callbacks if isinstance(owner, Callback) else of_module
                 patches.wrap(owner, name, partial(self._run, label, package != "lightning"))
 
-    def state(self, between_steps: bool) -> dict[str, Any]:
-        if between_steps:  # Otherwise, layers may be in evaluation mode for the moment.
+    def state(self) -> dict[str, Any]:
+        if not (self.trainer.evaluating or self.trainer.sanity_checking):  # Layers are in evaluation mode then.
             self._refresh()
         return {"values": dict(self._values), "done": list(self._done)}
 
@@ -66,15 +66,26 @@ class EpochStartHooks:
         before = self._attributes()
         return lambda: self._loaded_by_user.update(_changes(before, self._attributes()))
 
-    def resume(self, state: Mapping[str, Any], in_mid_epoch: bool) -> None:
+    def remember(self) -> Callable[[], dict[Path, Any]]:
+        """Returns a function that gives the former values of the numbers and strings that have changed since now."""
+        before = self._attributes()
+        return lambda: {
+            path: before[path]
+            for path in _changes(before, self._attributes())
+            if type(before.get(path, ())) in _SCALARS
+        }
+
+    def resume(self, state: Mapping[str, Any], in_mid_epoch: bool, former: Mapping[Path, Any]) -> None:
+        """``former`` is from ``remember``."""
         self._values, self._resumed = dict(state["values"]), in_mid_epoch
         self._done = list(state["done"]) if in_mid_epoch else []
-        holders = dict(self._holders()) if self._values else {}
+        values = {path: value for path, value in self._values.items() if path not in self._loaded_by_user} | {**former}
+        holders = dict(self._holders()) if values else {}
         parameters = dict(self.trainer.lightning_module.named_parameters())
-        for path, value in self._values.items():
+        for path, value in values.items():
             if path[:-1] == _TRAINABLE and path[-1] in parameters:
                 parameters[path[-1]].requires_grad_(value)
-            elif path[:-1] in holders and path not in self._loaded_by_user:
+            elif path[:-1] in holders:
                 with suppress(IndexError):
                     holders[path[:-1]][path[-1]] = copy.deepcopy(value)
 

@@ -18,6 +18,7 @@ from lightning_app.parallel.batches.forms import Form, Indivisible, learn_form
 from lightning_app.parallel.batches.loading import Delivery, Position, SharedLoader
 from lightning_app.parallel.batches.seeds import Draw, reseed
 from lightning_app.parallel.batches.shares import Share, count_rows
+from lightning_app.parallel.batches.stateful import LoaderState, is_stateful
 from lightning_app.parallel.batches.step import Step
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.snapshot import Snapshot
@@ -59,6 +60,8 @@ class Feed:
         replica, replicas = (0, 1) if self.layout.whole_batch else (self.mesh.replica, self.layout.replicas)
         # The user's own loop over trainer.train_dataloader gets whole batches.
         shared = SharedLoader(loader, replica, replicas, self._position, siblings, internals.is_called_by_loop)
+        if self.trainer.training and is_stateful(loader):
+            shared.state = LoaderState(loader, partial(internals.fetches_ahead, self.trainer))
         self._loaders.add(shared)
         return shared
 
@@ -67,7 +70,7 @@ class Feed:
         loader = _unwrapped(loader)  # A CombinedLoader keeps the wrapped loaders of an earlier epoch.
         shared, mesh = self.share(loader, partial(internals.running_loaders, self.trainer)), self.mesh
         if (peeked := self.peeked.pop(id(loader), None)) is not None:
-            shared.begun, peeked.begun = peeked.begun, None
+            shared.begun, shared.state, peeked.begun = peeked.begun, peeked.state, None
         sampler = shared.own_sampler
         if self.layout.whole_batch and self.layout.replicas > 1 and (sampler or checks.may_differ_by_rank(loader)):
             raise UserError(
@@ -99,6 +102,8 @@ class Feed:
         if not (deliveries := deliveries_in(delivered)):
             return delivered
         self.delivered, self._is_arriving = delivered, True
+        for state in filter(None, (delivery.loader.state for delivery in deliveries)):
+            state.stored = []
         self._is_whole = self.layout.whole_batch or not self._divide_alike(deliveries)
         if self._has_hook_before_transfer and self.layout.replicas > 1 and not self._is_whole:
             batch = 0 if self.trainer.training else self.batches_in_loop

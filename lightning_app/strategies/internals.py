@@ -1,29 +1,33 @@
 """Every private name of Lightning that the package relies on."""
 
+import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
-from torch import Tensor
 
 from lightning_app.parallel.patches import Patches
 
 HYPERPARAMETERS = "_hparams"
 """The attribute behind a module's ``hparams``."""
+_LOG_OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "metric_attribute")
 _COUNTS = ("ready", "started", "processed", "completed")
 
+Handler = Callable[[int, Any], None]
 
-def take_over(trainer: Trainer, patches: Patches, on_sigterm: Callable[[int, Any], None]) -> None:
+
+def take_over(trainer: Trainer, patches: Patches, on_sigterm: Handler, on_requeue_signal: Handler) -> None:
     """Switch off, in this trainer only, what the strategies do in another way."""
     patches.set(trainer._accelerator_connector, "use_distributed_sampler", False)
     # Lightning broadcasts inside its SIGTERM handler, and once more, blocking, before every step.
     patches.set(trainer._signal_connector, "_sigterm_notifier_fn", on_sigterm)
+    patches.set(trainer._signal_connector, "_slurm_sigusr_handler_fn", on_requeue_signal)
     patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
     # Tensors made under inference_mode cannot be updated by later collectives or training steps.
     for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
@@ -34,6 +38,28 @@ def wrap_epochs(trainer: Trainer, patches: Patches, begin: Callable[..., None], 
     """Hand ``begin`` and ``end`` the functions that start and finish a training epoch, with all their hooks."""
     patches.wrap(trainer.fit_loop, "on_advance_start", begin)
     patches.wrap(trainer.fit_loop, "on_advance_end", end)
+
+
+def wrap_batch_end(trainer: Trainer, patches: Patches, end: Callable[..., None], validate: Callable[..., Any]) -> None:
+    """Hand ``end`` the function that follows a training batch, and ``validate`` the validation that this may run."""
+    patches.wrap(trainer.fit_loop.epoch_loop, "on_advance_end", end)
+    patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", validate)
+
+
+def wrap_checkpoint_choice(trainer: Trainer, patches: Patches, choose: Callable[[Any], Any]) -> None:
+    """Let ``choose`` change the checkpoint that a command starts from.
+
+    Under SLURM, Lightning would take any ``hpc_ckpt_N.ckpt`` in the root folder, whichever job has written it.
+    """
+    connector = trainer._checkpoint_connector
+
+    def parse(as_usual: Callable[..., Any], command: Any, given: Any, model_provided: bool, **others: Any) -> Any:
+        path = as_usual(command, given, model_provided=model_provided, **others)
+        if given is None and path is not None and path == connector._hpc_resume_path:
+            path = None if model_provided else as_usual(command, "best", model_provided=False, **others)
+        return choose(path)
+
+    patches.wrap(connector, "_parse_ckpt_path", parse)
 
 
 def wrap_loading(trainer: Trainer, patches: Patches, build: Callable[..., None]) -> None:
@@ -145,13 +171,48 @@ def restart_training_data(trainer: Trainer) -> None:
     iter(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
 
 
-def is_between_steps(trainer: Trainer) -> bool:
-    """Whether no validation is running, and no epoch is about to end."""
-    epochs: Any = trainer.fit_loop.epoch_progress.current
-    inner: Any = trainer.fit_loop.epoch_loop
-    unstarted = inner.batch_progress.current.ready > inner.batch_progress.current.started
-    in_epoch = epochs.started > epochs.processed and (unstarted or not inner._num_ready_batches_reached())
-    return not trainer.evaluating and not trainer.sanity_checking and (in_epoch or epochs.started == epochs.completed)
+def fetches_ahead(trainer: Trainer) -> bool:
+    return getattr(trainer.fit_loop._data_fetcher, "length", 0) is None
+
+
+def is_last_batch(trainer: Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def is_epoch_done(trainer: Trainer) -> bool:
+    """Whether no further batch of this epoch will run."""
+    return trainer.fit_loop.epoch_loop.done
+
+
+def is_cut_short(trainer: Trainer) -> bool:
+    """Whether the run ends in the middle of this epoch."""
+    return is_epoch_done(trainer) and not is_last_batch(trainer)
+
+
+def is_run_done(trainer: Trainer) -> bool:
+    return trainer.fit_loop.done
+
+
+def validates_before_next_step(trainer: Trainer) -> bool:
+    """Whether a validation will come while the next optimizer step's gradients are half summed."""
+    inner, interval = trainer.fit_loop.epoch_loop, trainer.val_check_batch
+    if not (isinstance(interval, int) and inner._should_check_val_epoch()):
+        return False
+    batches = inner.batch_progress
+    until = interval - (batches.current if trainer.check_val_every_n_epoch else batches.total).ready % interval
+    return until < min(trainer.accumulate_grad_batches, trainer.num_training_batches - batches.current.ready)
+
+
+def is_validation_over(trainer: Trainer) -> bool:
+    """For a hook in a validation: whether all its batches have run."""
+    batches: Any = trainer.fit_loop.epoch_loop.val_loop.batch_progress
+    return batches.is_last_batch and batches.current.completed == batches.current.ready
+
+
+def metrics_about_to_reset(trainer: Trainer) -> set[int]:
+    """The ids of the logged torchmetrics whose validation or epoch is ending."""
+    results = trainer._results if trainer.evaluating or end_of_epoch(trainer) == "hooks" else None
+    return {id(result.value) for result in (results or {}).values() if not result.is_tensor}
 
 
 def last_metrics(trainer: Trainer) -> dict[str, Any]:
@@ -159,26 +220,55 @@ def last_metrics(trainer: Trainer) -> dict[str, Any]:
     return trainer._logger_connector._callback_metrics
 
 
-def epoch_values(trainer: Trainer) -> dict[str, tuple[Tensor, Tensor | None]]:
-    """The running total and the number of samples of each value that training has logged for this epoch."""
-    return {
-        key: (result.value, getattr(result, "cumulated_batch_size", None))
-        for key, result in trainer.fit_loop.epoch_loop._results.items()
-        if result.is_tensor and result.meta.on_epoch and not result.has_reset
-    }
+def epoch_values(trainer: Trainer) -> dict[str, tuple[Any, ...]]:
+    """For each value that training has logged for this epoch: its running total, its samples, and how it was logged."""
+    values = {}
+    for key, result in trainer.fit_loop.epoch_loop._results.items():
+        if result.meta.on_epoch and not result.has_reset:
+            options = {name: getattr(result.meta, name) for name in _LOG_OPTIONS}
+            options["reduce_fx"] = result.meta.reduce_fx.__name__
+            total = result.value if result.is_tensor else None
+            values[key] = total, getattr(result, "cumulated_batch_size", None), options
+    return values
 
 
 def add_epoch_values(trainer: Trainer, values: dict[str, Any]) -> dict[str, Any]:
     """Add ``epoch_values`` of an earlier run. Returns those whose names have not been logged yet."""
     results = trainer.fit_loop.epoch_loop._results
     for key in values.keys() & results.keys():
-        result, (total, samples) = results[key], values[key]
+        result, (total, samples, *_) = results[key], values[key]
+        if total is None or not result.is_tensor:  # A torchmetric keeps its own state.
+            continue
         total = total.to(result.value.device)
         extreme = result.meta.is_max_reduction or result.meta.is_min_reduction
         result.value = result.meta.reduce_fx(total, result.value) if extreme else total + result.value
         if result.meta.is_mean_reduction and samples is not None:
             result.cumulated_batch_size = result.cumulated_batch_size + samples.to(total.device)
     return {key: value for key, value in values.items() if key not in results}
+
+
+@contextmanager
+def logged_again(trainer: Trainer, values: dict[str, Any]) -> Iterator[None]:
+    """Around an epoch's end, for ``epoch_values`` of an earlier run whose names this run has not logged."""
+    results, module = trainer.fit_loop.epoch_loop._results, trainer.lightning_module
+    layers, before = dict(module.named_modules()), set(results)
+    for total, samples, *options in values.values():
+        value = total.to(module.device) if total is not None else layers.get(options[0]["metric_attribute"])
+        if options and value is not None:  # Format 1 has no options.
+            results.log(value=value, batch_size=1, sync_dist=True, **options[0])
+            if samples is not None:
+                results[next(reversed(results))].cumulated_batch_size = samples.to(module.device)
+    added = results.keys() - before
+    yield
+    for key in added:  # The next epoch logs them with its own way to synchronise.
+        del results[key]
+
+
+def saved_arguments(owner: Any) -> set[str] | None:
+    """The names of the arguments that ``save_hyperparameters`` has kept, or None if it was never called."""
+    if not hasattr(owner, "_hparams_initial"):
+        return None
+    return {*(owner.hparams if isinstance(owner.hparams, Mapping) else ()), getattr(owner, "_hparams_name", None)}  # type: ignore[arg-type]
 
 
 def draws_graph(logger: Any) -> bool:
@@ -235,8 +325,41 @@ def forget_unstarted(loops: dict[str, Any]) -> None:
                 progress["is_last_batch"] = False
 
 
-def resume_loops(trainer: Trainer, loops: dict[str, Any], patches: Patches) -> None:
-    """Put the fit loop just before the first batch that the checkpoint has not seen.
+class LoopPosition(NamedTuple):
+    """Where in the training loop a checkpoint was saved."""
+
+    epoch: int
+    batches: int
+    """Those of the epoch that have run."""
+    is_last: bool = False
+    """Whether the epoch has no more batches, although it has not ended."""
+    pending: str = ""
+    """What the last batch still has to be followed by: its "validation" and "schedulers", or only the latter."""
+
+
+def loop_position(trainer: Trainer, pending: str) -> LoopPosition:
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    batches: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+    if end_of_epoch(trainer) != "nothing":
+        return LoopPosition(epochs.processed, 0)
+    is_last = batches.ready == batches.processed and is_last_batch(trainer)
+    return LoopPosition(epochs.processed, batches.processed, is_last, pending)
+
+
+def batches_processed(trainer: Trainer) -> int:
+    """In all epochs together."""
+    return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
+
+
+def loader_states(loops: dict[str, Any]) -> list[Any]:
+    """The list in a checkpoint's ``loops`` in which Lightning keeps the states of its training loaders."""
+    return loops["fit_loop"].setdefault("state_dict", {}).setdefault("combined_loader", [])
+
+
+def resume_loops(
+    trainer: Trainer, loops: dict[str, Any], position: LoopPosition | None, patches: Patches
+) -> LoopPosition:
+    """Put the fit loop just before the first thing that the checkpoint has not seen, and return that position.
 
     Lightning's own restart depends on the hook that saved, and takes a run that ``max_steps`` ended in mid-epoch to
     have finished that epoch. Here every resume looks like the start of an epoch whose first batches are done.
@@ -245,22 +368,47 @@ def resume_loops(trainer: Trainer, loops: dict[str, Any], patches: Patches) -> N
     fit, inner = trainer.fit_loop, trainer.fit_loop.epoch_loop
     fit.load_state_dict({**loops["fit_loop"], "state_dict": {}})
     batches: Any = inner.batch_progress
-    done, total = batches.current.processed, batches.total.processed
-    limit = trainer.limit_train_batches
-    finished = batches.is_last_batch or not done or (isinstance(limit, int) and done >= limit)
-    started = fit.epoch_progress.current.started  # type: ignore[attr-defined]
-    epoch = max(0, started if finished and done else started - 1)
-    done = 0 if finished else done
-    if batches.current.completed < batches.current.processed:  # Saved in on_train_batch_end, before this is counted.
-        inner._batches_that_stepped += 1
+    limit = trainer.limit_train_batches if isinstance(trainer.limit_train_batches, int) else math.inf
+    if position is None:  # Stock Lightning's checkpoints, and those of format 1, have only the counters.
+        done, started = batches.current.processed, fit.epoch_progress.current.started  # type: ignore[attr-defined]
+        finished = done and (batches.is_last_batch or done >= limit)
+        position = LoopPosition(started, 0) if finished else LoopPosition(max(0, started - 1), done)
+        if batches.current.completed < done:  # Saved in on_train_batch_end, before this is counted.
+            inner._batches_that_stepped += 1
+    elif position.batches and position.batches >= limit:
+        position = LoopPosition(position.epoch, position.batches, True, position.pending)
 
     for tracker in (fit.epoch_progress.current, fit.epoch_progress.total):
-        _set_counts(tracker, epoch)
-    _set_counts(batches.total, total)
+        _set_counts(tracker, position.epoch)
+    _set_counts(batches.total, batches.total.processed)
     batches.is_last_batch = False
     for loop in (fit, inner, inner.val_loop, inner.automatic_optimization, inner.manual_optimization):
         loop.on_iteration_done()  # Clears the flags that say "restarting".
-    set_batches_done(trainer, done, patches)
+    set_batches_done(trainer, position.batches, patches)
+    if position.is_last or position.pending:
+        _finish_last_batch(trainer, position, patches)
+    return position
+
+
+def _finish_last_batch(trainer: Trainer, position: LoopPosition, patches: Patches) -> None:
+    """Begin with what still had to follow the last batch, also if that batch has reached ``max_steps``."""
+    fit, inner, is_due = trainer.fit_loop, trainer.fit_loop.epoch_loop, [True]
+
+    def start(as_usual: Callable[[Any], None], fetcher: Any) -> None:
+        as_usual(fetcher)
+        if is_due and is_due.pop():
+            inner.batch_progress.is_last_batch = position.is_last
+            if position.pending:
+                inner._skip_next_val = position.pending != "validation"
+                inner.on_advance_end(fetcher)
+
+    def done(loop: Any) -> bool:
+        return base.done.fget(loop) if trainer.should_stop or not is_due else False
+
+    base: Any = type(fit)
+    patches.wrap(inner, "on_run_start", start)
+    fit.__class__ = type(base.__name__, (base,), {"done": property(done)})
+    patches.on_undo(partial(setattr, fit, "__class__", base))
 
 
 def set_batches_done(trainer: Trainer, done: int, patches: Patches) -> None:

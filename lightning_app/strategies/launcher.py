@@ -2,13 +2,18 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_app.errors import UserError
-from lightning_app.processes import rendezvous, tuning
+from lightning_app.parallel.patches import Patches
+from lightning_app.processes import rendezvous, scratch, tuning
 from lightning_app.processes.ranks import PROCESSES, Ranks, exit_with_parent
+from lightning_app.strategies import internals, requeuing
 
 
 class Launcher:
@@ -21,6 +26,8 @@ class Launcher:
 
     def __init__(self, environment: ClusterEnvironment, processes: int, nodes: int) -> None:
         self.environment, self.processes, self.nodes = environment, processes, nodes
+        self.has_checkpoint = False
+        """Whether this rank's command starts from a checkpoint."""
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         exit_with_parent()
@@ -34,8 +41,17 @@ class Launcher:
         if self.processes > 1 and not self.environment.creates_processes_externally:
             Ranks.start_others(self.processes, self.nodes)
         tuning.divide_cores(self.processes)
-        with rendezvous.running():
+        scratch.remove_abandoned()
+        with rendezvous.running(), Patches() as patches:
+            if trainer is not None:
+                internals.wrap_checkpoint_choice(trainer, patches, partial(self._choose_checkpoint, trainer))
             return function(*args, **kwargs)
+
+    def _choose_checkpoint(self, trainer: Trainer, path: Any) -> Any:
+        if trainer.state.fn == TrainerFn.FITTING:
+            path = requeuing.checkpoint_of_job(trainer.default_root_dir) or path
+        self.has_checkpoint = path is not None
+        return path
 
     def kill(self, signum: int) -> None:
         """Signals need no forwarding: the ranks tell each other between steps."""

@@ -91,15 +91,15 @@ class Placing:
         return not self.is_final or (self.placed.is_split and step.is_first and self.placed.is_out_of_date())
 
     def place_for(self, step: Step, call: Call, batch: Any) -> None:
-        """The sanity check comes first, but the cuts must suit training. New layers need a new plan too."""
-        placed, is_sanity_check = self.placed, self.trainer.sanity_checking
+        """A validation may come first, but the cuts must suit training. New layers need a new plan too."""
+        placed, precedes_training = self.placed, self._precedes_training()
         with placed.as_placed():
-            if not self.executor or placed.is_out_of_date() or not (self._suits_training or is_sanity_check):
+            if not self.executor or placed.is_out_of_date() or not (self._suits_training or precedes_training):
                 placed.join(self.trainer.optimizers)
                 placed.move_all_but_parameters()
                 self._plan_stages(step, call, batch, early=False) if self.layout.pipeline else self._place(Plan())
                 placed.adopt(self.trainer.optimizers)
-        self.is_final = not is_sanity_check
+        self.is_final = not precedes_training
 
     def forget_executor(self) -> None:
         """The model is whole, and the next step is to place it again."""
@@ -118,6 +118,9 @@ class Placing:
         """What a step may change besides its module."""
         schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
         return [*(Groups(optimizer.param_groups) for optimizer in self.trainer.optimizers), *schedulers]
+
+    def _precedes_training(self) -> bool:
+        return self.trainer.state.fn == TrainerFn.FITTING and not self.trainer.training
 
     def _standing_obstacle(self) -> str | None:
         return standing_obstacle(self.placed.module, self.layout, self.trainer.state.fn == TrainerFn.FITTING)
@@ -156,7 +159,7 @@ class Placing:
 
     def _adopt(self, plan: Plan, microbatches: int, method: str) -> None:
         assert self.layout.pipeline is not None
-        self._suits_training = not self.trainer.sanity_checking
+        self._suits_training = not self._precedes_training()
         if self._suits_training:
             self.cuts = plan.cuts
             self.say_once(describe_stages(plan, self.layout.pipeline.schedule, microbatches), topic="stages")

@@ -9,15 +9,20 @@ from lightning.pytorch.callbacks import EarlyStopping
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_app.checkpoints import KEY
 from lightning_app.checkpoints.io import is_plain
 from lightning_app.console import say
+from lightning_app.errors import AS_WEIGHTS, UserError
+from lightning_app.parallel.batches.loading import SharedLoader
+from lightning_app.parallel.batches.stateful import LoaderState
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.metric_internals import merge_metric_state, set_update_count
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.trees import map_tensors
 from lightning_app.strategies import internals
+from lightning_app.strategies.early_end import EarlyEnd, take_back
 from lightning_app.strategies.epoch_hooks import EpochStartHooks
-from lightning_app.strategies.hooks import has_users_hook
+from lightning_app.strategies.internals import LoopPosition
 
 STOPPING_RULE = ("monitor", "mode", "patience", "min_delta", "stopping_threshold", "divergence_threshold")
 
@@ -31,40 +36,89 @@ class RunState:
     def __init__(self, trainer: Trainer, mesh: Mesh, patches: Patches) -> None:
         self.trainer, self.mesh, self.patches = trainer, mesh, patches
         self.epoch_hooks = EpochStartHooks(trainer)
+        self.early_end: EarlyEnd | None = None
         self._stored: Mapping[str, Any] = {}
-        self._resuming = False
+        self._resumed_at: LoopPosition | None = None
+        """Until the resumed run begins to train."""
+        self._former_attributes: Mapping[Any, Any] = {}
+        self._stored_loaders: list[Any] = []
+        self._loaders: list[LoaderState] = []
+        self._batches_ended = internals.batches_processed(trainer)
+        self._in_validation = False
         self._epoch_values: dict[str, Any] = {}
         self._loaded_in: dict[str, int] = {}
         self._rules = [_rule(stopper) for stopper in trainer.early_stopping_callbacks]  # As given, not as restored.
 
-    def state(self) -> dict[str, Any]:
+    # Saving
+
+    def add_to(self, checkpoint: dict[str, Any]) -> None:
         """All ranks call it."""
+        internals.forget_unstarted(checkpoint["loops"])
+        if states := self._stored_loaders or [loader.current() for loader in self._loaders]:
+            internals.loader_states(checkpoint["loops"])[:] = states
+        progress = self._stored if self._resumed_at else self.early_end.progress if self.early_end else self._state()
+        if self.early_end:
+            self.early_end.add_to(checkpoint)
+        checkpoint[KEY]["progress"] = dict(progress)
+
+    def _state(self) -> dict[str, Any]:
         trainer = self.trainer
         stopped = [
             rule
             for rule, stopper in zip(self._rules, trainer.early_stopping_callbacks, strict=False)
             if trainer.should_stop and stopper.stopping_reason_message
         ]
-        # During a validation or an epoch's end, metrics hold samples that they are about to forget.
-        between_steps = internals.is_between_steps(trainer)
-        metrics = _metric_states(trainer) if between_steps else {}
-        ranks = self.mesh.world.meet("saving a checkpoint", metrics)
+        pending = ""
+        if internals.batches_processed(trainer) > self._batches_ended:
+            pending = "schedulers" if self._in_validation and internals.is_validation_over(trainer) else "validation"
+        ranks = self.mesh.world.meet("saving a checkpoint", _metric_states(trainer))
         state = {
+            "position": tuple(internals.loop_position(trainer, pending)),
             "batch_sizes": _batch_sizes(trainer),
             "batches": trainer.num_training_batches,
             "loaded_in": internals.epochs_of_loading(trainer) | self._loaded_in,
             "callback_metrics": {name: v for name, v in internals.last_metrics(trainer).items() if is_plain(v)},
             "epoch_values": self._epoch_values | internals.epoch_values(trainer),
             "metrics": [own for rank, own in enumerate(ranks) if self.mesh.counts(rank)],
-            "epoch_hooks": self.epoch_hooks.state(between_steps),
+            "epoch_hooks": self.epoch_hooks.state(),
             "stopped_by": stopped,
             "epoch_end": internals.end_of_epoch(trainer),
         }
-        return map_tensors(lambda tensor: tensor.detach().cpu(), state)
+        return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), state)
 
-    def load(self, state: Mapping[str, Any], source: str) -> None:
-        """Called as the checkpoint is read, once the loop counters are set."""
-        self._stored, self._resuming = state, True
+    # Following the loop
+
+    def end_batch(self, as_usual: Callable[..., None], *args: Any) -> None:
+        as_usual(*args)
+        self._batches_ended = internals.batches_processed(self.trainer)
+
+    def validate(self, as_usual: Callable[[], Any]) -> Any:
+        self._in_validation = True
+        result = as_usual()
+        self._in_validation = False
+        return result
+
+    def end_epoch(self, as_usual: Callable[[], None]) -> None:
+        self._batches_ended = internals.batches_processed(self.trainer)
+        if internals.is_cut_short(self.trainer):
+            self.early_end = EarlyEnd(self.trainer, self._state(), self.epoch_hooks)
+        with internals.logged_again(self.trainer, self._epoch_values):
+            self._epoch_values = {}
+            as_usual()
+        if self.early_end:
+            self.early_end.finish()
+
+    # Resuming
+
+    def take_back_early_end(self, checkpoint: dict[str, Any], source: str) -> None:
+        self._former_attributes = take_back(checkpoint, source)
+
+    def load(self, loops: dict[str, Any], state: Mapping[str, Any], source: str) -> None:
+        """Called as the checkpoint is read."""
+        position = LoopPosition(*state["position"]) if "position" in state else None
+        self._resumed_at = position = internals.resume_loops(self.trainer, loops, position, self.patches)
+        self._batches_ended = internals.batches_processed(self.trainer) - bool(position.pending)
+        self._stored, self._stored_loaders = state, internals.loader_states(loops)
         self._loaded_in = dict(state.get("loaded_in", {}))
         if any(rule in self._rules for rule in state.get("stopped_by", [])):
             self.trainer.should_stop = True
@@ -78,22 +132,40 @@ class RunState:
         if epoch is not None and epoch < self.trainer.current_epoch:
             with internals.pretend_epoch(self.trainer, epoch):
                 build()
+            self._note_loaders(stage)
         build()
+        self._note_loaders(stage)
+
+    def _note_loaders(self, stage: str) -> None:
+        if stage != "train":
+            return
+        loaders = internals.training_loaders(self.trainer)
+        self._loaders = [loader.state for loader in loaders if isinstance(loader, SharedLoader) and loader.state]
+        states, self._stored_loaders = self._stored_loaders, []
+        if states and len(states) != len(self._loaders):
+            raise UserError(
+                f"The checkpoint holds the states of {len(states)} training loaders, but {len(self._loaders)} of this "
+                f"run's have a load_state_dict. Resume with the same kinds of loaders. {AS_WEIGHTS}"
+            )
+        for loader, state in zip(self._loaders, states, strict=False):
+            loader.stored = [state]
 
     def start_training(self, source: str) -> None:
-        if not self._resuming:
+        self.early_end = None
+        if (position := self._resumed_at) is None:
             return
         trainer, stored, device = self.trainer, self._stored, self.trainer.lightning_module.device
-        self._stored, self._resuming = {}, False
+        self._stored, self._resumed_at = {}, None
         if stored:
-            in_mid_epoch = internals.batches_begun(trainer) > 0
-            self.epoch_hooks.resume(stored["epoch_hooks"], in_mid_epoch)
+            self.epoch_hooks.resume(stored["epoch_hooks"], position.batches > 0, self._former_attributes)
             internals.last_metrics(trainer).update(map_tensors(lambda t: t.to(device), stored["callback_metrics"]))
             self._restore_metrics(stored["metrics"])
-            if in_mid_epoch:
+            if position.batches:
                 self._epoch_values = dict(stored["epoch_values"])
-                self._follow_batch_size(stored, source)
-            self._finish_epoch(stored["epoch_end"], in_mid_epoch, source)
+                if not position.is_last:
+                    self._follow_batch_size(stored, source)
+            elif stored["epoch_end"] == "hooks":
+                internals.step_plateau_schedulers(trainer)
         if trainer.current_epoch == 0:  # Lightning begins later epochs' passes by itself.
             internals.restart_training_data(trainer)
 
@@ -101,27 +173,6 @@ class RunState:
         """Add the batches before the stop to each epoch mean, once the resumed run has logged that name."""
         if self._epoch_values and self.trainer.training:
             self._epoch_values = internals.add_epoch_values(self.trainer, self._epoch_values)
-
-    def end_epoch(self) -> None:
-        self._epoch_values = {}
-
-    def _finish_epoch(self, done: str, in_mid_epoch: bool, source: str) -> None:
-        """For checkpoints from other moments than ``LastCheckpoint`` chooses, and for runs that max_steps ended."""
-        trainer: Any = self.trainer
-        has_hooks = has_users_hook(trainer, ["on_train_epoch_end"])
-        has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
-        if in_mid_epoch and done != "nothing" and has_hooks:
-            say(
-                f"Notice: on_train_epoch_end ran when the run in {source} ended in the middle of an epoch, and runs "
-                "again when that epoch is complete."
-            )
-        elif not in_mid_epoch and done == "hooks":
-            internals.step_plateau_schedulers(trainer)
-        elif not in_mid_epoch and done == "nothing" and trainer.current_epoch and (has_hooks or has_plateau):
-            say(
-                f"Notice: {source} was saved after an epoch's last batch but before its end, so that epoch's "
-                "on_train_epoch_end and plateau schedulers do not run. LastCheckpoint's checkpoints resume exactly."
-            )
 
     def _follow_batch_size(self, stored: Mapping[str, Any], source: str) -> None:
         old, new, done = stored["batch_sizes"], _batch_sizes(self.trainer), internals.batches_begun(self.trainer)
@@ -175,6 +226,7 @@ def _batch_sizes(trainer: Trainer) -> list[int | None]:
 
 
 def _metric_states(trainer: Trainer) -> dict[str, tuple[int, dict[str, Tensor | list[Tensor]]]]:
-    layers = trainer.lightning_module.named_modules()
-    states = {name: (m.update_count, m.metric_state) for name, m in layers if isinstance(m, Metric) and m.update_count}
+    done, layers = internals.metrics_about_to_reset(trainer), trainer.lightning_module.named_modules()
+    metrics = ((name, layer) for name, layer in layers if isinstance(layer, Metric) and id(layer) not in done)
+    states = {name: (metric.update_count, metric.metric_state) for name, metric in metrics if metric.update_count}
     return map_tensors(torch.Tensor.cpu, {name: state for name, state in states.items() if is_plain(state)})

@@ -1,12 +1,11 @@
-"""Reasons to stop or to save that one rank can have and all must act on together."""
+"""Synchronise stop signals and save requests across ranks."""
 
-import os
-import select
 import signal
 import threading
 from functools import partial
 from typing import Any
 
+from lightning_app.console import drop_closed_output
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.patches import Patches
 
@@ -14,7 +13,7 @@ _HANGUP = getattr(signal, "SIGHUP", None)
 
 
 class StopSignals:
-    """The ranks tell each other of stop signals after each optimizer step and before each save.
+    """The ranks tell each other of stop signals after each optimizer step, and before each validation batch and save.
 
     A signal handler only sets a flag. A collective inside the handler would hang the ranks that got no signal.
     """
@@ -22,8 +21,11 @@ class StopSignals:
     def __init__(self) -> None:
         self.signal = 0
         """The signal that some rank has received, as all ranks know since the last ``exchange``."""
+        self.requeues = False
+        """Whether that signal asks for the SLURM job to be queued again."""
         self.save_due = False
         self._own_signal = 0
+        self._own_requeue = False
         self._own_save = False
 
     def handle_signals(self, patches: Patches) -> None:
@@ -42,27 +44,18 @@ class StopSignals:
         if number == signal.SIGINT == self._own_signal:
             raise KeyboardInterrupt  # The second Ctrl-C does not wait.
         self._own_signal = number
-        if number == _HANGUP:
-            _drop_closed_output()
+        drop_closed_output()
+
+    def on_requeue_signal(self, number: int, frame: Any = None) -> None:
+        self._own_signal, self._own_requeue = number, True
 
     def ask_for_save(self) -> None:
         self._own_save = True
 
     def exchange(self, world: Group) -> None:
         asks, self._own_save = self._own_save, False
-        signals, saves = zip(*world.meet("looking for a signal to stop", (self._own_signal, asks)), strict=True)
-        self.signal = max(signals)
-        if self.signal == _HANGUP:
-            _drop_closed_output()
+        ranks = world.meet("looking for a signal to stop", (self._own_signal, self._own_requeue, asks))
+        signals, requeues, saves = zip(*ranks, strict=True)
+        self.signal, self.requeues = max(signals), any(requeues)
         self.save_due |= any(saves)
-
-
-def _drop_closed_output() -> None:
-    """Printing to a terminal or pipe that is gone would raise, before the run is saved."""
-    poller = select.poll()
-    for stream in (1, 2):
-        poller.register(stream, select.POLLHUP | select.POLLERR)
-    for stream, _ in poller.poll(0):
-        nowhere = os.open(os.devnull, os.O_WRONLY)
-        os.dup2(nowhere, stream)
-        os.close(nowhere)
+        drop_closed_output()

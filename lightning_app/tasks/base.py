@@ -15,9 +15,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lightning_app import checkpoints
 from lightning_app.checkpoints import pretrained as pretraining
 from lightning_app.checkpoints import settings
+from lightning_app.checkpoints.hyperparameters import LeftOut, without_left_out
 from lightning_app.checkpoints.sizes import build_to_fit
 from lightning_app.errors import UserError
 from lightning_app.schedules import WarmupCosine
+from lightning_app.strategies import internals
 from lightning_app.tasks.fusing import fuse
 
 
@@ -105,7 +107,11 @@ class Task(LightningModule):
         # The command line has already stored its own settings, which are complete where ours may not be.
         entries = checkpoint.setdefault(checkpoints.KEY, {})
         entries["network"] = "model"
-        entries.setdefault("settings", {}).setdefault("model", self._settings)
+        if "settings" not in entries:
+            names, left_out = internals.saved_arguments(self), list[LeftOut]()
+            saved = {} if names is None else {self._settings["class_path"]: (type(self), names)}
+            entries["settings"] = {"model": without_left_out(self._settings, saved, "model", left_out)}
+            entries["settings"]["left_out"] = {one.name: one.owner for one in left_out if not one.is_default}
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -122,14 +128,13 @@ class Task(LightningModule):
             checkpoint_path: The checkpoint.
             map_location: The device to put the task on.
             strict: Whether the checkpoint's weights must match the task's one for one.
-            weights_only: Accepted as in Lightning. Checkpoints are always read without unpickling objects.
+            weights_only: With False, hyperparameters that are objects are built, which can run code from the file.
             overrides: Constructor arguments that replace the stored ones. Pass ``model=`` for a network that was
                 made in Python and keeps no ``init_args``.
         """
-        checkpoint = checkpoints.read_checkpoint(checkpoint_path)
-        stored = settings.stored_in(checkpoint).get("model") or settings.describe_call(cls, {})
-        arguments = stored.get("init_args") if isinstance(stored, dict) else None
-        if isinstance(arguments, dict) and "pretrained" in arguments:
+        checkpoint = checkpoints.read_checkpoint(checkpoint_path, weights_only is not False)
+        stored, overrides = settings.model_of(checkpoint, cls, overrides, checkpoint_path)
+        if "pretrained" in stored["init_args"]:
             overrides.setdefault("pretrained", None)  # The checkpoint's weights would replace them.
         task = build_to_fit(settings.builder(stored, cls, overrides, checkpoint_path), checkpoint_path, strict)
         checkpoint["state_dict"] = checkpoints.load_whole(checkpoint["state_dict"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from tempfile import TemporaryDirectory
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from lightning_app.console import in_prose
 from lightning_app.errors import UserError
 from lightning_app.parallel.batches.seeds import remember_random_state
 from lightning_app.parallel.trials import full_precision
+from lightning_app.processes.scratch import temporary_folder
 from lightning_app.strategies import GlobalBatchStrategy
 from lightning_app.verification import comparing
 from lightning_app.verification.causes import find_causes
@@ -19,6 +20,7 @@ from lightning_app.verification.comparing import Verdict
 from lightning_app.verification.recording import Follower, Recorder, Run
 from lightning_app.verification.reference import PlainStrategy, first_rank_alone
 from lightning_app.verification.rehearsal import common_options, fresh_copies, training_callbacks
+from lightning_app.verification.sandbox import Sandbox, let_data_be_prepared, sandboxed
 
 Build = Callable[[], tuple[LightningModule, Any]]
 
@@ -44,11 +46,13 @@ def verify(
         raise UserError(f"verify checks the strategies ddp, fsdp and pipeline, not {strategy!r}.")
     if steps < 1 or (tolerance is not None and tolerance <= 0):
         raise UserError("verify needs steps and a tolerance above 0.")
-    with full_precision(), TemporaryDirectory(prefix="verify-") as folder:
+    with full_precision(), sandboxed() as box, temporary_folder() as root:
+        folder = str(root)
         callbacks = training_callbacks(trainer_options.get("callbacks"))
         options = common_options(trainer_options, steps) | {"default_root_dir": folder}
-        job, record = _Job(build, options, callbacks), Recorder(strategy, steps, folder)
+        job, record = _Job(build, options, callbacks, box), Recorder(strategy, steps, folder)
         trainer = job.trainer(record, trainer_options | {"strategy": strategy})
+        record.patches.wrap(strategy, "setup_environment", partial(_sharing_copies, box, strategy))
         job.fit(trainer, record)
         if not record.counts["training batches"]:
             raise UserError("The job ran no training step, so there is nothing to verify. Check its data and length.")
@@ -59,6 +63,12 @@ def verify(
     return strategy.broadcast(verdict)
 
 
+def _sharing_copies(box: Sandbox, strategy: GlobalBatchStrategy, connect: Callable[[], None]) -> None:
+    """One rank may read what another has written."""
+    connect()
+    box.share(strategy.broadcast(box.folder))
+
+
 @dataclass
 class _Job:
     """Runs the user's job any number of times, each from the same random state, so that it need not be seeded."""
@@ -66,6 +76,7 @@ class _Job:
     build: Build
     options: dict[str, Any]
     callbacks: list[Callback]
+    box: Sandbox
 
     def __post_init__(self) -> None:
         self._rewind_build = remember_random_state()
@@ -83,6 +94,7 @@ class _Job:
         # The constructor may have asked for TF32.
         with run.patches, full_precision():
             run.patches.wrap(model, "configure_callbacks", lambda configure: training_callbacks(configure()))
+            let_data_be_prepared(self.box, (model, data), run.patches)
             run.attach(trainer, model)
             trainer.fit(model, data)
 

@@ -144,6 +144,14 @@ class WeightNorm(Case):
         return net
 
 
+@expect(lock_step=True)
+class WeightNormWithFrozenGain(Case):
+    def build(self):
+        net = mlp()
+        nn.utils.weight_norm(net[4]).weight_g.requires_grad = False
+        return net
+
+
 class WeightAveraging(Validated):
     def configure_callbacks(self):
         return L.pytorch.callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.5))

@@ -1,4 +1,6 @@
 import os
+import pickle
+import sys
 
 import pytest
 
@@ -39,3 +41,9 @@ def test_an_error_ends_the_other_ranks_and_is_raised_with_its_rank(tmp_path):
 def test_a_rank_that_dies_without_a_word_is_named():
     with pytest.raises(RuntimeError, match="Rank 0 was killed by signal 9"):
         launch(lambda: os.kill(os.getpid(), 9), 1)
+
+
+def test_objects_of_a_notebooks_own_classes_can_be_pickled_by_name_on_the_ranks(monkeypatch):
+    scaler = type("Scaler", (), {"__module__": "__main__", "scale": 100})
+    monkeypatch.setattr(sys.modules["__main__"], "Scaler", scaler, raising=False)
+    assert type(pickle.loads(launch(lambda: pickle.dumps(scaler()), 1))) is scaler

@@ -1,6 +1,5 @@
 """One checkpoint, as a file or a folder, moves between all layouts."""
 
-import argparse
 import os
 import shutil
 from contextlib import redirect_stdout
@@ -117,22 +116,6 @@ def test_stock_lightning_reads_our_file_and_we_read_its(processes, layout):
     stock(3, "second.ckpt", f"third{rank}.ckpt")
     assert torch.load("second.ckpt", weights_only=True)[KEY]["format"] == FORMAT
     assert_holds(f"third{rank}.ckpt", plainly_trained(WithAdam, 3))
-
-
-@on_ranks(2)
-@each_layout
-def test_objects_among_the_hyperparameters_do_not_need_unpickling(processes, layout):
-    class Given(m.Base):
-        def __init__(self, net, criterion, options, width=8):
-            super().__init__()
-            self.save_hyperparameters(logger=False)
-            self.net = net
-
-    module = Given(m.mlp(), nn.CrossEntropyLoss(), argparse.Namespace(folder=Path("a")))
-    trainer = trainer_for(layout, processes, max_steps=1)
-    trainer.fit(module, module.loader())
-    trainer.save_checkpoint("given.ckpt")
-    assert torch.load("given.ckpt", weights_only=True)["hyper_parameters"] == {"options": {"folder": "a"}, "width": 8}
 
 
 @on_ranks(2)

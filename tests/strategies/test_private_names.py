@@ -61,6 +61,8 @@ def lightnings_source():
     loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.test_loop, trainer.predict_loop)
     connectors = (trainer._signal_connector, trainer._logger_connector, trainer._accelerator_connector)
     return source_of(
+        type(trainer._checkpoint_connector),
+        L.pytorch.utilities.parsing,
         L.pytorch.loggers.TensorBoardLogger,
         L.Trainer,
         L.LightningModule,

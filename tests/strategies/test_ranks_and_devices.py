@@ -13,6 +13,7 @@ from lightning.pytorch.accelerators import MPSAccelerator
 from torch.distributed.fsdp import fully_shard
 
 from lightning_app import UserError, launch
+from lightning_app.processes import rendezvous
 from lightning_app.processes.launching import pickled
 from lightning_app.strategies import DDPStrategy
 from lightning_app.verification import verify
@@ -123,3 +124,20 @@ def test_apple_silicon_is_told_to_choose_the_cpu():
         with pytest.raises(ValueError, match="accelerator='cpu'"):
             L.Trainer(strategy=DDPStrategy(), logger=False)
         assert L.Trainer(strategy=DDPStrategy(), accelerator="cpu", logger=False).strategy.root_device.type == "cpu"
+
+
+def test_an_error_of_the_launch_is_not_hidden_by_the_teardown(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with pytest.raises(UserError, match="2 processes were started"):
+        trainer_for("ddp", 1, max_steps=1).fit(m.Base(), m.Base().loader())
+
+
+@on_ranks(1)
+def test_a_process_group_that_cannot_carry_cpu_tensors_is_refused(processes):
+    rendezvous.leave()
+    torch.distributed.init_process_group("cuda:gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(UserError, match="cannot carry cpu tensors"):
+            trainer_for("ddp", processes, max_steps=1).fit(m.Base(), m.Base().loader())
+    finally:
+        rendezvous.leave()

@@ -19,9 +19,11 @@ from lightning.pytorch.callbacks import (
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from torchmetrics import MaxMetric, MeanMetric
 
+from lightning_app import UserError
 from lightning_app.callbacks.last_checkpoint import Interrupted, LastCheckpoint
+from lightning_app.checkpoints import read_weights
 from tests.strategies import modules as m
-from tests.strategies.harness import assert_same_weights, each_layout, on_ranks, trainer_for
+from tests.strategies.harness import assert_same_weights, each_layout, on_ranks, stock_trainer, trainer_for
 
 
 class Model(m.Base):
@@ -285,24 +287,94 @@ def test_another_batch_size_goes_on_from_the_same_sample_or_says_so(processes, b
     assert f"is {batch} now" in printed and notice in printed
 
 
+class PlateauByHand(Model):
+    """Steps its scheduler at each epoch's end, and changes a buffer and a number that it saves itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.weight = False, 1.0
+        self.register_buffer("scale", torch.ones(()))
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch) * self.weight * self.scale)
+        self.optimizers().step()
+
+    def on_train_epoch_end(self):
+        self.lr_schedulers().step(1.0)
+        self.weight *= 0.9
+        self.scale *= 0.8
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["weight"] = self.weight
+
+    def on_load_checkpoint(self, checkpoint):
+        self.weight = checkpoint["weight"]
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        return [optimizer], [torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)]
+
+
+class ShrinksAtEpochEnd(Model):
+    def on_train_epoch_end(self):
+        self.net[0].weight.data.mul_(0.9)
+
+
+class PlateauOnValidation(Model):
+    monitor = "val"
+
+
+def stock_fit(kind):
+    """The unbroken run, with none of our code."""
+    trainer = stock_trainer(max_epochs=3, **(module := kind()).options)
+    trainer.fit(module)
+    return trainer
+
+
+def assert_ends_as(trainer, expected):
+    assert_same_weights(trainer.lightning_module.state_dict(), expected.lightning_module.state_dict())
+    assert trainer.optimizers[0].param_groups[0]["lr"] == expected.optimizers[0].param_groups[0]["lr"]
+    torch.testing.assert_close(trainer.callback_metrics, expected.callback_metrics, rtol=0, atol=1e-5)
+    schedulers = [[one.scheduler.state_dict() for one in each.lr_scheduler_configs] for each in (trainer, expected)]
+    for found, wanted in zip(*schedulers, strict=True):
+        assert found.pop("best") == pytest.approx(wanted.pop("best"), abs=1e-5)
+        assert found == wanted
+
+
 @on_ranks(1)
-@pytest.mark.parametrize("when", [{}, {"every_n_train_steps": 4}], ids=["epoch's end", "last batch"])
-def test_a_stock_checkpoint_callback_loses_no_plateau_step_in_silence(processes, when):
-    class Stuck(Model):
-        monitor = "val"
-
-        def validation_step(self, batch, batch_idx):
-            self.log("val", 1.0)
-
-    expected, _ = run(Stuck(), "whole", ModelCheckpoint("kept", "{step}", save_top_k=-1, **when))
+@pytest.mark.parametrize("kind", [PlateauOnValidation, PlateauOnTrainingLoss, PlateauOnMetric, PlateauByHand])
+@pytest.mark.parametrize(
+    "when",
+    [{}, {"every_n_train_steps": 4}, {"save_on_train_epoch_end": False}],
+    ids=["epoch's end", "last batch", "validation"],
+)
+def test_lightnings_checkpoint_callback_resumes_exactly_from_any_moment(processes, kind, when):
+    run(kind(), "first", ModelCheckpoint("kept", "{step}", save_top_k=-1, **when))
     trainer = trainer_for("ddp", processes, max_epochs=3)
-    with redirect_stdout(StringIO()) as printed:
-        trainer.fit(Stuck(), ckpt_path="kept/step=8.ckpt")
-    exact = trainer.optimizers[0].param_groups[0]["lr"] == expected.optimizers[0].param_groups[0]["lr"]
-    assert (exact, "plateau schedulers do not run" in printed.getvalue()) == (not when, bool(when))
+    trainer.fit(kind(), ckpt_path="kept/step=8.ckpt")
+    assert_ends_as(trainer, stock_fit(kind))
 
 
-@on_ranks(1)
-def test_an_epoch_end_that_max_steps_brought_forward_is_noticed(processes):
-    run(Model(), "run", Stop(), max_steps=6)
-    assert "Notice: on_train_epoch_end ran when" in run(Model(), "run", Stop())[1]
+@on_ranks(1, 2)
+@pytest.mark.parametrize("kind", [PlateauOnTrainingLoss, PlateauOnMetric, PlateauByHand])
+def test_a_run_that_max_steps_ended_in_mid_epoch_resumes_from_each_of_its_checkpoints(processes, kind):
+    layout = {1: "ddp", 2: "pipeline" if kind is PlateauByHand else "fsdp"}[processes]
+    first, _ = run(kind(), "run", ModelCheckpoint("kept", "end"), layout=layout, processes=processes, max_steps=6)
+    first.save_checkpoint("afterwards.ckpt")
+    expected = stock_fit(kind)
+    for path in ("run/checkpoints/last.ckpt", "kept/end.ckpt", "afterwards.ckpt"):
+        trainer = trainer_for(layout, processes, max_epochs=3)
+        trainer.fit(kind(), ckpt_path=path)
+        assert_ends_as(trainer, expected)
+
+
+@on_ranks(2)
+@each_layout
+def test_weights_that_an_early_end_of_the_epoch_changed_are_kept_apart_and_do_not_resume(processes, layout):
+    first, _ = run(ShrinksAtEpochEnd(), "run", layout=layout, processes=processes, max_steps=6)
+    assert_same_weights(read_weights("run/checkpoints/final.ckpt"), first.lightning_module.state_dict(), tolerance=0)
+    with pytest.raises(UserError, match="on_train_epoch_end then changed its weights"):
+        trainer_for(layout, processes, max_epochs=3).fit(ShrinksAtEpochEnd(), ckpt_path="run/checkpoints/final.ckpt")
+    assert_ends_as(run(ShrinksAtEpochEnd(), "run", layout=layout, processes=processes)[0], stock_fit(ShrinksAtEpochEnd))
+    assert not Path("run/checkpoints/final.ckpt").exists()

@@ -22,6 +22,7 @@ from lightning_app.parallel.batches.fingerprints import fingerprint
 from lightning_app.parallel.batches.forms import Form, learn_form
 from lightning_app.parallel.batches.seeds import Draw, derive, reseed
 from lightning_app.parallel.batches.shares import Share
+from lightning_app.parallel.batches.stateful import LoaderState, is_stateful
 from lightning_app.parallel.batches.workers import Collated, Shield, WholeLoader
 
 _SHUFFLES = {kind.__iter__ for kind in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)}
@@ -67,6 +68,8 @@ class SharedLoader:
         self.loader, self.replica, self.replicas = loader, replica, replicas
         self.position, self.siblings, self.wants_shares = position, siblings, wants_shares
         self.own_sampler = own_sampler(loader)
+        self.state: LoaderState | None = None
+        """For a training loader that has a state of its own."""
         self.passes_checked = 0
         self.form_on_device: Form | None = None
         """Which dimension of each tensor holds the samples after the transfer hooks. None until it is known."""
@@ -81,7 +84,7 @@ class SharedLoader:
         self._shield: Shield | None = None
 
     def __getattr__(self, name: str) -> Any:
-        # The position comes from the trainer's count, so a loader's own saved state must stay out of it.
+        # Lightning would save the state after a batch that it has only fetched, and load it too early.
         if name in ("loader", "state_dict", "load_state_dict"):
             raise AttributeError(name)
         return getattr(self.loader, name)
@@ -120,14 +123,18 @@ class SharedLoader:
     def _batches(self, start: Position) -> Iterator[Delivery]:
         if earlier := self._earlier():
             start = start._replace(seed=derive(start.seed, len(earlier)))
+        resumes = bool(self.state and self.state.stored) and self._finished is None
         walk, self._finished = _Walk(start, self._finished), None
         if self._shield is None and isinstance(self.loader, DataLoader) and self.loader.num_workers:
             self._shield = Shield()
         if not is_indexed(self.loader):
             if self._fetcher is None:
                 self._fetcher = WholeLoader(self.loader, self._shield)
-            whole = self._fetcher
-            batches = (self._cut(batch) for _, batch in self._noting_first(walk.items(lambda _: whole)))
+            whole, state = self._fetcher, self.state
+            if state and state.stored:  # No batches are run through to get to the start.
+                walk.number = start.batch
+            items = walk.items(lambda _: state.batches(whole, resumes, not start.batch) if state else whole)
+            batches = (self._cut(batch) for _, batch in self._noting_first(items))
         else:
             # Equally seeded generators keep two loaders in step, whereas one generator for both does not.
             uses = sum(_generator_of(other) is _generator_of(self.loader) for other in earlier)
@@ -230,6 +237,7 @@ def is_indexed(loader: Any) -> bool:
         and type(loader).__iter__ is DataLoader.__iter__
         and not isinstance(loader.dataset, IterableDataset)
         and loader.batch_sampler is not None
+        and not is_stateful(loader)
     )
 
 

@@ -124,7 +124,7 @@ def _start_worker(shielded: torch.Tensor, users_function: Callable[[int], None] 
     if hasattr(os, "setpgrp"):
         os.setpgrp()
         # Handlers, since a program that the worker starts would inherit an ignored or blocked signal.
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1):
             signal.signal(number, lambda *_: None if shielded else os._exit(0))
     if users_function:
         users_function(worker)

@@ -131,8 +131,10 @@ class Borrowing(TorchFunctionMode):
     def _for_graph(self, tensor: Tensor) -> Tensor:
         """All ranks compute the same gradient for it, and only the first of the weight's own ranks keeps that."""
         name = self.name_of(tensor)
-        if name is None or not tensor.requires_grad or self._holders(name)[0] == self.mesh.stage_rank:
+        if name is None or self._holders(name)[0] == self.mesh.stage_rank:
             return tensor
+        if not tensor.requires_grad:  # The backward pass may need its values, after the weight has been given back.
+            return tensor.detach()
         return (
             tensor.detach().clone().requires_grad_()
             if isinstance(tensor, DTensor)

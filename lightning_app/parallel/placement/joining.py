@@ -15,7 +15,7 @@ from lightning_app.errors import UserError
 from lightning_app.parallel.group import Group, unsharded
 from lightning_app.parallel.placement.elsewhere import REMEDY, Elsewhere, View, bring_back, current_view
 from lightning_app.parallel.spilling import bytes_of, can_spill, note_whole, note_written, spilling
-from lightning_app.parallel.trees import map_tensors
+from lightning_app.parallel.trees import map_tensors, tensors_in
 from lightning_app.processes.scratch import SCRATCH
 
 
@@ -107,8 +107,10 @@ def make_whole(module: nn.Module, world: Group, device: torch.device, originals:
 def gather_entries(own: Mapping[Any, Any], order: list[Any], world: Group, device: torch.device) -> dict[Any, Any]:
     """Bring each rank's ``own`` entries to rank 0, whole and on the CPU. The other ranks get an empty dictionary."""
     owners: dict[Any, int] = {}
-    for rank, keys in enumerate(world.all_gather_object(list(own))):
-        owners |= {key: rank for key in keys if key not in owners}
+    # What a rank has for the weight of another stage is empty.
+    ranks = world.all_gather_object({key: sum(t.numel() for t in tensors_in(value)) for key, value in own.items()})
+    for rank, sizes in enumerate(ranks):
+        owners |= {key: rank for key, size in sizes.items() if key not in owners or size > ranks[owners[key]][key]}
     gathered = {}
 
     def fetch(is_sent: bool, tensor: torch.Tensor) -> torch.Tensor:

@@ -21,6 +21,7 @@ from lightning_app.parallel.placement.averaging import GradientAverager
 from lightning_app.parallel.placement.borrowing import Borrowing
 from lightning_app.parallel.placement.elsewhere import Elsewhere, View, seen_as
 from lightning_app.parallel.placement.joining import copy_first_rank, gather_entries, leave_split, make_whole
+from lightning_app.parallel.placement.optimizer_states import note_other_stages
 from lightning_app.parallel.placement.root_unit import Root
 from lightning_app.parallel.placement.shard_access import WholeWeights
 from lightning_app.parallel.placement.shard_copies import Copies
@@ -131,6 +132,7 @@ class PlacedModel:
 
     def place_state(self, optimizer: Optimizer) -> None:
         """Some optimizers, such as Adagrad, make their state when they are built. Lay that out like the weights."""
+        note_other_stages(optimizer, self.stages.elsewhere if self.stages else ())
         with self.as_placed():
             for parameter, state in list(optimizer.state.items()):
                 if isinstance(parameter, Elsewhere):
