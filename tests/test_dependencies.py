@@ -70,6 +70,6 @@ def test_a_package_that_only_comes_with_another_is_found(tmp_path):
     assert undeclared(tmp_path, []) == {"sympy in code.py", "psutil in code.py"}
 
 
-def test_the_onnx_extra_leaves_out_the_onnxscript_that_crashes_in_an_export():
+def test_the_onnx_extra_leaves_out_the_onnxscript_versions_that_cannot_export_an_lstm():
     [requirement] = [one for one in PROJECT["optional-dependencies"]["onnx"] if normalised(one) == "onnxscript"]
-    assert tuple(map(int, requirement.partition(">=")[2].split("."))) >= (0, 6)
+    assert tuple(map(int, requirement.partition(">=")[2].split("."))) >= (0, 6, 2)
