@@ -43,7 +43,9 @@ def join(
     options: dict[str, Any] = {"backend": "gloo"}
     if device.type == "cuda":
         # Flags, pickled objects and offloaded shards are CPU tensors, which NCCL cannot carry.
-        options = {"backend": "cpu:gloo,cuda:nccl", "device_id": device}
+        # No device_id: DeviceMesh would then split this group, and torch 2.11 names the later parts differently on
+        # ranks that an earlier part has left out.
+        options = {"backend": "cpu:gloo,cuda:nccl"}
     if size == 1:
         options["store"] = dist.HashStore()
     elif MEETING_PLACE in os.environ:
