@@ -21,6 +21,7 @@ from lightning_app.console import say
 from lightning_app.data.tensors import IMAGE_SIDE, Images, TensorDataModule, hold_out, resize
 from lightning_app.errors import UserError
 from lightning_app.files import write_atomically
+from lightning_app.locations import local_path
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 DOWNLOAD_TIMEOUT_SECONDS = 20
@@ -60,7 +61,7 @@ class MNISTDataModule(TensorDataModule):
             raise UserError(f"mirror is {mirror!r}. Give an address that starts with https:// or http://.")
         data_dir = os.fspath(data_dir)  # A Path among the hyperparameters would not load with weights_only.
         self.save_hyperparameters(logger=False)
-        self.folder = Path(data_dir).expanduser() / "MNIST" / "raw"
+        self.folder = local_path(data_dir, "--data.data_dir") / "MNIST" / "raw"
         self.val_split = val_split
         self.shift = shift
         self.mirror = mirror.rstrip("/")

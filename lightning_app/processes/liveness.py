@@ -12,7 +12,7 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 SILENCE = 45
 """Seconds without an answer, after which a machine counts as dead."""
@@ -78,7 +78,7 @@ def _watch_others(server: socket.socket) -> None:
                     connection, address = server.accept()
                     selector.register(_keep_alive(connection), selectors.EVENT_READ)
                     hosts[connection] = address[0].removeprefix("::ffff:")
-            elif _receive(connection := key.fileobj) is None:
+            elif _receive(cast(socket.socket, connection := key.fileobj)) is None:
                 for other in hosts:
                     with suppress(OSError):
                         other.send(hosts[connection].encode())

@@ -139,10 +139,9 @@ def test_commands_build_no_object_and_never_put_a_default_in_its_place(cli, refu
         cli(f"{command} --ckpt_path {LAST}")
     assert not Path("ran").exists()
 
-    from mine import Scaled
-
-    trained(Scaled(offset=7.0), "plain.ckpt")
-    trained(Scaled(types.SimpleNamespace(scale=100.0)), "scaled.ckpt")
+    scaled = sys.modules["mine"].Scaled
+    trained(scaled(offset=7.0), "plain.ckpt")
+    trained(scaled(types.SimpleNamespace(scale=100.0)), "scaled.ckpt")
     job = "test --model mine.Scaled --data mine.Points --ckpt_path"
     assert "offset  7" in cli(f"{job} plain.ckpt").out
     assert "cannot give --model.scaler:" in refused(f"{job} scaled.ckpt")
