@@ -1,6 +1,7 @@
 """Prepared windows on disk, written once and memory-mapped by every process.
 
-An entry is a folder: ``inputs.f32`` (the usable windows), ``index.bin`` (a row for every window) and ``about.json``.
+An entry is a folder: ``inputs.f32`` (the usable windows), ``index.bin`` (a row for every window), ``copies.bin``
+(the windows that overlap) and ``about.json``.
 """
 
 import hashlib
@@ -23,14 +24,16 @@ from lightning_app.files import file_state, partial_path
 
 # Raise it whenever the same files and settings would give other windows: it is part of every entry's name, so
 # an entry of another version is neither served nor touched.
-VERSION = 2
+VERSION = 3
 INDEX = np.dtype(
     [
         *[("record", "<i4"), ("start_s", "<f8"), ("sbp", "<f4"), ("dbp", "<f4"), ("digest", "<i8"), ("rejected", "u1")],
         *[("heart_rate", "<f4"), ("quality", "<f4"), ("reading", "<i8")],
     ]
 )
-INPUTS_FILE, INDEX_FILE, ABOUT_FILE = "inputs.f32", "index.bin", "about.json"
+# Two usable windows that show the same moment, which is `shift_s` later by the second's record than by the first's.
+COPY = np.dtype([("first", "<i8"), ("second", "<i8"), ("shift_s", "<f8")])
+INPUTS_FILE, INDEX_FILE, COPIES_FILE, ABOUT_FILE = "inputs.f32", "index.bin", "copies.bin", "about.json"
 RESIDENT_BYTES = 256 << 20
 
 
@@ -42,6 +45,7 @@ class PreparedWindows:
         records: A row for each record: ``record``, ``subject`` (or None), and if known demographics and ``started``.
         skipped: A line for each file or record that could not be used.
         notes: What a reader of the results should know about these data.
+        copies: An array of ``COPY``.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -52,6 +56,7 @@ class PreparedWindows:
         self.skipped: list[str] = about["skipped"]
         self.notes: list[str] = about["notes"]
         self.counts: dict[str, int] = about["counts"]
+        self.copies = np.fromfile(folder / COPIES_FILE, COPY)
         self.shape = (self.counts[""], self.preparation.channels, self.preparation.samples)
         sizes = {INPUTS_FILE: 4 * np.prod(self.shape), INDEX_FILE: INDEX.itemsize * sum(self.counts.values())}
         if about["version"] != VERSION or any((folder / name).stat().st_size != sizes[name] for name in sizes):

@@ -7,18 +7,29 @@ import numpy as np
 import pandas as pd
 
 from lightning_app.blood_pressure.cache import PreparedWindows
-from lightning_app.blood_pressure.splits import PARTS, leaking_rows, link_subjects, split_by_group, split_by_time
-from lightning_app.blood_pressure.timeline import place_in_time
+from lightning_app.blood_pressure.copies import find_copies
+from lightning_app.blood_pressure.recordings import FROM_TABLE
+from lightning_app.blood_pressure.splits import (
+    NO_COPIES,
+    PARTS,
+    leaking_rows,
+    link_subjects,
+    split_by_group,
+    split_by_time,
+    without_copies,
+)
+from lightning_app.blood_pressure.timeline import join_copies, place_in_time
 from lightning_app.errors import UserError
 
 
 @dataclass(frozen=True)
 class SplitPlan:
-    """How to divide the data. The fields are the data module's options of the same names, but for the last.
+    """How to divide the data. The fields are the data module's options of the same names, but for the last two.
 
     Attributes:
         by_position: Split by time as a checkpoint of format 1 was: records by name, and shares of the windows.
             Another boundary could put windows that it was trained on among the test data.
+        joins_copies: Let records that overlap count as one. False keeps the boundaries of a checkpoint that did not.
     """
 
     split: Literal["subject", "time"] = "subject"
@@ -29,6 +40,7 @@ class SplitPlan:
     shuffle_labels: bool = False
     same_subject_ids: bool = True
     by_position: bool = False
+    joins_copies: bool = True
 
     def __post_init__(self) -> None:
         if self.split not in ("subject", "time"):
@@ -83,56 +95,82 @@ def divide(
 def _split(
     windows: PreparedWindows, plan: SplitPlan, seed: int, test_windows: PreparedWindows | None
 ) -> tuple[dict[str, Part], list[str]]:
-    table, notes = _table(windows, plan)
+    table, kept, notes = _table(windows, plan)
     notes = _identity_notes(windows, plan) + notes
-    test_split = plan.test_split
+    test_split, copies = plan.test_split, windows.copies
     if test_windows is not None:
-        test_table, test_split = _table(test_windows, plan)[0], 0
+        (test_table, tested, _), test_split = _table(test_windows, plan), 0
         same_ids = plan.same_subject_ids and has_subjects(windows) and has_subjects(test_windows)
-        leaks = leaking_rows(table, test_table, plan.split == "subject", same_ids)
+        copies = find_copies(windows, test_windows)
+        leaks = leaking_rows(
+            table, test_table, plan.split == "subject", same_ids, copies if plan.joins_copies else NO_COPIES
+        )
         cause = f"{'subjects' if plan.split == 'subject' else 'cuff readings'} or signals are also in test_dir"
         remedy = " If equal IDs there mean other people, set --data.same_subject_ids false." if same_ids else ""
         if leaks.all():
             raise UserError(f"Nothing is left to train on: all of data_dir's {cause}. Give separate data.{remedy}")
         if leaks.any():
             notes.append(f"{leaks.sum():,} windows were left out of training, because their {cause}.{remedy}")
-        table = table[~leaks]
+        kept &= ~leaks
 
+    own = table if kept.all() else table[kept]
     if plan.split == "time":
         seconds = windows.preparation.samples / windows.preparation.rate
-        rows = split_by_time(table, plan.val_split, test_split, seconds, count_readings=not plan.by_position)
+        rows = split_by_time(own, plan.val_split, test_split, seconds, count_readings=not plan.by_position)
         notes.append(
             "Split by time: each subject's earlier windows train and the later ones test. The results hold only for "
             "people whom the model was trained on."
         )
-        if dropped := len(table) - sum(map(len, rows.values())):
+        if dropped := len(own) - sum(map(len, rows.values())):
             notes.append(
                 f"{dropped:,} windows were left out, because they overlap or repeat those of an earlier part, or share "
                 "a cuff reading with them."
             )
-        if test_split and (untested := table["subject"].nunique() - table["subject"].iloc[rows["test"]].nunique()):
+        if test_split and (untested := own["subject"].nunique() - own["subject"].iloc[rows["test"]].nunique()):
             notes.append(f"For {untested:,} of the {unit_of(windows)} there are too few readings to test on.")
     else:
-        unit, groups = unit_of(windows), link_subjects(table)
+        unit, groups = unit_of(windows), link_subjects(table, _of_recordings(windows, plan))[kept]
         rows = split_by_group(groups, plan.val_split, test_split, seed, plan.folds, plan.fold, unit)
-        sizes = table["subject"].groupby(groups).nunique()
+        sizes = own["subject"].groupby(groups).nunique()
         if linked := sizes[sizes > 1].sum():
-            notes.append(f"{linked:,} {unit} have a signal identical to another's, and were kept together with it.")
+            notes.append(f"{linked:,} {unit} share a signal with another, and were kept together with it.")
 
-    parts = {name: Part(windows, table.iloc[rows[name]]) for name in PARTS}
+    rows = {name: np.flatnonzero(kept)[rows[name]] for name in PARTS}
     if test_windows is not None:
-        parts["test"] = Part(test_windows, test_table)
+        rows["test"] = len(table) + np.flatnonzero(tested)
+    distinct = without_copies(rows, copies)
+    if dropped := sum(len(rows[name]) - len(distinct[name]) for name in PARTS):
+        notes.append(f"{dropped:,} windows were left out, because they are shifted copies of those of an earlier part.")
+    parts = {name: Part(windows, table.iloc[distinct[name]]) for name in PARTS if name != "test" or not test_windows}
+    if test_windows is not None:
+        parts["test"] = Part(test_windows, test_table.iloc[distinct["test"] - len(table)])
+    for name in PARTS:
+        if len(rows[name]) and not len(distinct[name]):
+            raise UserError(f"All {name} windows are shifted copies of earlier ones. Give recordings that differ.")
     return parts, notes
 
 
-def _table(windows: PreparedWindows, plan: SplitPlan) -> tuple[pd.DataFrame, list[str]]:
-    """The usable windows, with the columns that the plan needs, and notes on their order."""
+def _of_recordings(windows: PreparedWindows, plan: SplitPlan) -> np.ndarray:
+    """The copies that make one record of two. A table's neighbouring rows may overlap, which would join all of it."""
+    if not plan.joins_copies:
+        return NO_COPIES
+    return windows.copies[windows.readings()[windows.copies["first"]] != FROM_TABLE]
+
+
+def _table(windows: PreparedWindows, plan: SplitPlan) -> tuple[pd.DataFrame, np.ndarray, list[str]]:
+    """The usable windows with the columns that the plan needs, which of them to keep, and notes on their order."""
+    table, kept = windows.table(), np.ones(windows.shape[0], bool)
     if plan.split != "time":
-        return windows.table(), []
+        return table, kept, []
     known = windows.records.set_index("record").reindex(columns=["started"])["started"]
     started = known.iloc[:0] if plan.by_position else known
-    table = windows.table().assign(reading=windows.readings())
-    return place_in_time(table, started, windows.preparation.samples / windows.preparation.rate, windows.folder.name)
+    joined, repeated = join_copies(table, _of_recordings(windows, plan))
+    kept[repeated] = False
+    seconds = windows.preparation.samples / windows.preparation.rate
+    placed, notes = place_in_time(joined, started, seconds, windows.folder.name)
+    if not kept.all():
+        notes.append(f"{(~kept).sum():,} windows were left out, because another record of their person holds them too.")
+    return table.assign(reading=windows.readings(), time_s=placed["time_s"], clock=placed["clock"]), kept, notes
 
 
 def _identity_notes(windows: PreparedWindows, plan: SplitPlan) -> list[str]:

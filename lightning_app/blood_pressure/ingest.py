@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from lightning_app.blood_pressure import cache, readers, signals
 from lightning_app.blood_pressure.cache import PreparedWindows
+from lightning_app.blood_pressure.copies import find_copies
 from lightning_app.blood_pressure.polarity import Orientation, Polarity, orient
 from lightning_app.blood_pressure.pulse import Pulses
 from lightning_app.blood_pressure.quality import NO_PULSE, REASONS
@@ -125,6 +126,9 @@ class _Writer:
         self.counts: Counter[str] = Counter()
         self.skipped: list[str] = []
         self.notes: set[str] = set()
+        self.has_recordings = False
+        # Examining is most of the work for a large table, so it is left out where the options ask for none.
+        self.examines = options.check_pulse or options.polarity == "auto"
 
     def add_source(self, source: Source, progress: tqdm) -> None:
         before = self.counts.copy()
@@ -157,9 +161,12 @@ class _Writer:
 
     def _add(self, item: Recording | WindowRows) -> None:
         preparation = self.preparation = self.preparation or self.request.settle(item)
-        check_pulse = self.options.check_pulse
+        check_pulse, screening = self.options.check_pulse, self.options.screening
         if isinstance(item, Recording):
-            windows = signals.prepare_recording(item, preparation, self.labelled, self.options.polarity, check_pulse)
+            self.has_recordings = True
+            windows = signals.prepare_recording(
+                item, preparation, self.labelled, self.options.polarity, check_pulse, screening
+            )
             known = item.person if item.started is None else item.person | {"started": item.started}
             self._append(windows, self._number(item.name, item.subject, known))
             self.orientations[item.name], self.reader_notes[item.name] = windows.orientation, item.notes
@@ -170,9 +177,7 @@ class _Writer:
             self.numbers[name] if name in self.numbers else self._number(name, *_person(item, row))
             for row, name in enumerate(item.records)
         ]
-        # Judging is most of the work for a large table, so it is left out where nothing depends on it.
-        needed = check_pulse or self.options.polarity == "auto"
-        pulses = signals.judge_rows(item) if needed else Pulses.unknown(len(numbers))
+        pulses = signals.judge_rows(item, screening) if self.examines else Pulses.unknown(len(numbers))
         turn = self._rows_to_turn(item, pulses)
         if preparation.tables_unchanged:
             if item.ppg.shape[1] == preparation.samples and np.isclose(item.rate, preparation.rate):
@@ -189,7 +194,7 @@ class _Writer:
             cuff = np.array([[np.nan, *item.pressures[row]]])
             recording = Recording("", item.ppg[row].astype(float), item.rate, cuff=cuff)
             polarity: Polarity = "inverted" if turn[row] else "upright"
-            windows = signals.prepare_recording(recording, preparation, self.labelled, polarity, check_pulse)
+            windows = signals.prepare_recording(recording, preparation, self.labelled, polarity, check_pulse, screening)
             self._append(replace(windows, start_s=windows.start_s + item.start_s[row], reading=FROM_TABLE), number)
 
     def _rows_to_turn(self, rows: WindowRows, pulses: Pulses) -> np.ndarray:
@@ -212,7 +217,7 @@ class _Writer:
             notes[3 * LISTED :] = [f"{len(notes) - 3 * LISTED:,} more such notes show when fewer files are read."]
         return notes + [remark.format(_some(names)) for remark, names in turned.items() if remark]
 
-    def _number(self, name: str, subject: str | None, person: dict[str, float]) -> int:
+    def _number(self, name: str, subject: str | None, person: dict[str, Any]) -> int:
         if name in self.numbers:
             raise UserError(f"another file already gave a record named {name}. Rename or remove one of them")
         self.numbers[name] = len(self.records)
@@ -271,6 +276,9 @@ def _write(folder: Path, origin: str, sources: list[Source], request: Request, o
         "records": writer.records,
     }
     (folder / cache.ABOUT_FILE).write_text(json.dumps(about), encoding="utf-8")
+    (folder / cache.COPIES_FILE).touch()
+    if options.labelled and (writer.examines or writer.has_recordings):
+        (folder / cache.COPIES_FILE).write_bytes(find_copies(PreparedWindows(folder)).tobytes())
 
 
 def _some(names: list[str]) -> str:

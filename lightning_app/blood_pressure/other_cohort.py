@@ -14,7 +14,7 @@ _TEST_OPTIONS = {
     "--data.ppg_channel": "--data.test_channel",
     "--data.abp_channel": "--data.test_abp_channel",
 }
-_NOT_ABOUT_LAYOUT = ("labels", "subfolder", "labelled", "check_pulse")
+_NOT_ABOUT_LAYOUT = ("labels", "subfolder", "labelled", "check_pulse", "screening")
 
 
 def load_test_dir(

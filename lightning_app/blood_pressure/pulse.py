@@ -35,16 +35,18 @@ class Pulses:
         heart_rate: In beats a minute. NaN where there is no pulse.
         quality: The mean correlation of each beat with the others, from 0 to 1. It is 0 where there is no pulse.
         skew: Of the slope: positive where the wave rises faster than it falls. NaN where there is no pulse.
+        peakedness: The skew of the wave itself: positive where its peaks are narrower than its troughs.
     """
 
     fault: np.ndarray
     heart_rate: np.ndarray
     quality: np.ndarray
     skew: np.ndarray
+    peakedness: np.ndarray
 
     @classmethod
     def unknown(cls, count: int) -> Self:
-        return cls(np.full(count, "", dtype=object), *np.full((3, count), np.nan))
+        return cls(np.full(count, "", dtype=object), *np.full((4, count), np.nan))
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Pulses":
         return Pulses(*(values[rows] for values in vars(self).values()))
@@ -66,7 +68,7 @@ def find_pulses(ppg: np.ndarray, starts: np.ndarray, length: int, rate: float, f
         some = sound[first : first + at_once]
         windows = _Bands(ppg[starts[some, None] + np.arange(length)].astype(float), rate)
         rough[some] = windows.roughness > SMOOTH
-        forms[some] = windows.form
+        forms[some], found.peakedness[some] = windows.form, windows.peakedness
         for row, at in enumerate(some):
             found.fault[at], found.heart_rate[at], found.quality[at] = _judge(windows, row)
             found.skew[at] = np.nan if found.fault[at] else windows.skew[row]

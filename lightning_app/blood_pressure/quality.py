@@ -1,5 +1,7 @@
 """Which windows can be trusted, and the pressures that a stretch of arterial waveform shows."""
 
+from collections import Counter
+
 import numpy as np
 from scipy.signal import find_peaks
 
@@ -17,16 +19,37 @@ DRIFT = "no pulse: drift"
 HUM = "no pulse: mains hum"
 ECG = "no pulse: an ECG"
 HEART_RATE = "impossible heart rate"
-NO_PULSE = (NOISE, DRIFT, HUM, ECG, HEART_RATE)
+MOVEMENT = "movement"
+NO_PULSE = (NOISE, DRIFT, HUM, ECG, HEART_RATE, MOVEMENT)
 # The cache stores positions in this tuple, so add to its end.
 REASONS = ("", GAP, FLAT, CLIPPED, NO_REFERENCE, PRESSURE_GAP, NO_BEATS, IMPOSSIBLE, *NO_PULSE)
 
+DROPOUT_SAMPLES, DROPOUT_SECONDS = 3, 0.05  # A run of missing samples within either limit is interpolated.
 FLAT_SECONDS = 0.5
 CLIPPED_SHARE = 0.15
 SBP_RANGE = (50, 260)
 DBP_RANGE = (20, 160)
 WAVE_RANGE = (10, 300)
 LEAST_PULSE_PRESSURE = 10
+STRETCH_SECONDS = 5
+
+
+def without_dropouts(samples: np.ndarray, rate: float) -> np.ndarray:
+    """With short runs of missing samples interpolated. Longer ones stay, as gaps."""
+    missing = ~np.isfinite(samples)
+    if missing.all() or not missing.any():
+        return samples
+    runs = np.cumsum(~missing)  # The samples of one run have the same number of known ones before them.
+    is_gap = np.bincount(runs, missing)[runs] > max(DROPOUT_SAMPLES, DROPOUT_SECONDS * rate)
+    return np.where(missing & is_gap, np.nan, bridge(samples))
+
+
+def bridge(ppg: np.ndarray) -> np.ndarray:
+    """With straight lines in place of all missing samples, so that filters do not spread NaN."""
+    known = np.isfinite(ppg)
+    if not known.any():
+        return np.zeros(len(ppg))
+    return ppg if known.all() else np.interp(np.arange(len(ppg)), np.flatnonzero(known), ppg[known])
 
 
 def _has_flat_stretch(samples: np.ndarray, rate: float) -> bool:
@@ -64,6 +87,20 @@ def check_scale(abp: np.ndarray, name: str) -> None:
                 f"its channel {name} runs from {low:.4g} to {high:.4g}: it is not in mmHg (1 kPa = 7.5 mmHg), it is no "
                 "arterial pressure, or the sensor failed"
             )
+
+
+def check_arterial(samples: np.ndarray, rate: float, name: str) -> None:
+    """Refuse a channel in which no stretch shows beats between possible pressures."""
+    check_scale(samples, name)
+    length = round(STRETCH_SECONDS * rate)
+    faults: Counter[str] = Counter()
+    for first in range(0, len(samples) - length + 1, max(1, length // 2)):
+        *pressures, fault = beat_pressures(without_dropouts(samples[first : first + length], rate), rate)
+        if not (fault := fault or reading_faults(np.array([pressures]))[0]):
+            return
+        faults[fault] += 1
+    if faults:
+        raise UserError(f"its channel {name} shows no arterial pressure ({faults.most_common(1)[0][0]})")
 
 
 def beat_pressures(abp: np.ndarray, rate: float) -> tuple[float, float, str]:

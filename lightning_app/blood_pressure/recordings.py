@@ -28,7 +28,9 @@ class Recording:
         channels: The names of all the channels in its file, for messages.
         no_abp: Why a channel that is named like arterial pressure was not taken for it.
         notes: What the reader left out or chose, as sentences without their full stop.
-        started: When it began in seconds: since 1970 if it has a date, or else on its time column.
+        started: When it began in seconds: since 1970 if it has a date, or else on its time column. Text says
+            why the date that was given for it cannot be used.
+        motion: The axes of an accelerometer, at the same rate.
     """
 
     name: str
@@ -43,7 +45,8 @@ class Recording:
     channels: tuple[str, ...] = ()
     no_abp: str = ""
     notes: list[str] = field(default_factory=list)
-    started: float | None = None
+    started: float | str | None = None
+    motion: list[np.ndarray] = field(default_factory=list)
 
 
 @dataclass

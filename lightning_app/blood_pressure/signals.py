@@ -1,7 +1,7 @@
 """From a raw pulse waveform to the network's inputs: resample, band-pass, cut windows, normalise."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache
 
@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.signal import butter, resample_poly, sosfiltfilt
 
-from lightning_app.blood_pressure import quality
+from lightning_app.blood_pressure import movement, quality
 from lightning_app.blood_pressure.polarity import Orientation, Polarity, check_polarity, orient, turn_rows
 from lightning_app.blood_pressure.pulse import LEAST_SECONDS, Pulses, find_pulses
 from lightning_app.blood_pressure.recordings import FROM_TABLE, FROM_WAVEFORM, Recording, WindowRows
@@ -124,8 +124,15 @@ def prepare_recording(
     labelled: bool = True,
     polarity: Polarity = "auto",
     check_pulse: bool = True,
+    screening: int = 2,
 ) -> Windows:
-    """Cut a recording into windows. If ``labelled``, each gets its reference pressures or is rejected."""
+    """Cut a recording into windows. If ``labelled``, each gets its reference pressures or is rejected.
+
+    The last three arguments are those of ``ReadOptions``.
+    """
+    if screening > 1:
+        abp = None if recording.abp is None else quality.without_dropouts(recording.abp, recording.rate)
+        recording = replace(recording, ppg=quality.without_dropouts(recording.ppg, recording.rate), abp=abp)
     ppg, rate = recording.ppg, recording.rate
     if not RATE_RANGE[0] <= rate <= RATE_RANGE[1]:
         raise UserError(
@@ -136,7 +143,7 @@ def prepare_recording(
     starts = np.round(start_s * rate).astype(int)
     spans = [slice(start, start + length) for start in starts]
     rejected = np.array([quality.ppg_fault(ppg[span], rate) for span in spans], dtype=object)
-    pulses = _find_pulses(recording, starts, length, rejected)
+    pulses = _find_pulses(recording, starts, length, rejected, screening)
     if check_pulse:
         rejected = np.where(rejected == "", pulses.fault, rejected)
     orientation = orient(pulses, preparation.window_seconds, polarity)
@@ -151,10 +158,13 @@ def prepare_recording(
     return Windows(inputs, start_s, pressures, digests, rejected, pulses, orientation, reading)
 
 
-def judge_rows(rows: WindowRows) -> Pulses:
+def judge_rows(rows: WindowRows, screening: int) -> Pulses:
     """The pulse in each ready-made window."""
     count, length = rows.ppg.shape
-    return find_pulses(rows.ppg.ravel(), np.arange(count) * length, length, rows.rate, _row_faults(rows))
+    pulses = find_pulses(rows.ppg.ravel(), np.arange(count) * length, length, rows.rate, _row_faults(rows))
+    if screening > 1:
+        movement.reject_steps(pulses)
+    return pulses
 
 
 def pass_through(
@@ -189,18 +199,17 @@ def _row_faults(rows: WindowRows) -> np.ndarray:
     return np.select([gap, flat], [quality.GAP, quality.FLAT], "").astype(object)
 
 
-def _find_pulses(recording: Recording, starts: np.ndarray, length: int, faults: np.ndarray) -> Pulses:
+def _find_pulses(recording: Recording, starts: np.ndarray, length: int, faults: np.ndarray, screening: int) -> Pulses:
     judged = min(max(length, round(CONTEXT_SECONDS * recording.rate)), len(recording.ppg))
     starts = (starts - (judged - length) // 2).clip(0, len(recording.ppg) - judged)
-    return find_pulses(_bridge(recording.ppg), starts, judged, recording.rate, faults)
-
-
-def _bridge(ppg: np.ndarray) -> np.ndarray:
-    """Without gaps, only so that filters do not spread NaN: the windows that hold a gap are rejected."""
-    known = np.isfinite(ppg)
-    if not known.any():
-        return np.zeros(len(ppg))
-    return ppg if known.all() else np.interp(np.arange(len(ppg)), np.flatnonzero(known), ppg[known])
+    ppg = quality.bridge(recording.ppg)
+    pulses = find_pulses(ppg, starts, judged, recording.rate, faults)
+    if screening > 1:
+        movement.reject_steps(pulses)
+        if motion := [quality.bridge(axis) for axis in recording.motion]:
+            spans = [slice(start, start + judged) for start in starts]
+            movement.reject_motion(pulses, ppg, motion, spans, recording.rate)
+    return pulses
 
 
 def _cut(recording: Recording, preparation: Preparation) -> tuple[np.ndarray, np.ndarray]:
@@ -232,7 +241,7 @@ def _butterworth(hz: float, kind: str, rate: float) -> np.ndarray:
 
 def _filter(ppg: np.ndarray, rate: float, preparation: Preparation) -> np.ndarray:
     length = round(len(ppg) / rate * preparation.rate)
-    ppg = _bridge(ppg)
+    ppg = quality.bridge(ppg)
     ratio = Fraction(preparation.rate / rate).limit_denominator(2000)
     # Without its offset, which upsampling would turn into a ripple.
     wave = resample_poly(ppg - ppg.mean(), ratio.numerator, ratio.denominator, padtype="line")

@@ -1,7 +1,8 @@
 """Dividing windows into training, validation and test data so that nothing leaks from one into another.
 
 Each function takes a table with a row for each window, in recording order, and returns row numbers for each part.
-Where the table has them, ``time_s`` orders a person's windows, and ``reading`` says what labels each.
+Where the table has them, ``time_s`` orders a person's windows, and ``reading`` says what labels each. ``copies``
+pairs the rows that overlap in time, although their records or their starts do not say so.
 """
 
 import numpy as np
@@ -9,21 +10,23 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from lightning_app.blood_pressure.cache import COPY
 from lightning_app.blood_pressure.recordings import FROM_TABLE, FROM_WAVEFORM
 from lightning_app.errors import UserError
 
 PARTS = ("train", "val", "test")
 Parts = dict[str, np.ndarray]
+NO_COPIES = np.empty(0, COPY)
 
 
-def link_subjects(table: pd.DataFrame) -> np.ndarray:
-    """A group number for each row. Subjects that share an identical signal, even through others, are one group."""
+def link_subjects(table: pd.DataFrame, copies: np.ndarray = NO_COPIES) -> np.ndarray:
+    """A group number for each row. Subjects that share a signal, even through others, are one group."""
     subjects, names = pd.factorize(table["subject"])
     digests = table["digest"].to_numpy()
     order = np.argsort(digests)
     twins = np.flatnonzero(digests[order[1:]] == digests[order[:-1]])
-    links = (subjects[order[twins]], subjects[order[twins + 1]])
-    graph = coo_array((np.ones(len(twins)), links), shape=(len(names), len(names)))
+    links = (subjects[np.r_[order[twins], copies["first"]]], subjects[np.r_[order[twins + 1], copies["second"]]])
+    graph = coo_array((np.ones(len(links[0])), links), shape=(len(names), len(names)))
     return connected_components(graph, directed=False)[1][subjects]
 
 
@@ -48,7 +51,7 @@ def split_by_group(
     if len(rest) <= validating or len(order) < (folds or 0):
         asked = f"{folds} folds" if folds else f"test_split {test_split:g}"
         raise UserError(
-            f"Too few {unit} to split: {len(order)} (those with identical signals count as one) cannot fill training "
+            f"Too few {unit} to split: {len(order)} (those that share a signal count as one) cannot fill training "
             f"data, val_split {val_split:g} and {asked}. Add data, lower those options, or use --data.split time to "
             "calibrate to a person."
         )
@@ -105,6 +108,16 @@ def split_by_time(
     return parts
 
 
+def without_copies(parts: Parts, copies: np.ndarray) -> Parts:
+    """``parts`` without the rows that overlap one of an earlier part."""
+    ours, theirs = np.r_[copies["first"], copies["second"]], np.r_[copies["second"], copies["first"]]
+    kept, seen = {}, theirs[:0]
+    for name in PARTS:
+        kept[name] = parts[name][~np.isin(parts[name], seen)]
+        seen = np.r_[seen, theirs[np.isin(ours, kept[name])]]
+    return kept
+
+
 def reading_groups(table: pd.DataFrame) -> np.ndarray:
     """A number for each row, which is the same for the windows that one cuff reading labels."""
     groups = np.empty(len(table), dtype=np.int64)
@@ -126,13 +139,17 @@ def _number_readings(windows: pd.DataFrame) -> np.ndarray:
     return np.select([source == FROM_WAVEFORM, source == FROM_TABLE], [positions, runs], first[inverse])
 
 
-def leaking_rows(table: pd.DataFrame, test: pd.DataFrame, by_subject: bool, same_ids: bool = True) -> np.ndarray:
+def leaking_rows(
+    table: pd.DataFrame, test: pd.DataFrame, by_subject: bool, same_ids: bool = True, copies: np.ndarray = NO_COPIES
+) -> np.ndarray:
     """Which rows of ``table`` must not be trained on, given separate ``test`` data.
 
     These are the signals and cuff readings that it also holds and, if ``by_subject``, all else from their subjects.
-    With ``same_ids`` a subject's ID means the same person in both tables.
+    With ``same_ids`` a subject's ID means the same person in both tables. In ``copies``, the rows of ``test`` count
+    on from those of ``table``.
     """
     leaks = np.isin(table["digest"], test["digest"])
+    leaks[copies["first"][(copies["first"] < len(table)) & (copies["second"] >= len(table))]] = True
     if not by_subject:
         if same_ids and "reading" in table:
             ours, theirs = (pd.MultiIndex.from_frame(each[["subject", "reading"]]) for each in (table, test))
@@ -140,7 +157,7 @@ def leaking_rows(table: pd.DataFrame, test: pd.DataFrame, by_subject: bool, same
         return leaks
     if same_ids:
         leaks |= table["subject"].isin(test["subject"].unique()).to_numpy()
-    groups = link_subjects(table)
+    groups = link_subjects(table, copies[copies["second"] < len(table)])
     return np.isin(groups, groups[leaks])
 
 

@@ -4,9 +4,34 @@ import numpy as np
 import pandas as pd
 
 from lightning_app.console import listing
+from lightning_app.errors import UserError
 
 DATED = 1e8  # A start of more seconds than this counts from 1970, and not from some switching-on.
 OVERLAP_SECONDS = 1.0  # that rounded starts may cause
+
+
+def join_copies(table: pd.DataFrame, copies: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
+    """Join a person's records that overlap into the one that began first.
+
+    Returns:
+        ``table`` with those records' ``record`` and ``start_s`` changed, and the rows that the joined records repeat.
+    """
+    records, subjects = table["record"].array, table["subject"].array
+    first, second = copies["first"], copies["second"]
+    copies = copies[(subjects[first] == subjects[second]) & (records[first] != records[second])]
+    links = pd.DataFrame({"a": records[copies["first"]], "b": records[copies["second"]], "shift": copies["shift_s"]})
+    places: dict[str, tuple[str, float]] = {}  # the record that each is joined to, and its own start in that one
+    for (a, b), shift in links.groupby(["a", "b"], observed=True)["shift"].first().items():
+        (base_a, start_a), (base_b, start_b) = (places.setdefault(name, (name, 0.0)) for name in (a, b))
+        lead = start_a - shift - start_b  # of base_a over base_b
+        early, late = (base_a, base_b) if lead >= 0 else (base_b, base_a)
+        if early != late:
+            places |= {name: (early, start + abs(lead)) for name, (base, start) in places.items() if base == late}
+    bases, starts = table["record"].copy(), np.zeros(len(table))
+    for name, (base, start) in places.items():
+        bases[records == name], starts[records == name] = base, start
+    repeated = np.where(starts[copies["first"]] > starts[copies["second"]], copies["first"], copies["second"])
+    return table.assign(record=bases, start_s=table["start_s"] + starts), repeated
 
 
 def place_in_time(
@@ -18,14 +43,19 @@ def place_in_time(
 
     Args:
         table: A row for each window, with the records in the order of their names.
-        started: When each record began in seconds, by its name, and NaN where that is unknown.
+        started: When each record began in seconds, by its name, NaN where that is unknown, or as text why its
+            date cannot be used.
         window_seconds: A window's length.
         origin: Tells this data's clocks from those of other data.
     """
     grouped = table.groupby("record", observed=True, sort=False)
     records = grouped.agg(subject=("subject", "first"), first=("start_s", "min"), last=("start_s", "max"))
     records.index = records.index.astype(object)
-    records["started"] = started.reindex(records.index).to_numpy(dtype=float)
+    started = started.reindex(records.index)
+    for fault in started[records["subject"].duplicated(keep=False)]:
+        if isinstance(fault, str):
+            raise UserError(f"{fault}, so a split by time cannot order the records. Write it as in 2024-03-31 14:05.")
+    records["started"] = pd.to_numeric(started, errors="coerce")
     offsets, clocks, by_time, by_name = {}, {}, 0, []
     overlapping, against_names = [], []
     for _, own in records.groupby("subject", observed=True, sort=False):
@@ -57,8 +87,8 @@ def place_in_time(
     if overlapping:
         notes.append(
             f"Warning: the records of {len(overlapping):,} of the subjects overlap in time "
-            f"({listing(overlapping[0])}). The same moments may then be in both the training and the test data, which "
-            "flatters the results. Keep one record of each time."
+            f"({listing(overlapping[0])}). The same moments, as different sensors saw them, may then be in both the "
+            "training and the test data, which flatters the results. Keep one record of each time."
         )
     if against_names:
         notes.append(

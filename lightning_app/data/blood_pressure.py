@@ -26,7 +26,8 @@ from lightning_app.data.window_dataset import WindowDataset
 from lightning_app.errors import UserError
 from lightning_app.files import cache_folder
 
-STATE_VERSION = 2  # Version 1 has no by_position entry, and always split by position.
+STATE_VERSION = 3  # Version 1 has no by_position entry, and always split by position.
+FIRST_OPTIONS = {"polarity": "upright", "check_pulse": False, "screening": 1}  # for a state that lacks them
 VAL_SPLIT = 0.2
 
 
@@ -78,6 +79,8 @@ class BloodPressureDataModule(OptionalValidation):
         test_abp_channel: As abp_channel, for test_dir.
         calibration: Cuff readings that shift the estimates of predict: "120/80", with its time in seconds "120/80@30",
             several with commas between them, or a table of them.
+        motion_channel: An accelerometer's axes, as names or numbers with commas between them, if their names are not
+            usual ones. "none" ignores them.
     """
 
     def __init__(
@@ -123,6 +126,7 @@ class BloodPressureDataModule(OptionalValidation):
         test_channel: str | int | None = None,
         test_abp_channel: str | int | None = None,
         calibration: str | Path | None = None,
+        motion_channel: str | int | None = None,
     ) -> None:
         super().__init__()
         if batch_size < 1:
@@ -158,6 +162,7 @@ class BloodPressureDataModule(OptionalValidation):
             subject_column=subject_column,
             record_column=record_column,
             label_time_column=label_time_column,
+            motion_channel=_text(motion_channel),
         )
         self._predict_rate, self._predict_channel = predict_rate, _text(predict_channel)
         asked = Preparation(
@@ -330,9 +335,10 @@ class BloodPressureDataModule(OptionalValidation):
         """On a checkpoint's own training data, windows are chosen and turned as they were then, to keep its split."""
         if not self._trained or self._trained["data_dir"] != self._place:
             return self._options
-        then = {"polarity": "upright", "check_pulse": False} | self._trained["options"]  # The first ones had neither.
+        then = FIRST_OPTIONS | self._trained["options"]
         polarity = then["polarity"] if self._options.polarity == "auto" else self._options.polarity
-        return replace(self._options, polarity=polarity, check_pulse=self._options.check_pulse and then["check_pulse"])
+        check_pulse = self._options.check_pulse and then["check_pulse"]
+        return replace(self._options, polarity=polarity, check_pulse=check_pulse, screening=then["screening"])
 
     def _polarity_notes(self, windows: PreparedWindows) -> list[str]:
         unturned = self._trained and self._trained["options"].get("polarity", "upright") == "upright"
@@ -382,7 +388,7 @@ class BloodPressureDataModule(OptionalValidation):
     @cached_property
     def _division(self) -> tuple[dict[str, Part], list[str]]:
         main, *test = self._windows
-        plan = replace(self._plan, by_position=self._by_position)
+        plan = replace(self._plan, by_position=self._by_position, joins_copies=self._labelled_options.screening > 1)
         parts, notes = cohort.divide(main, replace(plan, test_split=1) if self._tests_all else plan, self.seed, *test)
         notes = ingest.describe(main) + [f"test_dir: {line}" for each in test for line in ingest.describe(each)] + notes
         if self.simulated:

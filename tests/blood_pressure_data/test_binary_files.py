@@ -83,7 +83,7 @@ def write_mat(path, variables, version):
         ({"pleth": PPG, "abp": ABP, "t": TIME}, {}, True),
         ({"rec": {"ppg": PPG, "ART": ABP, "fs": 125.0, "subject": "anna"}}, {}, True),
         ({"ecg": {"v": ABP[:99], "fs": 500}, "ppg": {"v": PPG, "fs": 125}}, {}, False),
-        ({"finger": PPG, "stamps": TIME * 1000}, {"ppg_channel": "finger", "time_column": "stamps"}, False),
+        ({"finger": PPG, "stamps": TIME}, {"ppg_channel": "finger", "time_column": "stamps"}, False),
         ({"data": np.c_[ABP, PPG], "fs": 125}, {"ppg_channel": "2", "abp_channel": "1"}, True),
         ({"matrix": np.stack([TIME, PPG])}, {"ppg_channel": "2"}, False),
     ],

@@ -149,7 +149,7 @@ def test_a_model_from_window_tables_gets_raw_recordings_at_their_length_rate_and
 
 def test_the_table_for_prediction_has_the_rejected_windows_and_ignores_the_pressure(data):
     table = signals(seconds=21).assign(abp=0)
-    table.loc[1000, "ppg"] = np.nan
+    table.loc[1000:1010, "ppg"] = np.nan
     table.to_csv(data / "r.csv", index=False)
     module = BloodPressureDataModule(data / "r.csv", simulated=5)
     module.prepare_data()

@@ -100,7 +100,7 @@ WITHOUT_PRESSURE = {
     "a row of details without a name": ["fs=50", ",".join(["1", "50", "F", "135", "83", *rows(PPG)])],
     "names in a MATLAB comment": ["% fs = 50 Hz", "% ppg ecg", *rows(PPG, ECG, delimiter=" ")],
     "the rate again below the names": ["fs=50", "ppg", "50", *rows(PPG)],
-    "a timer": ["timer,ppg", *rows(TIME * 1000, PPG, delimiter=",")],
+    "a timer": ["timer,ppg", *rows(TIME, PPG, delimiter=",")],
     "a long name for the time": ["RelativeTimeMilliseconds;PPG", *rows(TIME * 1000 + 6e5, PPG, delimiter=";")],
     "thousands in the times": [
         "RELATIVETIMEMILLISECONDS;PPG",
@@ -213,7 +213,7 @@ def test_a_coarse_clock_is_no_gap_but_a_pause_is(rate, clock, pause, seed):
         stamps = time + (clock == "stalls") * np.maximum(0.2 - time % 2.9, 0)
         stamps = np.floor(stamps / tick + 1e-9) * tick
     lost = (np.arange(count) >= 16 * (count // 32)) & (np.arange(count) < 16 * (count // 32 + pause * rate // 16))
-    recording = read(["time,ppg", *rows(stamps[~lost].round(6), time[~lost], delimiter=",")])
+    recording = read(["time_s,ppg", *rows(stamps[~lost].round(6), time[~lost], delimiter=",")])
     assert recording.rate == pytest.approx(rate, rel=0.005)
     assert np.isnan(recording.ppg).sum() == pytest.approx(lost.sum(), abs=0.3 * rate * bool(pause))
     if not pause:
@@ -296,7 +296,7 @@ def test_a_spoilt_cell_in_ucis_export_is_reported():
 
 
 def test_the_time_column_can_be_named_or_ignored():
-    lines = ["time,uptime,ppg", *rows([7] * 300, TIME * 1000, PPG, delimiter=",")]
+    lines = ["time,uptime,ppg", *rows([7] * 300, TIME, PPG, delimiter=",")]
     assert read(lines, time_column="uptime").rate == read(lines, time_column="2").rate == 50
     assert read(lines, time_column="none", rate=25).rate == 25
     with pytest.raises(UserError, match=r"does not advance.*--data.time_column none"):
@@ -344,22 +344,20 @@ def test_what_is_left_out_or_chosen_reaches_the_user(data, load):
         assert part in notes
 
 
-@pytest.mark.parametrize("size", [2, 5, 10])
-def test_packets_are_not_read_as_channels(size):
-    packets = signals(seconds=8)["ppg"].to_numpy().reshape(-1, size)
-    lines = ["fs=125", "\t".join(f"ppg{each}" for each in range(size)), *rows(*packets.T)]
-    with pytest.raises(UserError, match="consecutive samples"):
+def test_numbered_columns_may_be_packets_and_need_the_option():
+    lines = ["fs=50", "ppg0\tppg1\tppg2", *rows(ECG, PPG, ABP)]
+    with pytest.raises(UserError, match=r"ppg0 to ppg2 may be channels or consecutive samples.*--data.ppg_channel"):
         read(lines)
-    assert f"1/{size} of that signal's sampling rate" in read(lines, ppg_channel="ppg0").notes[-1]
+    np.testing.assert_equal(read(lines, ppg_channel="ppg1").ppg, PPG)
 
 
-@pytest.mark.parametrize("others", [(PPG, PPG), (PPG + 0.01, 0.9 * PPG), (np.roll(PPG, -1), np.roll(PPG, -2))])
-def test_numbered_channels_are_no_packets(others):
-    np.testing.assert_equal(read(["fs=50", "ppg0\tppg1\tppg2", *rows(PPG, *others)]).ppg, PPG)
-
-
-@pytest.mark.parametrize("ticks", [32768, 10**7])
-@pytest.mark.parametrize("rate", [25, 50, 128, 512])
-def test_a_clocks_ticks_never_pass_for_a_unit_in_silence(ticks, rate):
-    recording = read(["timestamp\tppg", *rows(np.arange(len(PPG)) * ticks // rate, PPG)])
-    assert any("names no unit" in note for note in recording.notes)
+@settings(seeded, max_examples=30)
+@given(ticks=st.sampled_from([1000, 32768, 10**6, 10**7]), rate=st.sampled_from([25, 50, 128, 200]), lost=st.booleans())
+def test_ticks_have_no_unit_until_a_rate_is_stated_and_still_show_a_pause(ticks, rate, lost):
+    kept = ~(lost & (np.arange(300) // 50 == 2))
+    lines = ["timestamp\tppg", *rows((21_000_000 + np.arange(300) * ticks // rate)[kept], TIME[kept])]
+    with pytest.raises(UserError, match=r"timestamp, names no unit.*--data.rate"):
+        read(lines)
+    for recording in (read(lines, rate=rate), read([f"fs={rate}", *lines])):
+        assert recording.rate == rate
+        np.testing.assert_allclose(recording.ppg, np.where(kept, TIME, np.nan), atol=0.005)

@@ -37,10 +37,10 @@ def test_derivatives_follow_as_channels():
 def test_each_fault_costs_its_own_window():
     recording = simulate_recording(seconds=56)
     ppg, abp = recording.ppg.reshape(8, -1), recording.abp.reshape(8, -1)
-    ppg[1, 100] = np.nan
+    ppg[1, 100:107] = np.nan
     ppg[2, 100:300] = ppg[2, 100]
     ppg[3] = np.minimum(ppg[3], np.quantile(ppg[3], 0.75))
-    abp[4, 100] = np.nan
+    abp[4, 100:107] = np.nan
     abp[5] = 90
     abp[6, 100] = -20
     windows = prepare_recording(recording, Preparation())

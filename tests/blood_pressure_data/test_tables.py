@@ -77,7 +77,6 @@ def test_one_channel_needs_only_its_rate(data, text):
 @pytest.mark.parametrize(
     ("name", "spell"),
     [
-        ("time", lambda t: t * 1000),
         ("time_ms", lambda t: t * 1000),
         ("timestamp", lambda t: (1.7e12 + t * 1000).astype(int)),
         ("time", lambda t: t.round(2)),

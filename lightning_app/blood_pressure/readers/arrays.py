@@ -1,4 +1,4 @@
-"""The arrays in HDF5, .npz and MATLAB files, by name."""
+"""The arrays in HDF5, NumPy and MATLAB files, by name."""
 
 import shutil
 import tempfile
@@ -27,7 +27,9 @@ def open_arrays(path: Path) -> Iterator[dict[str, Any]]:
         if path.suffix.lower() == ".npz":
             yield _npz(stack.enter_context(zipfile.ZipFile(path)), stack)
             return
-        if path.suffix.lower() == ".mat" and not h5py.is_hdf5(path):
+        if path.suffix.lower() == ".npy":
+            found: dict[tuple[str, ...], Any] = {("data",): np.load(path, mmap_mode="r")}
+        elif path.suffix.lower() == ".mat" and not h5py.is_hdf5(path):
             found = dict(_leaves(loadmat(path, simplify_cells=True)))
         else:
             # A lock would fail on some read-only mounts.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, get_args
@@ -13,8 +14,10 @@ from lightning_app.errors import UserError
 Format = Literal["ppg-bp", "wfdb", "table", "windows", "uci", "pulsedb", "edf"]
 
 # In order of preference, and in the form that `plain` gives.
-PPG_NAMES = ("ppg", "pleth", "plethysmogram", "photoplethysmogram", "rppg", "bvp", "pulsewave")
+PPG_NAMES = ("ppg", "pleth", "plethysmogram", "photoplethysmogram", "rppg", "bvp", "pulsewave", "cardiac")
 ABP_NAMES = ("abp", "art", "arterial", "arterialpressure", "ibp", "aobp", "bp", "bloodpressure", "pressure", "rebap")
+_MOTION = ("acc", "accel", "acceleration", "accelerometer", "motion")
+MOTION_NAMES = (*_MOTION, *(stem + axis for stem in ("a", *_MOTION) for axis in "xyz"))
 RATE_NAMES = ("rate", "fs", "samplingrate", "samplerate", "samplingfrequency", "sfreq", "srate", "fps")
 _SBP = ("sbp", "systolic", "systolicbloodpressure", "systolicbp", "systolicpressure", "sys", "bpsys", "segsbp")
 _DBP = ("dbp", "diastolic", "diastolicbloodpressure", "diastolicbp", "diastolicpressure", "dia", "bpdia", "segdbp")
@@ -37,6 +40,7 @@ class ReadOptions:
         labelled: Whether reference pressures are wanted. Prediction does not look at them.
         trained_channel: The PPG's name in the training files, tried before the usual names.
         trained_time: The time column of the training files, used where it fits.
+        screening: 1 chooses windows as for checkpoints that knew no dropouts, movement or copies, to keep their split.
     """
 
     format: Format | None = None
@@ -56,6 +60,8 @@ class ReadOptions:
     record_column: str | None = None
     label_time_column: str | None = None
     trained_time: str | None = None
+    motion_channel: str | None = None
+    screening: int = 2
 
     def __post_init__(self) -> None:
         check_polarity(self.polarity)
@@ -82,6 +88,10 @@ class ReadOptions:
     def rate_option(self) -> str:
         return "--data.rate" if self.labelled else "--data.predict_rate"
 
+    @property
+    def channel_option(self) -> str:
+        return "--data.ppg_channel" if self.labelled else "--data.predict_channel"
+
     def settle_rate(self, stated: float | None) -> float:
         """The rate of a file that states ``stated``, or none."""
         if stated is None:
@@ -93,7 +103,10 @@ class ReadOptions:
                 )
             return self.rate
         if self.rate is not None and abs(self.rate / stated - 1) > 0.02:
-            raise UserError(f"it is sampled at {stated:g} Hz, but {self.rate_option} is {self.rate:g}. Drop the option")
+            raise UserError(
+                f"it is sampled at {stated:g} Hz, but {self.rate_option} is {self.rate:g}. Drop the option, or set "
+                "--data.time_column none if its times are wrong"
+            )
         return stated
 
     def names_ppg(self, names: Sequence[str]) -> bool:
@@ -103,7 +116,7 @@ class ReadOptions:
 
     def find_ppg(self, names: Sequence[str], usual: Sequence[str] = PPG_NAMES, notes: list[str] | None = None) -> int:
         """The position of the PPG among ``names``. A choice among several is added to ``notes``."""
-        option = "--data.ppg_channel" if self.labelled else "--data.predict_channel"
+        option = self.channel_option
         if self.ppg_channel:
             return find_asked(names, self.ppg_channel, option)
         if self.trained_channel and (trained := find_name(names, [self.trained_channel])) is not None:
@@ -123,6 +136,13 @@ class ReadOptions:
             return [find_asked(names, self.abp_channel, "--data.abp_channel")]
         return find_channels(names, ABP_NAMES)
 
+    def find_motion(self, names: Sequence[str]) -> list[int]:
+        """The positions of an accelerometer's axes."""
+        if not self.motion_channel:
+            return find_channels(names, MOTION_NAMES)
+        asked = [name.strip() for name in self.motion_channel.split(",") if name.casefold() != NONE]
+        return [find_asked(names, name, "--data.motion_channel") for name in asked]
+
     def label_names(self, label: str) -> tuple[str, ...]:
         """The user's name for "sbp", "dbp", "subject" or "record", and then the usual ones."""
         return (*filter(None, [getattr(self, f"{label}_column")]), *LABEL_NAMES[label])
@@ -135,6 +155,19 @@ class ReadOptions:
         return found
 
 
+@contextmanager
+def reading(name: object = None) -> Iterator[None]:
+    """Turn any failure into a ``UserError``, which begins with the file's ``name`` if that is given."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # wfdb, h5py, SciPy and openpyxl each report a damaged file by errors of many kinds.
+        damaged = f"it cannot be read ({type(error).__name__}: {error}). It may be damaged"
+        cause = str(error) if isinstance(error, UserError) else damaged
+        raise UserError(f"{name}: {cause.rstrip('.')}." if name else cause) from error
+
+
 @dataclass(frozen=True)
 class Source:
     """Something that is read, or skipped, as a whole: a file, or a record within one."""
@@ -144,13 +177,8 @@ class Source:
     notes: Callable[[], list[str]] = list  # What is left to say once all sources have been read.
 
     def items(self) -> Iterator["Item"]:
-        try:
+        with reading():
             yield from self.read()
-        except (UserError, MemoryError):
-            raise
-        except Exception as error:
-            # wfdb, h5py, SciPy and openpyxl each report a damaged file by errors of many kinds.
-            raise UserError(f"it cannot be read ({type(error).__name__}: {error}). It may be damaged") from error
 
 
 Item = Recording | WindowRows | Source
@@ -180,8 +208,8 @@ def find_asked(names: Sequence[str], asked: str, option: str) -> int:
 def find_channels(names: Sequence[str], usual: Sequence[str]) -> list[int]:
     """The positions of the waveforms with a usual name, such as ABP, ART1 or ppg_green. The likeliest comes first."""
     words = [set(re.findall(r"[a-z]+", name.casefold())) for name in names]
-    # "Pressure" and "BP" are too common as words: cuff pressure, systolic BP.
-    telling = set(usual) - {"bp", "pressure", "data", "x"}
+    # Some are too common as words: cuff pressure, systolic BP, cardiac output.
+    telling = set(usual) - {"bp", "pressure", "data", "x", "cardiac"}
     found = _positions(names, usual) + [position for position, each in enumerate(words) if each & telling]
     summaries = {"sbp", "dbp", "sys", "dia", "dias", "mean", "systolic", "diastolic", "time", "quality", "sqi", "hr"}
     others = summaries | {"mbp", "rate", "peaks", "ambient", "pulmonary", "pulm"}

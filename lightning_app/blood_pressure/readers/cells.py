@@ -1,16 +1,19 @@
 """Tables as people save them: any delimiter, decimal mark and encoding, as text or as a workbook."""
 
-import codecs
+import bz2
 import csv
+import gzip
 import io
+import lzma
 import re
 import unicodedata
 import warnings
+import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
-from pathlib import Path
+from itertools import islice, zip_longest
+from pathlib import Path, PurePath
 
 import charset_normalizer
 import numpy as np
@@ -18,12 +21,24 @@ import pandas as pd
 
 from lightning_app.errors import UserError
 
-TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+_UNPACK: dict[str, Callable[[bytes], bytes]] = {".gz": gzip.decompress, ".bz2": bz2.decompress, ".xz": lzma.decompress}
+TEXT_SUFFIXES = tuple(kind + packed for packed in ("", *_UNPACK, ".zip") for kind in (".csv", ".tsv", ".txt"))
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx")
-HEAD_BYTES = 1 << 14
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "cp1251", "cp932", "gbk", "cp949"]
+HEAD_CHARACTERS = 1 << 14
 GAP_ROWS = 4  # Fewer empty rows only space a table out.
 _NUMBER = re.compile(r"[-+−]?(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?")
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "--", "?", "inf", "-inf"}
+
+
+def suffix_of(path: PurePath) -> str:
+    """A file's kind in small letters, with that of its compression: .csv, or .csv.gz."""
+    both = "".join(path.suffixes[-2:]).lower()
+    return both if both in TEXT_SUFFIXES else path.suffix.lower()
+
+
+def without_suffix(path: PurePath) -> str:
+    return path.as_posix()[: -len(suffix_of(path)) or None]
 
 
 def read_sheets(path: Path, head: bool = False, gaps: bool = False) -> Iterator[np.ndarray]:
@@ -31,23 +46,16 @@ def read_sheets(path: Path, head: bool = False, gaps: bool = False) -> Iterator[
 
     With ``gaps``, a run of empty rows between two rows of numbers stays, since that is how missing samples are saved.
     """
-    sheets = _workbook_rows(path, head) if path.suffix.lower() == ".xlsx" else [_text_rows(path, head)]
-    for sheet in sheets:
-        rows: list[list[str]] = []
-        empty = 0
-        for row in sheet:
-            if not any(cells := [cell.strip().strip("'").strip() for cell in row]):
-                empty += 1
-                continue
-            if gaps and empty >= GAP_ROWS and rows and all(map(is_number, filter(None, rows[-1] + cells))):
-                rows += [[]] * empty
-            rows.append(cells)
-            empty = 0
-        if rows:
-            grid = np.full((len(rows), max(map(len, rows))), "", dtype=object)
-            for number, row in enumerate(rows):
-                grid[number, : len(row)] = row
-            yield grid[:, (grid != "").any(axis=0)]
+    for sheet in _workbook_rows(path, head) if suffix_of(path) == ".xlsx" else [_text_rows(path, head)]:
+        grid = np.array(list(zip_longest(*sheet, fillvalue="")), dtype=object, ndmin=2).T
+        grid = np.frompyfunc(lambda cell: cell.strip().strip("'").strip(), 1, 1)(grid)
+        kept = (grid != "").any(axis=1)
+        filled = np.flatnonzero(kept)
+        for place in np.flatnonzero(np.diff(filled) > GAP_ROWS) if gaps else ():
+            around = filled[place : place + 2]
+            kept[around[0] : around[1]] |= all(map(is_number, filter(None, grid[around].ravel())))
+        if kept.any():
+            yield grid[kept][:, (grid != "").any(axis=0)]
 
 
 def is_number(cell: str) -> bool:
@@ -77,14 +85,13 @@ def to_numbers(cells: np.ndarray) -> np.ndarray:
     return pd.to_numeric(text, errors="coerce").to_numpy(float, copy=True)
 
 
-def unread_cells(cells: np.ndarray, values: np.ndarray) -> list[str]:
-    """The cells that gave no value, although they say more than that it is missing."""
-    return [cell for cell in cells[np.isnan(values)] if not is_missing(cell)] if cells.dtype == object else []
-
-
-def unread_note(name: str, words: list[str], consequence: str) -> str:
-    cells = "1 cell" if len(words) == 1 else f"{len(words):,} cells"
-    return f"In the column {name}, {cells} cannot be read, such as {words[0][:30]!r}. {consequence}"
+def unread_cells(name: str, cells: np.ndarray, values: np.ndarray, notes: list[str], consequence: str) -> list[str]:
+    """The cells that gave no value, although they say more than that it is missing. ``notes`` is told of them."""
+    words = [cell for cell in cells[np.isnan(values)] if not is_missing(cell)] if cells.dtype == object else []
+    if words:
+        count = "1 cell" if len(words) == 1 else f"{len(words):,} cells"
+        notes.append(f"In the column {name}, {count} cannot be read, such as {words[0][:30]!r}. {consequence}")
+    return words
 
 
 def _has_decimal_commas(numbers: pd.Series) -> bool:
@@ -104,22 +111,25 @@ def _has_decimal_commas(numbers: pd.Series) -> bool:
 
 
 def _workbook_rows(path: Path, head: bool) -> list[list[list[str]]]:
-    import openpyxl  # Here, because it takes long to import and few need it.
-
-    with warnings.catch_warnings(), path.open("rb") as file:
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions, which we do not read.
-        sheets = []
-        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-            sheet.reset_dimensions()  # Some writers record a wrong size.
-            rows = islice(sheet.iter_rows(values_only=True), 50 if head else None)
-            sheets.append([["" if cell is None else _normal(str(cell)) for cell in row] for row in rows])
-        return sheets
+        sheets = pd.read_excel(path, None, header=None, dtype=str, na_filter=False, nrows=50 if head else None)
+    return [sheet.fillna("#VALUE!").map(_normal).to_numpy().tolist() for sheet in sheets.values()]
+
+
+def _unpacked(path: Path) -> bytes:
+    if path.suffix.lower() != ".zip":
+        return _UNPACK.get(path.suffix.lower(), bytes)(path.read_bytes())
+    with zipfile.ZipFile(path) as archive:
+        if len(names := [name for name in archive.namelist() if not name.startswith("__MACOSX")]) != 1:
+            raise UserError(f"it holds {len(names)} files, and not one table. Unpack it")
+        return archive.read(names[0])
 
 
 def _text_rows(path: Path, head: bool) -> Iterable[list[str]]:
-    with path.open("rb") as file:
-        text = _normal(_decode(file.read(HEAD_BYTES if head else -1)))
-    lines = io.StringIO(text, newline=None)
+    if (text := charset_normalizer.from_bytes(_unpacked(path), cp_isolation=ENCODINGS).best()) is None:
+        raise UserError("it is not text. Save it as CSV or xlsx")
+    lines = io.StringIO(_normal(str(text)[: HEAD_CHARACTERS if head else None]), newline=None)
     delimiter = _delimiter([line for line in islice(lines, 200) if line.strip()])
     lines.seek(0)
     if delimiter == " ":
@@ -135,24 +145,6 @@ def _text_rows(path: Path, head: bool) -> Iterable[list[str]]:
 def _normal(text: str) -> str:
     """Without invisible characters, and with the plain forms of full-width letters and unbreakable spaces."""
     return re.sub("[\ufeff\u200b\x1a\0]", "", unicodedata.normalize("NFKC", text))
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if data[:200].count(0) > len(data[:200]) / 4:
-        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-        if sum(map(str.isascii, text[:200])) < len(text[:200]) / 2:
-            raise UserError("it is not text. Save it as CSV or xlsx")
-        return text
-    try:
-        # Not final, because the head of a file may end inside a character.
-        return codecs.getincrementaldecoder("utf-8-sig")().decode(data, final=False)
-    except UnicodeDecodeError:
-        # Western text has its accents one by one, and too few of them for a detector, which needs whole words.
-        foreign = b"\n".join(re.findall(rb"(?m)^.*[\x80-\xff]{3}.*", data)[:200])
-        guess = charset_normalizer.from_bytes(foreign).best() if foreign else None
-        return data.decode(guess.encoding if guess else "cp1252", errors="replace")
 
 
 def _delimiter(lines: list[str]) -> str:

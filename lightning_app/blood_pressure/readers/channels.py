@@ -1,6 +1,5 @@
 """From named channels to a recording. A channel is arterial pressure only if its name, unit and values all agree."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,8 +8,6 @@ from lightning_app.blood_pressure import quality
 from lightning_app.blood_pressure.readers.base import ReadOptions, check_unit
 from lightning_app.blood_pressure.recordings import Recording
 from lightning_app.errors import UserError
-
-STRETCH_SECONDS = 5
 
 
 def from_channels(
@@ -27,6 +24,7 @@ def from_channels(
             samples = np.interp(np.arange(len(ppg)) / rate, np.arange(len(samples)) / own_rate, samples)
         return samples, unit
 
+    recording.motion = [at_that_rate(channel)[0] for channel in options.find_motion(names)]
     add_pressure(recording, names, at_that_rate, options)
     return recording
 
@@ -39,7 +37,7 @@ def add_pressure(
         try:
             samples, unit = read(channel)
             check_unit(unit)
-            _check_values(samples, recording.rate, names[channel])
+            quality.check_arterial(samples, recording.rate, names[channel])
         except UserError as error:
             if options.abp_channel:
                 raise
@@ -47,17 +45,3 @@ def add_pressure(
         else:
             recording.abp, recording.no_abp = samples, ""
             return
-
-
-def _check_values(samples: np.ndarray, rate: float, name: str) -> None:
-    """Refuse a channel in which no stretch shows beats between possible pressures."""
-    quality.check_scale(samples, name)
-    length = round(STRETCH_SECONDS * rate)
-    faults: Counter[str] = Counter()
-    for first in range(0, len(samples) - length + 1, max(1, length // 2)):
-        *pressures, fault = quality.beat_pressures(samples[first : first + length], rate)
-        if not (fault := fault or quality.reading_faults(np.array([pressures]))[0]):
-            return
-        faults[fault] += 1
-    if faults:
-        raise UserError(f"its channel {name} shows no arterial pressure ({faults.most_common(1)[0][0]})")

@@ -7,20 +7,13 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from lightning_app.blood_pressure.readers import uci
+from lightning_app.blood_pressure.readers import timing, uci
 from lightning_app.blood_pressure.readers.base import ReadOptions, find_name
-from lightning_app.blood_pressure.readers.cells import to_numbers, unread_cells, unread_note
+from lightning_app.blood_pressure.readers.cells import to_numbers, unread_cells
 from lightning_app.blood_pressure.readers.channels import add_pressure
 from lightning_app.blood_pressure.readers.labels import read_pressures
 from lightning_app.blood_pressure.readers.layout import Table
 from lightning_app.blood_pressure.readers.spacing import Spacing, space_evenly
-from lightning_app.blood_pressure.readers.timing import (
-    date_seconds,
-    find_time,
-    is_time_heading,
-    other_clocks,
-    sample_times,
-)
 from lightning_app.blood_pressure.recordings import Recording
 from lightning_app.errors import UserError
 
@@ -37,8 +30,8 @@ def to_recording(name: str, table: Table, options: ReadOptions, ppg: int | None 
             channels = [read_signal(*each, notes) for each in zip(names, table.columns, strict=True)]
             return replace(uci.recording(name, np.stack(channels), options), notes=notes)
     _check_one_signal_each(table, options)
-    time = find_time(names, table.columns, table.is_unnamed, options)
-    clocks = [] if time is None else other_clocks(names, table.columns, time)
+    time = timing.find_time(names, table.columns, table.is_unnamed, options)
+    clocks = [] if time is None else timing.other_clocks(names, table.columns, time)
     if time is not None and clocks and not options.time_column:
         listed = ", ".join(f"{names[each]} (column {each + 1})" for each in sorted([time, *clocks]))
         raise UserError(f"its time columns disagree: {listed}. Name or number the PPG's with --data.time_column")
@@ -47,10 +40,11 @@ def to_recording(name: str, table: Table, options: ReadOptions, ppg: int | None 
         only = len(others) == 1 and not options.ppg_channel
         generic = only and (table.is_unnamed or find_name([names[others[0]]], GENERIC_NAMES) is not None)
         ppg = others[0] if generic else options.find_ppg(names, notes=notes)
-    _check_no_packets(table, ppg, options, notes)
+    _check_no_packets(names, ppg, options)
     samples = read_signal(names[ppg], table.columns[ppg], notes)
     times, rate, spacing, started = _timing(table, time, samples, options, notes)
     recording = Recording(name, spacing(samples), rate, channels=tuple(names), notes=notes, started=started)
+    recording.motion = [spacing(to_numbers(table.columns[each])) for each in options.find_motion(names) if each != ppg]
     if not options.labelled:
         return recording
     if (pressures := read_pressures(names, table.columns, options, notes)) is not None:
@@ -66,11 +60,9 @@ def to_recording(name: str, table: Table, options: ReadOptions, ppg: int | None 
 
 def read_signal(name: str, cells: np.ndarray, notes: list[str]) -> np.ndarray:
     values = to_numbers(cells)
-    words = unread_cells(cells, values)
+    words = unread_cells(name, cells, values, notes, "Each is a gap in the signal")
     if len(words) > len(cells) / 2:
         raise UserError(f"its column {name} holds text such as {words[0][:30]!r}, not numbers")
-    if words:
-        notes.append(unread_note(name, words, "Each is a gap in the signal"))
     return values
 
 
@@ -80,41 +72,25 @@ def _check_one_signal_each(table: Table, options: ReadOptions) -> None:
         cells = column[:5000]
         if cells.dtype != object or not 1 < len(kinds := sorted(set(cells))) <= 30 or "" in kinds:
             continue
-        if {options.names_ppg([kind]) for kind in kinds} == {True, False} and np.sum(cells[1:] != cells[:-1]) > len(
-            kinds
-        ):
-            raise UserError(
-                f"its column {name} mixes the signals {', '.join(kinds[:6])}. Save each in a column of its own"
-            )
+        alternates = np.sum(cells[1:] != cells[:-1]) > len(kinds)
+        if alternates and {options.names_ppg([kind]) for kind in kinds} == {True, False}:
+            raise UserError(f"its column {name} mixes the signals {', '.join(kinds[:6])}. Give each its own column")
 
 
-def _check_no_packets(table: Table, ppg: int, options: ReadOptions, notes: list[str]) -> None:
-    """Refuse numbered columns that hold consecutive samples, and not channels.
-
-    Read row by row, packets give a wave with smaller steps than any one column's. Channels do not.
-    """
-    stems = [re.sub(r"\d+", "", name) for name in table.names]
-    alike = [column for column, stem in enumerate(stems) if stem == stems[ppg]]
-    if len(alike) < 2 or not stems[ppg]:
-        return
-    values = np.column_stack([to_numbers(table.columns[column][:5000]) for column in alike])
-    values = values[np.isfinite(values).all(axis=1)]
-    if len(values) < 20:
-        return
-    # The mean step to each place in a row from the place before it, with the newest sample last or first.
-    steps = (np.diff(each.ravel())[len(alike) - 1 :].reshape(-1, len(alike)) for each in (values, values[:, ::-1]))
-    if min(np.abs(each).mean(axis=0).max() for each in steps) >= 0.8 * np.abs(np.diff(values, axis=0)).mean():
-        return
-    cause = f"columns {table.names[alike[0]]} to {table.names[alike[-1]]} hold consecutive samples of one signal"
-    if not options.ppg_channel:
-        raise UserError(f"its {cause}, {len(alike)} to a row. Save one sample in each row")
-    notes.append(f"The {cause}. {table.names[ppg]} alone has 1/{len(alike)} of that signal's sampling rate")
+def _check_no_packets(names: list[str], ppg: int, options: ReadOptions) -> None:
+    """Numbered columns may be channels, or consecutive samples of one. Only the user knows."""
+    alike = [name for name in names if re.sub(r"\d+", "", name) == re.sub(r"\d+", "", names[ppg])]
+    if len(set(alike)) > 1 and not alike[0].isdigit() and not (options.ppg_channel or options.trained_channel):
+        raise UserError(
+            f"its columns {alike[0]} to {alike[-1]} may be channels or consecutive samples. Name a channel with "
+            f"{options.channel_option}, or save one sample in each row"
+        )
 
 
 def _pressure(
     table: Table, spacing: Spacing, clocks: list[int], notes: list[str], column: int
 ) -> tuple[np.ndarray, str]:
-    if max((each for each in range(column) if is_time_heading(table.names[each])), default=None) in clocks:
+    if max((each for each in range(column) if timing.is_time_heading(table.names[each])), default=None) in clocks:
         raise UserError(f"its channel {table.names[column]} has times of its own. Resample it to the PPG's times")
     return spacing(read_signal(table.names[column], table.columns[column], notes)), table.names[column]
 
@@ -132,29 +108,34 @@ def _timing(
     table: Table, time: int | None, samples: np.ndarray, options: ReadOptions, notes: list[str]
 ) -> tuple[np.ndarray, float, Spacing, float | None]:
     """Each row's seconds from the start, the rate, what spaces a column evenly at that rate, and the start."""
-    times = None
-    if time is not None:
-        stamps = _stamped(table.columns[time], samples)
-        times = sample_times(table.names[time], stamps, table.rate or options.rate, notes)
-    if time is None or times is None:
+    if time is None:
         rate = options.settle_rate(table.rate)
-        return np.arange(len(table)) / rate, rate, Spacing(np.arange(len(table))), table.started
-    if words := unread_cells(table.columns[time], times):
-        if len(words) > len(table) / 2:
+        return np.arange(len(table)) / rate, rate, np.asarray, table.started
+    stamps, stated = _stamped(table.columns[time], samples), table.rate
+    times, in_ticks = timing.sample_times(table.names[time], stamps)
+    if in_ticks:  # The stated rate says how long a tick is, and the ticks say where the pauses are.
+        if not (stated or options.rate):
             raise UserError(
-                f"its time column, {table.names[time]}, holds text such as {words[0][:30]!r}. Name another with "
-                f"--data.time_column, or set that to none and give {options.rate_option}"
+                f"its sampling rate is unknown, as its time column, {table.names[time]}, names no unit. Give "
+                f"{options.rate_option} in Hz, or put the unit in the heading, as in time_ms"
             )
-        notes.append(unread_note(table.names[time], words, "Their rows were left out"))
+        stated = options.settle_rate(stated)
+        times = times / timing.usual_step(times) / stated
+    words = unread_cells(table.names[time], table.columns[time], times, notes, "Their rows were left out")
+    if len(words) > len(table) / 2:
+        raise UserError(
+            f"its time column, {table.names[time]}, holds text such as {words[0][:30]!r}. Name another with "
+            f"--data.time_column, or set that to none and give {options.rate_option}"
+        )
     if np.sum(np.isnan(times) & np.isfinite(samples)) > len(words):
         notes.append(f"Samples without a time in the column {table.names[time]} were left out")
     rows = np.flatnonzero(np.isfinite(times))
     if len(rows) > 1 and times[rows[0]] > times[rows[-1]]:
         rows = rows[::-1]  # The newest first.
-    rate, spacing = space_evenly(times, rows, table.rate)
-    if table.rate and abs(rate / table.rate - 1) > 0.02:
+    rate, spacing = space_evenly(times, rows, stated)
+    if table.rate and abs(rate / table.rate - 1) > 0.02 and not in_ticks:
         notes.append(f"The header states {table.rate:g} Hz, but the times give {rate:.4g} Hz, which was used")
-    # A time of day does not say which of two files came first.
-    first = _stamped(table.columns[time], samples)[rows[0]]
-    started = date_seconds(first) if ":" in str(first) else float(times[rows[0]])
-    return times - times[rows[0]], options.settle_rate(rate), spacing, started
+    # A time of day does not say which of two files came first, and nor do ticks.
+    started = timing.date_seconds(stamps[rows[0]]) if ":" in str(stamps[rows[0]]) else float(times[rows[0]])
+    rate = stated if stated and in_ticks else options.settle_rate(rate)
+    return times - times[rows[0]], rate, spacing, None if in_ticks else started

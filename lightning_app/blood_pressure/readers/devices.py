@@ -24,13 +24,10 @@ def device_tables(grid: np.ndarray, options: ReadOptions) -> list[Table]:
 
 def _trimmed(table: Table) -> Table:
     """Without lines of text before and after the samples."""
-    grid, first, end = np.column_stack(table.columns), 0, len(table)
-    while first < end and _is_text(grid[first]):
-        first += 1
-    while first < end and _is_text(grid[end - 1]):
-        end -= 1
-    notes = [left_out(rows, place) for rows, place in ((grid[:first], "before"), (grid[end:], "after")) if len(rows)]
-    return Table(table.names, list(grid[first:end].T), table.rate, notes)
+    grid = np.column_stack(table.columns)
+    first, end = (next((n for n, row in enumerate(rows) if not _is_text(row)), 0) for rows in (grid, grid[::-1]))
+    before, samples, after = np.split(grid, [first, len(grid) - end])
+    return Table(table.names, list(samples.T), table.rate, left_out(before, after), table.started)
 
 
 def _is_text(row: np.ndarray) -> bool:

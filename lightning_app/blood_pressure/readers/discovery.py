@@ -9,15 +9,15 @@ from pathlib import Path
 import h5py
 from scipy.io import whosmat
 
-from lightning_app.blood_pressure.readers import edf, pulsedb, tables, uci, wfdb_records, window_tables
-from lightning_app.blood_pressure.readers.base import Format, Item, ReadOptions, Source, find_name
-from lightning_app.blood_pressure.readers.cells import TABLE_SUFFIXES, TEXT_SUFFIXES
+from lightning_app.blood_pressure.readers import bids, edf, pulsedb, tables, uci, wfdb_records, window_tables
+from lightning_app.blood_pressure.readers.base import Format, Item, ReadOptions, Source, find_name, reading
+from lightning_app.blood_pressure.readers.cells import TABLE_SUFFIXES, TEXT_SUFFIXES, suffix_of, without_suffix
 from lightning_app.blood_pressure.readers.labels import Labels, is_label_table
 from lightning_app.blood_pressure.recordings import Recording, WindowRows
 from lightning_app.console import say
 from lightning_app.errors import UserError
 
-WINDOW_SUFFIXES = (".h5", ".hdf5", ".hdf", ".npz")
+WINDOW_SUFFIXES = (".h5", ".hdf5", ".hdf", ".npz", ".npy")
 SUFFIXES: dict[Format, tuple[str, ...]] = {
     "ppg-bp": (".txt",),
     "wfdb": (".hea",),
@@ -39,12 +39,13 @@ def find_files(path: Path, options: ReadOptions) -> list[Path]:
         hint = f" The folders in {path.parent} are: {', '.join(folders)}." if folders else ""
         raise UserError(f"{path} does not exist. Check --data.data_dir and --data.data_type.{hint}")
     if path.is_dir():
-        files = {file for file in _walk(path) if file.suffix.lower() in KNOWN_SUFFIXES}
+        files = {file for file in _walk(path) if suffix_of(file) in KNOWN_SUFFIXES}
     else:
         files = {_header_for(path)}
     for _ in range(2):  # A header names its segments' headers, and those their signal files.
         headers = [file for file in files if file.suffix == ".hea"]
         files |= {part for header in headers for part in wfdb_records.parts_of(header) if part.is_file()}
+    files |= {sidecar for file in files if bids.is_physio(file) for sidecar in bids.sidecars(file)}
     if options.labelled:
         files |= _tables_above(path, files, options)
         if options.labels:
@@ -64,7 +65,7 @@ def find_sources(path: Path, files: list[Path], options: ReadOptions) -> list[So
     label_tables = {
         file.resolve(): file
         for file in files
-        if file.suffix.lower() in TABLE_SUFFIXES and file not in ppg_bp and file != path
+        if suffix_of(file) in TABLE_SUFFIXES and file not in ppg_bp and file != path
         if file.name == named or is_label_table(file, options)
     }
     chosen = [file for file in label_tables.values() if not named or file.name == named or file.stem != "labels"]
@@ -73,10 +74,11 @@ def find_sources(path: Path, files: list[Path], options: ReadOptions) -> list[So
     files = [file for file in files if not (ppg_bp and file.suffix == ".xlsx")]
     suffixes = SUFFIXES[options.format] if options.format else KNOWN_SUFFIXES
     files = [file for file in files if file.resolve() not in label_tables]
-    files = [file for file in files if file.suffix.lower() in suffixes or (options.format and file == path)]
+    files = [file for file in files if suffix_of(file) in suffixes or file == path]
     if not files:
         what = f"recordings in the format {options.format}" if options.format else "recordings"
-        raise UserError(f"{path} holds no {what}. These kinds of file are read: {', '.join(suffixes)}.")
+        kinds = ", ".join(suffix for suffix in suffixes if suffix.count(".") == 1)
+        raise UserError(f"{path} holds no {what}. These kinds of file are read: {kinds}.")
     return [Source(str(f.relative_to(root)), partial(_read, f, root, labels, options), labels.notes) for f in files]
 
 
@@ -85,47 +87,40 @@ def read_recordings(path: str | os.PathLike[str], options: ReadOptions | None = 
     target, options = Path(path), options or ReadOptions()
     sources = find_sources(target, find_files(target, options), options)
     for source in sources:
-        try:
+        with reading(source.name):
             for item in source.items():
                 for each in item.items() if isinstance(item, Source) else [item]:
                     for note in each.notes if isinstance(each, Recording) else ():
                         say(f"{source.name}: {note}.")
                     yield each
-        except UserError as error:
-            raise UserError(f"{source.name}: {error}.") from error
     for note in sources[-1].notes():
         say(note)
 
 
 def recognise(file: Path, options: ReadOptions) -> Format:
-    suffix = file.suffix.lower()
+    suffix = suffix_of(file)
     if options.format:
         return options.format
     if suffix == ".hea":
         return "wfdb"
-    if suffix in TABLE_SUFFIXES:
+    if suffix in TABLE_SUFFIXES or suffix not in KNOWN_SUFFIXES:  # Devices give their text files any name.
         return "ppg-bp" if _is_ppg_bp(file, options) else "table"
     if suffix in SUFFIXES["edf"]:
         return "edf"
-    if suffix == ".npz":
+    if suffix in (".npz", ".npy"):
         return "windows"
     if suffix == ".mat" and not h5py.is_hdf5(file):
         kinds = {name: kind for name, _, kind in whosmat(file)}
-        if pulsedb.SEGMENTS in kinds:
-            return "pulsedb"
-        return "uci" if "cell" in kinds.values() and not _names_signal(list(kinds), options) else "windows"
-    with h5py.File(file, "r", locking=False) as contents:
-        if pulsedb.SUBSET in contents or pulsedb.SEGMENTS in contents:
-            return "pulsedb"
-        cells = suffix == ".mat" and uci.cell_array(contents) is not None
-        return "uci" if cells and not _names_signal(list(contents), options) else "windows"
-
-
-def _names_signal(variables: list[str], options: ReadOptions) -> bool:
-    """Whether a MATLAB file's cell array, such as one of IDs, only accompanies a signal."""
-    return len([name for name in variables if not name.startswith("#")]) > 1 and (
-        options.names_ppg(variables) or find_name(variables, window_tables.SIGNAL_NAMES) is not None
-    )
+        names, has_cells = list(kinds), "cell" in kinds.values()
+    else:
+        with h5py.File(file, "r", locking=False) as contents:
+            names = [name for name in contents if not name.startswith("#")]
+            has_cells = suffix == ".mat" and uci.cell_array(contents) is not None
+    if pulsedb.SUBSET in names or pulsedb.SEGMENTS in names:
+        return "pulsedb"
+    # A cell array, such as one of IDs, may only accompany a signal.
+    has_signal = options.names_ppg(names) or find_name(names, window_tables.SIGNAL_NAMES) is not None
+    return "uci" if has_cells and not (has_signal and len(names) > 1) else "windows"
 
 
 def _read(file: Path, root: Path, labels: Labels, options: ReadOptions) -> Iterator[Item]:
@@ -138,7 +133,7 @@ def _read(file: Path, root: Path, labels: Labels, options: ReadOptions) -> Itera
         "pulsedb": pulsedb.read_pulsedb,
         "edf": edf.read_edf,
     }
-    name = file.relative_to(root).with_suffix("").as_posix()
+    name = without_suffix(file.relative_to(root))
     yield from _labelled(readers[recognise(file, options)](file, name, options), name, labels)
 
 

@@ -9,20 +9,29 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from lightning_app.blood_pressure.readers.base import NONE, ReadOptions, check_unit, find_asked, find_name, plain
+from lightning_app.blood_pressure.readers.base import (
+    NONE,
+    ReadOptions,
+    check_unit,
+    find_asked,
+    find_name,
+    plain,
+    reading,
+)
 from lightning_app.blood_pressure.readers.cells import (
     TABLE_SUFFIXES,
     is_missing,
     read_sheets,
+    suffix_of,
     to_numbers,
     unread_cells,
-    unread_note,
+    without_suffix,
 )
-from lightning_app.blood_pressure.readers.timing import TIME_NAMES, date_seconds, elapsed_seconds
+from lightning_app.blood_pressure.readers.timing import TIME_NAMES, elapsed_seconds, read_dates
 from lightning_app.blood_pressure.recordings import DEMOGRAPHICS, Recording, check_readings
 from lightning_app.errors import UserError
 
-SIGNAL_SUFFIXES = (*TABLE_SUFFIXES, ".hea", ".mat", ".dat", ".edf", ".bdf", ".npz", ".h5", ".hdf5")
+SIGNAL_SUFFIXES = (*TABLE_SUFFIXES, ".hea", ".mat", ".dat", ".edf", ".bdf", ".npz", ".npy", ".h5", ".hdf5")
 BOTH_NAMES = ("bp", "bloodpressure", "sbpdbp")  # Written 120/80.
 DATE_NAMES = ("recorded", "recordedat", "started", "starttime", "startdate", "datetime", "date")
 # In cm and kg.
@@ -39,7 +48,7 @@ class _Entry:
     person: dict[str, float] = field(default_factory=dict)
     cuff: list[tuple[float, float, float]] = field(default_factory=list)
     used: bool = False
-    started: float | None = None
+    started: float | str | None = None
 
 
 def identifier(text: str) -> str:
@@ -64,10 +73,19 @@ def read_pressures(
         return None
     pressures = np.stack([to_numbers(column) for _, column in cells], axis=1)
     for (name, column), values in zip(cells, pressures.T, strict=True):
-        if words := unread_cells(column, values):
-            notes.append(unread_note(name, words, "Those readings were left out"))
+        unread_cells(name, column, values, notes, "Those readings were left out")
     check_readings(pressures)
     return pressures
+
+
+def check_times(times: np.ndarray, pressures: np.ndarray, owners: list[str]) -> None:
+    """Refuse a reading without a time among those with one, since it would stand for the whole recording."""
+    timed = np.isin(owners, np.array(owners)[np.isfinite(times)])
+    for row in np.flatnonzero(timed & np.isnan(times) & np.isfinite(pressures).all(axis=1)):
+        raise UserError(
+            f"the reading {pressures[row, 0]:g}/{pressures[row, 1]:g} in row {row + 1} below the headings has no "
+            "time, though others of its record do. Give its seconds from the recording's start, or remove it"
+        )
 
 
 def _header_row(grid: np.ndarray, options: ReadOptions) -> int | None:
@@ -83,7 +101,7 @@ def _header_row(grid: np.ndarray, options: ReadOptions) -> int | None:
 
 def is_label_table(path: Path, options: ReadOptions) -> bool:
     """Whether a table is about recordings, and does not hold one."""
-    if path.stem.casefold() in ("subjects", "labels"):
+    if without_suffix(Path(path.name)).casefold() in ("subjects", "labels"):
         return True
     try:
         for grid in read_sheets(path, head=True):
@@ -106,14 +124,8 @@ class Labels:
         self._notes: list[str] = []
         self._asked_for: list[str] = []
         for path in paths:
-            try:
+            with reading(path):
                 self._read(path)
-            except UserError as error:
-                raise UserError(f"{path}: {error}.") from None
-            except Exception as error:
-                raise UserError(
-                    f"{path} cannot be read ({type(error).__name__}: {error}). It may be damaged."
-                ) from error
 
     def notes(self) -> list[str]:
         """What could not be read, and which tables have matched none of the records so far."""
@@ -144,10 +156,10 @@ class Labels:
         notes: list[str] = []
         for grid, header in tables:
             body = grid[header + 1 :]
-            self._add_rows(grid[header].tolist(), body[(body != grid[header]).any(axis=1)], self._entries[path], notes)
+            self._add_rows(grid[header].tolist(), body[(body != grid[header]).any(axis=1)], path, notes)
         self._notes += [f"{path.name}: {note}." for note in notes]
 
-    def _add_rows(self, names: list[str], body: np.ndarray, entries: dict[str, _Entry], notes: list[str]) -> None:
+    def _add_rows(self, names: list[str], body: np.ndarray, path: Path, notes: list[str]) -> None:
         def column(found: int | None) -> list[str]:
             return [""] * len(body) if found is None else ["" if is_missing(cell) else cell for cell in body[:, found]]
 
@@ -165,7 +177,14 @@ class Labels:
         if pressures is not None:
             single = len(set(zip(records, subjects, strict=True))) == len(body)
             times = self._times(names, body, single, notes)
-        people, dates = _people(names, body, notes), column(find_name(names, DATE_NAMES))
+            check_times(
+                times, pressures, [record or subject for record, subject in zip(records, subjects, strict=True)]
+            )
+        people = _people(names, body, notes)
+        try:
+            dates = [None if np.isnan(date) else date for date in read_dates(column(find_name(names, DATE_NAMES)))]
+        except UserError as error:  # It stops only a split that needs the dates.
+            dates = [f"{path.name}: {error}"] * len(body)
         for row, (record, subject) in enumerate(zip(records, subjects, strict=True)):
             read = pressures is not None and np.isfinite(pressures[row]).all()
             if not record and not subject:
@@ -173,8 +192,8 @@ class Labels:
                     notes.append(note)
                 continue
             entry = self.records[_record_key(record)] if record else self.subjects[identifier(subject)]
-            entries[record or subject] = entry
-            entry.started = entry.started or date_seconds(dates[row])
+            self._entries[path][record or subject] = entry
+            entry.started = entry.started or dates[row]
             if subject:
                 subject = self.spelling(subject)
                 if entry.subject not in (None, subject):
@@ -269,8 +288,7 @@ def _people(names: list[str], body: np.ndarray, notes: list[str]) -> dict[str, n
             people[key] = np.fromiter(sexes, float) if key == "sex" else to_numbers(cells)
             if key in BODY_UNITS:
                 people[key] = _in_metric(key, names[column], people[key])
-            if words := unread_cells(cells, people[key]):
-                notes.append(unread_note(names[column], words, "They count as unknown"))
+            unread_cells(names[column], cells, people[key], notes, "They count as unknown")
     return people
 
 
@@ -283,5 +301,5 @@ def _in_metric(key: str, heading: str, values: np.ndarray) -> np.ndarray:
 
 
 def _record_key(cell: str) -> str:
-    suffix = PurePosixPath(cell).suffix
-    return identifier(cell.removesuffix(suffix) if suffix.lower() in SIGNAL_SUFFIXES else cell)
+    path = PurePosixPath(cell)
+    return identifier(without_suffix(path) if suffix_of(path) in SIGNAL_SUFFIXES else cell)

@@ -80,7 +80,7 @@ def find_table(grid: np.ndarray, options: ReadOptions) -> Table:
     start = next((row for row in range(first) if body.fits(grid[row])), first) if header is None else header + 1
     units = header is not None and start < first and details <= 2 and _is_units(grid[start])
     unknown = [row for row in above[start + units :] if not _is_keyed(row) and not rates_in(row)]
-    notes = [left_out(each, place) for each, place in ((unknown, "before"), (grid[end:], "after")) if len(each)]
+    notes = left_out(unknown, grid[end:])
     rate = stated_rate(titles, options) or stated_rate(above, options)
     if rate and body.numeric[0]:
         check_one_rate(rows, rate)
@@ -110,9 +110,13 @@ def find_table(grid: np.ndarray, options: ReadOptions) -> Table:
     return table
 
 
-def left_out(rows: Sequence[np.ndarray] | np.ndarray, place: str) -> str:
-    count = "1 entry was" if len(rows) == 1 else f"{len(rows):,} entries were"
-    return f"{count} left out {place} the samples, from {' '.join(filter(None, rows[0]))[:40]!r} on"
+def left_out(before: Sequence[np.ndarray] | np.ndarray, after: np.ndarray) -> list[str]:
+    return [
+        f"{'1 entry was' if len(rows) == 1 else f'{len(rows):,} entries were'} left out {place} the samples, from "
+        f"{' '.join(filter(None, rows[0]))[:40]!r} on"
+        for rows, place in ((before, "before"), (after, "after"))
+        if len(rows)
+    ]
 
 
 class _Body:
@@ -220,10 +224,8 @@ def _drop_leading_numbers(table: Table, rate: float | None, loose: bool) -> None
 
     Below a row of names, only the rate or a count of the samples is taken for one, unless ``loose``.
     """
-    if len(table) < 100:
-        return
     count = 0
-    for column in table.columns[:16]:
+    for column in table.columns[:16] if len(table) >= 100 else ():
         values = to_numbers(column[:5000])
         steps = np.abs(np.diff(values))
         if np.isfinite(steps[20:]).any() and (usual := np.nanpercentile(steps[20:], 99.9)):

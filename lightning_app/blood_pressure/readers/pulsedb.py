@@ -30,9 +30,10 @@ def read_pulsedb(path: Path, name: str, options: ReadOptions) -> Iterator[Window
         return
     with h5py.File(path, "r", locking=False) as file:
         if SEGMENTS in file:
-            # A struct with one element holds its values, and a longer one references to them.
+            # A struct with one element holds its values, and a longer one references to them. These are looked up
+            # only if they are used: a file has some forty fields for each segment.
             fields = {
-                key: _Referenced(field) if h5py.check_ref_dtype(field.dtype) else [field]
+                key: (file[each] for each in field[()].ravel()) if h5py.check_ref_dtype(field.dtype) else [field]
                 for key, field in file[SEGMENTS].items()
             }
             yield from _segments(name, fields, options)
@@ -45,16 +46,6 @@ def read_pulsedb(path: Path, name: str, options: ReadOptions) -> Iterator[Window
         # (samples, channels, windows), where the channels are ECG, PPG and ABP.
         rate, ppg = options.settle_rate(USUAL_RATE), ((1, 1),)
         yield from read_rows(name, arrays, arrays["Signals"], 2, ppg, rate, find_pressures(arrays, options), options)
-
-
-class _Referenced:
-    """A field's values, looked up only if they are used: a file has some forty fields for each segment."""
-
-    def __init__(self, references: h5py.Dataset) -> None:
-        self.references = references
-
-    def __iter__(self) -> Iterator[h5py.Dataset]:
-        return (self.references.file[reference] for reference in self.references[()].ravel())
 
 
 def _segments(name: str, fields: dict[str, Any], options: ReadOptions) -> Iterator[WindowRows]:

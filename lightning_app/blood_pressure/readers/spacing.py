@@ -1,29 +1,13 @@
 """From the times of a table's rows to a rate, and to evenly spaced samples."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 
 from lightning_app.errors import UserError
 
 PAUSE_SAMPLES = 3.5  # A longer step between two rows is a pause. Shorter ones are interpolated.
-
-
-@dataclass
-class Spacing:
-    """Turns a column into evenly spaced samples, with NaN in the pauses.
-
-    Attributes:
-        rows: Those that have a time, in its order.
-        positions: For each sample, where it lies among those rows. None if the rows are evenly spaced already.
-    """
-
-    rows: np.ndarray
-    positions: np.ndarray | None = None
-
-    def __call__(self, column: np.ndarray) -> np.ndarray:
-        values = column[self.rows]
-        return values if self.positions is None else np.interp(self.positions, np.arange(len(values)), values)
+Spacing = Callable[[np.ndarray], np.ndarray]  # Turns a column into evenly spaced samples, with NaN in the pauses.
 
 
 def space_evenly(all_times: np.ndarray, rows: np.ndarray, stated: float | None) -> tuple[float, Spacing]:
@@ -34,7 +18,7 @@ def space_evenly(all_times: np.ndarray, rows: np.ndarray, stated: float | None) 
         raise UserError("its time column does not advance. Set --data.time_column none, and give the sampling rate")
     # Times that are written with six digits grow coarse in a long recording.
     if stated and (np.abs(times - counted / stated) < 1 / stated + 1e-5 * times).all():
-        return stated, Spacing(rows)
+        return stated, lambda column: column[rows]
     if (steps < 0).any():
         row = int(np.argmax(steps < 0))
         raise UserError(
@@ -49,25 +33,22 @@ def space_evenly(all_times: np.ndarray, rows: np.ndarray, stated: float | None) 
     measured, rate = rate, float(round(rate)) if abs(rate - round(rate)) < 5e-4 * rate else rate
     for even in (rate, measured) if bursts else (rate,):
         if np.abs(times * even - counted).max() < 0.9:  # But for the rounding of the times.
-            return even, Spacing(rows)
+            return even, lambda column: column[rows]
     if times[-1] * rate > 100 * len(times):
         raise UserError(f"its time jumps by {steps.max():g} s. Save each recording in its own file")
     grid = np.arange(round(times[-1] * rate) + 1) / rate
     before = np.searchsorted(times, grid + 0.25 / rate, side="right") - 1
     paused = np.append(pauses, False)[before] & (grid - times[before] > 0.5 / rate)
-    return rate, Spacing(rows, np.where(paused, np.nan, np.interp(grid, times, counted)))
-
-
-def _rough_period(times: np.ndarray) -> float:
-    """Over runs of rows that span several ticks of any clock, and of which most hold no pause."""
-    lag = max(1, len(times) // 8)
-    return float(np.median(times[lag:] - times[:-lag])) / lag
+    positions = np.where(paused, np.nan, np.interp(grid, times, counted))
+    return rate, lambda column: np.interp(positions, counted, column[rows])
 
 
 def _is_tick(times: np.ndarray) -> np.ndarray:
     """For each step, whether the clock really moved."""
-    steps = np.diff(times)
-    return steps > 0.25 * min(_rough_period(times), steps[steps <= np.percentile(steps, 99.9)].mean())
+    steps, lag = np.diff(times), max(1, len(times) // 8)
+    # Over runs of rows that span several ticks of any clock, and of which most hold no pause.
+    period = np.median(times[lag:] - times[:-lag]) / lag
+    return steps > 0.25 * min(period, steps[steps <= np.percentile(steps, 99.9)].mean())
 
 
 def _comes_in_bursts(times: np.ndarray) -> bool:

@@ -43,11 +43,8 @@ def rates_in(row: np.ndarray) -> list[float]:
             if _OTHER.search(line[: match.start()]):
                 continue
             unit = (match["after"] or match.groupdict().get("before") or "").casefold()
-            if (
-                line.startswith("\t", match.end("value"))
-                and unit.isalpha()
-                and not (_HERTZ.fullmatch(unit) or time_unit(unit))
-            ):
+            is_word = unit.isalpha() and not (_HERTZ.fullmatch(unit) or time_unit(unit))
+            if is_word and line.startswith("\t", match.end("value")):
                 unit = ""  # The next cell says something else.
             value = float(to_numbers(np.array([match["value"]], dtype=object))[0])
             if pattern in _RATES and (hertz := _HERTZ.fullmatch(unit)):
@@ -61,13 +58,9 @@ def rates_in(row: np.ndarray) -> list[float]:
 
 def check_one_rate(rows: np.ndarray, rate: float) -> None:
     """Refuse joined files, if a header among the ``rows`` of samples states another rate than the first."""
-    for row in rows:
-        if row[0][:1] not in "-0123456789" and not is_missing(row[0]):
-            for other in rates_in(row):
-                if abs(other / rate - 1) > 0.001:
-                    raise UserError(
-                        f"its sampling rate changes from {rate:g} to {other:g} Hz. Save each recording in its own file"
-                    )
+    headers = (row for row in rows if row[0][:1] not in "-0123456789" and not is_missing(row[0]))
+    for other in (other for row in headers for other in rates_in(row) if abs(other / rate - 1) > 0.001):
+        raise UserError(f"its sampling rate changes from {rate:g} to {other:g} Hz. Save each recording in its own file")
 
 
 def stated_rate(rows: np.ndarray, options: ReadOptions) -> float | None:

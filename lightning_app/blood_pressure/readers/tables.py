@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from lightning_app.blood_pressure.readers import bids
 from lightning_app.blood_pressure.readers.base import ReadOptions
 from lightning_app.blood_pressure.readers.cells import read_sheets
 from lightning_app.blood_pressure.readers.columns import read_signal, to_recording
@@ -31,6 +32,10 @@ def read_ppg_bp(path: Path, name: str, options: ReadOptions) -> Iterator[Recordi
 
 def read_table(path: Path, name: str, options: ReadOptions) -> Iterator[Recording]:
     """The recordings in a file: one, or one for each sheet, block, or value of a record or subject column."""
+    if bids.is_physio(path):
+        recording = to_recording(name, bids.physio_table(path, _first_sheet(path, gaps=True)), options)
+        yield replace(recording, subject=path.name.partition("_")[0])
+        return
     tables = [
         table
         for grid in read_sheets(path, gaps=True)
@@ -61,7 +66,7 @@ def _recordings(name: str, table: Table, options: ReadOptions) -> Iterator[Recor
         yield recording
 
 
-def _first_sheet(path: Path) -> np.ndarray:
-    for grid in read_sheets(path):
+def _first_sheet(path: Path, gaps: bool = False) -> np.ndarray:
+    for grid in read_sheets(path, gaps=gaps):
         return grid
     raise UserError("it is empty")

@@ -1,7 +1,7 @@
-"""From a time column to seconds: which column it is, and in which unit."""
+"""From a time column or a date to seconds: which column it is, and in which unit."""
 
 import re
-import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -26,7 +26,8 @@ TIME_NAMES = (
     ),
     *("seconds", "sec", "milliseconds", "ms", "millis", "datetime", "timeanddate", "zeit"),
 )
-_CLOCK = re.compile(r"\[?(?:(\d+):)?(\d+):(\d+(?:[.,]\d*)?)\]?")
+_EPOCH = (1e9, 4e9)  # Unix times from 2001 to 2096, whose size alone tells their unit
+_YEAR_LAST = r"^(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)(?!\d)"
 
 
 def time_unit(name: str) -> float | None:
@@ -48,27 +49,23 @@ def find_time(names: list[str], columns: list[np.ndarray], unnamed: bool, option
     if options.time_column:
         return find_asked(names, options.time_column, "--data.time_column")
     trained = find_name(names, [options.trained_time]) if options.trained_time else None
-    if trained is not None and _advances(columns[trained]):
+    if trained is not None and _advances(sample_times(names[trained], columns[trained])[0]):
         return trained
-    if (usual := find_name(names, TIME_NAMES)) is not None:
+    if (usual := find_name(names, TIME_NAMES)) is not None or len(names) < 2:
         return usual
-    likely = [0] if unnamed else [position for position, name in enumerate(names) if is_time_heading(name)]
-    return next((position for position in likely if len(names) > 1 and _advances(columns[position])), None)
+    read = {n: sample_times(name, columns[n]) for n, name in enumerate(names[:64]) if unnamed or is_time_heading(name)}
+    # A column that has a unit counts before one that may count packets.
+    return min((each for each in read if _advances(read[each][0])), key=lambda each: read[each][1], default=None)
 
 
 def other_clocks(names: list[str], columns: list[np.ndarray], time: int) -> list[int]:
     """The time columns of other channels: those that stand apart from the one at ``time``, and last another time."""
-
-    def seconds(column: int) -> float:
-        try:
-            times = sample_times(names[column], columns[column], None) if _advances(columns[column]) else None
-        except UserError:
-            return np.nan
-        return np.nan if times is None else float(np.nanmax(times) - np.nanmin(times))
-
     clocks = [column for column, name in enumerate(names) if is_time_heading(name)]
     apart = [each for each in clocks if not set(range(min(each, time) + 1, max(each, time))) <= set(clocks)]
-    return [each for each in apart if abs(seconds(each) - (own := seconds(time))) > max(1.5, 0.02 * own)]
+    read = {each: sample_times(names[each], columns[each]) for each in (time, *apart) if apart}
+    spans = {each: np.ptp(pd.Series(times).dropna()) for each, (times, _) in read.items() if _advances(times)}
+    alike = [each for each in spans if time in spans and read[each][1] == read[time][1]]
+    return [each for each in alike if abs(spans[each] - spans[time]) > max(1.5, 0.02 * spans[time])]
 
 
 def elapsed_seconds(name: str, cells: np.ndarray) -> np.ndarray:
@@ -78,68 +75,61 @@ def elapsed_seconds(name: str, cells: np.ndarray) -> np.ndarray:
             f"its column {name} holds clock times, which cannot be placed in a recording. Give seconds from the "
             "recording's start, or set --data.label_time_column none so that each reading labels its whole recording"
         )
-    values, units = _with_units(cells)
-    times = values * np.where(np.isnan(units), time_unit(name) or 1.0, units)
-    if words := unread_cells(cells, times):
+    times = _in_seconds(cells, time_unit(name) or 1.0)
+    if words := unread_cells(name, cells, times, [], ""):
         raise UserError(f"its column {name} holds {words[0][:30]!r}. Give seconds from the recording's start")
     return times
 
 
-def sample_times(name: str, cells: np.ndarray, rate: float | None, notes: list[str] | None = None) -> np.ndarray | None:
-    """A recording's times in seconds, NaN where a row has none. None if the column may only count the samples.
-
-    A unit that had to be guessed goes to ``notes``, unless the known ``rate`` confirms it.
-    """
-    if _holds_clock(cells):
-        return _clock_seconds(cells)
-    values, units = _with_units(cells)
+def sample_times(name: str, cells: np.ndarray) -> tuple[np.ndarray, bool]:
+    """A recording's times, NaN where a row has none, and whether they are ticks of unknown length and not seconds."""
+    if cells.dtype == object and ":" in cells[0] + cells[len(cells) // 2]:
+        return _clock_seconds(cells), False
+    values = to_numbers(cells)
     known = values[np.isfinite(values)]
-    if len(known) < len(unread_cells(cells, values)):
-        return values
-    steps = np.abs(np.diff(known))
-    if not steps.any():
-        raise UserError(
-            f"its time column, {name}, does not advance. Set --data.time_column none, and give the sampling rate"
-        )
-    if np.isfinite(units).any():
-        return values * units
+    if not (steps := np.abs(np.diff(known))).any():
+        return _in_seconds(cells, np.nan if len(known) < len(cells) / 2 else 1.0), False
     if (unit := time_unit(name)) is not None:
         # Read as 600.010 ms, times that are written 600,010 would give a rate of 100 kHz.
         grouped = steps.mean() * unit < 1e-4 and re.fullmatch(r"\d{1,3}[.,]\d{3}", str(cells[-1]))
-        return values * unit * (1000 if grouped else 1)
-    # The mean step but for pauses. It must count the long steps between bursts of rows.
-    step = float(np.mean(steps[steps <= 3 * np.percentile(steps[steps > 0], 50 if _is_steady(steps) else 99.5)]))
-    if np.isclose(step, 1, rtol=0.01):
-        return values / rate if rate else None
-    # Pulse waveforms are sampled at 10 to 5000 Hz, a range narrow enough to tell s, ms, μs and ns apart.
+        return values * unit * (1000 if grouped else 1), False
+    # Ticks are whole numbers, of which one may serve many rows. Seconds have fractions, or count from 1970.
     for unit in (1.0, 1e-3, 1e-6, 1e-9):
-        if 9.9 <= (found := 1 / (step * unit)) <= 5000:
-            # The ticks of a 32,768 Hz clock, or .NET's of 100 ns, fall into that range too.
-            sure = abs(found / rate - 1) <= 0.02 if rate else unit == 1 and found < 1100
-            if not sure and notes is not None:
-                notes.append(
-                    f"The time column {name} names no unit, and was read as {_UNITS[unit][-1]}, which gives about "
-                    f"{float(f'{found:.2g}'):g} Hz. If it counts a clock's ticks, set --data.time_column none and give "
-                    "the sampling rate"
-                )
-            return values * unit
-    raise UserError(
-        f"its times advance by {step:g}, in no clear unit. Put the unit in the heading, as in time_s, or set "
-        "--data.time_column none and give the sampling rate"
-    )
+        is_seconds = _EPOCH[0] < known[0] * unit < _EPOCH[1] or (unit == 1 and (known % 1).any())
+        if is_seconds and 1 / 2500 < usual_step(known) * unit < 1 / 9.9:
+            return values * unit, False
+    return values, True
+
+
+def usual_step(times: np.ndarray) -> float:
+    """The mean step but for pauses. It must count the long steps between bursts of rows."""
+    steps = np.abs(np.diff(times[np.isfinite(times)]))
+    is_steady = np.mean(steps > 3 * np.median(steps[steps > 0])) < 0.01
+    return float(np.mean(steps[steps <= 3 * np.percentile(steps[steps > 0], 50 if is_steady else 99.5)]))
+
+
+def read_dates(cells: Sequence[str]) -> np.ndarray:
+    """Seconds since 1970, and NaN for an empty cell. The dates together must show whether the day comes first."""
+    text = pd.Series(cells, dtype=object).str.strip("[]").str.replace(r"(?<=:\d\d),", ".", regex=True)
+    first, second = (text.str.extract(_YEAR_LAST)[place].astype(float) for place in (0, 1))
+    day_first, differing = bool((first > 12).any()), text[(first - second).abs() > 0]
+    if len(differing) and day_first == (second > 12).any():
+        raise UserError(f"the date {differing.iloc[0]!r} may have the day or the month first")
+    ordered = text.str.replace(_YEAR_LAST, r"\2/\1/\3" if day_first else r"\1/\2/\3", regex=True)
+    # pandas would complete a time of day with today's date.
+    whole = ordered.where(ordered.str.contains(r"\d{4}|\d+[-/ ]\w+[-/ ]\d\d(?!:)"))
+    stamps = pd.to_datetime(whole, errors="coerce", utc=True, format="mixed")
+    if len(unread := text[stamps.isna() & (text != "")]):
+        raise UserError(f"{unread.iloc[0][:30]!r} is no date")
+    return (stamps - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(float)
 
 
 def date_seconds(date: object) -> float | None:
-    """The seconds since 1970 of a date, or of text that begins with its year. In other text the month is a guess."""
-    text = str(date).strip("[]")
-    if not re.match(r"\d{4}[-/.]\d\d?[-/.]\d\d?(?!\d)", text):
+    """The seconds since 1970 of a file's own start, unless that is no clear date."""
+    try:
+        return float(read_dates([str(date)])[0])
+    except UserError:
         return None
-    stamp = pd.to_datetime(re.sub(r"(?<=:\d\d),", ".", text), errors="coerce", utc=True)
-    return None if pd.isna(stamp) else stamp.timestamp()
-
-
-def _is_steady(steps: np.ndarray) -> bool:
-    return bool(np.mean(steps > 3 * np.median(steps[steps > 0])) < 0.01)
 
 
 def _words(name: str) -> set[str]:
@@ -147,40 +137,26 @@ def _words(name: str) -> set[str]:
     return set(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 
-def _holds_clock(cells: np.ndarray) -> bool:
-    return cells.dtype == object and (":" in cells[len(cells) // 2] or ":" in cells[0])
+def _in_seconds(cells: np.ndarray, unit: float) -> np.ndarray:
+    """Cells such as 5, which is in ``unit``, or "5 min"."""
+    seconds = to_numbers(cells) * unit
+    if cells.dtype == object and (unread := np.isnan(seconds)).any():
+        parts = pd.Series(cells[unread], dtype=object).str.extract(r"^(.*\d)\s*([^\W\d]+)\.?$").fillna("")
+        seconds[unread] = to_numbers(parts[0].to_numpy(object)) * parts[1].map(time_unit).astype(float)
+    return seconds
 
 
-def _with_units(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers in cells such as 5 or "5 min", and the seconds in each one's own unit, or NaN."""
-    values, units = to_numbers(cells), np.full(len(cells), np.nan)
-    if cells.dtype == object and np.isnan(values).any():
-        numbers = cells.copy()
-        for row in np.flatnonzero(np.isnan(values)):
-            if (match := re.fullmatch(r"(.*\d)\s*([^\W\d]+)\.?", cells[row])) and (unit := time_unit(match[2])):
-                numbers[row], units[row] = match[1], unit
-        values = to_numbers(numbers) if np.isfinite(units).any() else values
-    return values, units
-
-
-def _advances(cells: np.ndarray) -> bool:
-    times = _clock_seconds(cells) if _holds_clock(cells) else _with_units(cells)[0]
+def _advances(times: np.ndarray) -> bool:
     steps = np.diff(times[np.isfinite(times)])
-    return bool(len(steps) >= len(cells) // 2 and steps.any() and (steps >= 0).all())
+    return bool(len(steps) >= len(times) // 2 and steps.any() and (steps >= 0).all())
 
 
 def _clock_seconds(cells: np.ndarray) -> np.ndarray:
-    clocks = [_CLOCK.fullmatch(cell) for cell in cells]
-    if sum(clock is not None for clock in clocks) > len(cells) / 2:
-        parts = [clock.groups("0") if clock else ("nan",) * 3 for clock in clocks]
-        seconds = np.array([[float(part.replace(",", ".")) for part in row] for row in parts]) @ [3600, 60, 1]
-        known = np.isfinite(seconds)
-        seconds[known] = np.unwrap(seconds[known], period=86400)  # Across midnight.
-        return seconds
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # Whether the day or the month comes first hardly matters here.
-        text = pd.Series(cells, dtype=object).str.strip("[]").str.replace(r"(?<=:\d\d),", ".", regex=True)
-        stamps = pd.to_datetime(text, errors="coerce", utc=True, format="ISO8601")
-        if stamps.isna().mean() > 0.01:
-            stamps = pd.to_datetime(text, errors="coerce", utc=True, format="mixed")
+    text = pd.Series(cells, dtype=object).str.strip("[]").str.replace(r"(?<=:\d\d),", ".", regex=True)
+    parts = text.str.extract(r"^(?:(\d+):)?(\d+):(\d+\.?\d*)$").astype(float).fillna({0: 0})
+    if (known := parts[2].notna()).mean() > 0.5:
+        seconds = np.unwrap(parts[known] @ [3600, 60, 1], period=86400)  # Across midnight.
+        return pd.Series(seconds, parts.index[known]).reindex(parts.index).to_numpy()
+    # Whether the day or the month comes first hardly matters for the steps between rows.
+    stamps = pd.to_datetime(text, errors="coerce", utc=True, format="mixed")
     return (stamps - stamps.min()).dt.total_seconds().to_numpy(float)

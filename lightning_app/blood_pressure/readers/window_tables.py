@@ -20,7 +20,7 @@ from lightning_app.blood_pressure.readers.base import (
 )
 from lightning_app.blood_pressure.readers.columns import to_recording
 from lightning_app.blood_pressure.readers.labels import SEXES
-from lightning_app.blood_pressure.readers.layout import Table, numbered
+from lightning_app.blood_pressure.readers.layout import Table, numbered, with_units
 from lightning_app.blood_pressure.recordings import DEMOGRAPHICS, Recording, WindowRows, check_readings
 from lightning_app.errors import UserError
 
@@ -167,16 +167,15 @@ def _unit(arrays: Mapping[str, Any], signals: Sequence[str]) -> str:
 
 
 def _at_ppg_rate(arrays: Mapping[str, Any], key: str, signals: Sequence[str], length: int, rate: float | None) -> Any:
-    """The pressure ``key``, resampled if it states a rate of its own. ``length`` and ``rate`` are the PPG's."""
-    samples, stated = arrays[key], _find(arrays, _names_for(signals, RATE_NAMES))
-    if stated is None or (own := float(np.ravel(stated[()])[0])) == rate or (not rate and samples.size == length):
+    """The channel ``key``, resampled if it states a rate of its own. ``length`` and ``rate`` are the PPG's."""
+    samples, stated = np.ravel(arrays[key][()]), _find(arrays, _names_for(signals, RATE_NAMES))
+    own = rate if stated is None or not rate else float(np.ravel(stated[()])[0])
+    if own == rate and len(samples) == length:
         return samples
-    if not rate or not own > 0 or abs(samples.size / own - length / rate) > max(1, 0.001 * length / rate):
-        at = f"at {rate:g} Hz" if rate else "and no stated sampling rate"
-        raise UserError(
-            f"its channel {key} has {samples.size} samples at {own:g} Hz, which does not fit the PPG's {length} {at}"
-        )
-    return np.interp(np.arange(length) / rate, np.arange(samples.size) / own, np.ravel(samples[()]), right=np.nan)
+    if not (own and rate) or own == rate or abs(len(samples) / own - length / rate) > max(1, 0.001 * length / rate):
+        at = f" at {own:g} Hz, which does not fit" if own != rate else ""
+        raise UserError(f"its PPG has {length} samples, but its channel {key} has {len(samples)}{at}")
+    return np.interp(np.arange(length) / rate, np.arange(len(samples)) / own, samples, right=np.nan)
 
 
 def _holds_channels(key: str, shape: tuple[int, ...], axes: list[int], pressures: np.ndarray | None) -> bool:
@@ -191,50 +190,36 @@ def _single_recording(
     name: str, arrays: Mapping[str, Any], key: str, rate: float | None, pairs: np.ndarray | None, options: ReadOptions
 ) -> Recording:
     """The arrays that are as long as the PPG are the columns of a table."""
-    signal = np.squeeze(arrays[key][()])
-    if signal.ndim == 2:
-        channels = list(signal if len(signal) < signal.shape[1] else signal.T)
-        table, ppg = Table(numbered(len(channels)), channels, rate), None
-    else:
-        table, ppg = Table([key], [signal], rate), 0
-    others = {other: array for other, array in arrays.items() if other != key and array.size > 2 and _is_numeric(array)}
-    headings, misfit = {other: other for other in others}, ""
-    for other in _pressure_keys(list(others), options):
-        signals = [other, other.partition(".")[0], *ABP_NAMES]
-        if unit := _unit(arrays, signals):
-            headings[other] = f"{other} ({unit})"
-        try:
-            others[other] = _at_ppg_rate(arrays, other, signals, len(table), rate or options.rate)
-        except UserError as error:
-            if options.abp_channel:
-                raise
-            misfit = str(error)
-            del others[other]
-        else:
-            if (size := others[other].size) != len(table):
-                misfit = f"its PPG has {len(table)} samples, but its channel {other} has {size}"
-    if signal.ndim == 2 and options.labelled and (options.abp_channel or "").isdecimal():
+    signal, misfit = np.squeeze(arrays[key][()]), ""
+    channels = np.atleast_2d(signal if len(signal) <= signal.shape[-1] else signal.T)
+    table = Table(numbered(len(channels)) if signal.ndim == 2 else [key], list(channels), rate)
+    others = [other for other, array in arrays.items() if other != key and array.size > 2 and _is_numeric(array)]
+    # A number may be a channel of the PPG's matrix.
+    if by_number := (options.abp_channel or "").isdecimal() and options.labelled:
         check_unit(_unit(arrays, ABP_NAMES))
-    fitting = [other for other, array in others.items() if array.size == len(table)]
-    table.names += [headings[other] for other in fitting]
-    table.columns += [np.ravel(others[other][()]) for other in fitting]
-    recording = to_recording(name, table, options, ppg)
+    pressures = [] if by_number else options.find_abp(others)
+    for position, other in enumerate(others):
+        signals = [other, other.partition(".")[0], *(ABP_NAMES if position in pressures else ())]
+        if sorted(shape := arrays[other].shape) == [3, len(table)]:  # such as an accelerometer's axes
+            table.names += [f"{other} {axis}" for axis in "xyz"]
+            table.columns += list(np.moveaxis(arrays[other][()], shape.index(3), 0))
+            continue
+        try:
+            table.columns.append(_at_ppg_rate(arrays, other, signals, len(table), rate or options.rate))
+            table.names += with_units([other], [_unit(arrays, signals) if position in pressures else ""])
+        except UserError as error:
+            if position in pressures and options.abp_channel:
+                raise
+            misfit = str(error) if position in pressures else misfit
+    recording = to_recording(name, table, options, None if signal.ndim == 2 else 0)
     if pairs is not None and len(pairs) == 1 and options.labelled:
         check_readings(pairs)
         recording.cuff = np.array([[np.nan, *pairs[0]]])
         recording.abp = recording.abp if options.abp_channel else None
-    elif recording.abp is None:
-        recording.no_abp = recording.no_abp or misfit
+    recording.no_abp = recording.no_abp or misfit
     if (subject := _find(arrays, options.label_names("subject"))) is not None:
         recording.subject = texts(np.ravel(subject[()])[:1], subject)[0]
     return recording
-
-
-def _pressure_keys(keys: list[str], options: ReadOptions) -> list[str]:
-    """Those that may hold arterial pressure. The user's choice may be a channel of the PPG's matrix instead."""
-    if options.abp_channel and find_name(keys, [options.abp_channel]) is None:
-        return []
-    return [keys[position] for position in options.find_abp(keys)]
 
 
 def _find(arrays: Mapping[str, Any], wanted: Sequence[str]) -> Any:
