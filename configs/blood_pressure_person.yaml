@@ -3,7 +3,8 @@
 #   lightning-app fit --config configs/blood_pressure_person.yaml --data.data_dir person.csv
 #   lightning-app test --ckpt_path last
 #
-# The report says whether the model beats that person's own calibration mean.
+# An estimate is that person's calibration mean plus a change, which the network and the pulse's shape give together.
+# The report says whether it beats the calibration mean alone.
 name: blood_pressure_person
 seed_everything: 0
 

@@ -36,10 +36,19 @@ class Change:
 
     correlation: float | None  # within people
     interval: Interval | None  # 95%, of the correlation
+    slope: float | None  # of the estimated on the true change, through zero
+    falls: tuple[int, int]  # how many of the clear falls were estimated as falls, and how many there are
+    rises: tuple[int, int]
     estimated_sd: float
     true_sd: float
     by_size: list[Subgroup]
     by_time: list[Subgroup]
+
+    @property
+    def direction_percent(self) -> float | None:
+        """How often a clear change was estimated in its direction. An estimate of no change is not."""
+        right, count = np.add(self.falls, self.rises)
+        return 100 * float(right / count) if count else None
 
 
 def changes(table: pd.DataFrame, target: str) -> pd.DataFrame:
@@ -64,9 +73,15 @@ def follow_change(table: pd.DataFrame, target: str, errors: pd.DataFrame, people
         varying = (products["true"].groupby(people).mean() > LEAST_VARIANCE).sum()
         if varying >= FEWEST_SUBJECTS and (sums := resampled_sums(products, people)) is not None:
             interval = central_interval(_correlation(sums).dropna())
+    estimated, true, least = change["estimated"], change["true"], SIZE_EDGES[target][0]
+    falls, rises = (sign * estimated[sign * true >= least] > np.sqrt(LEAST_VARIANCE) for sign in (-1, 1))
     return Change(
         correlation,
         interval,
+        # A line with an intercept would hide an offset that turns every fall into a rise.
+        slope=float(estimated @ true / (true @ true)) if (true**2).mean() > LEAST_VARIANCE else None,
+        falls=(int(falls.sum()), len(falls)),
+        rises=(int(rises.sum()), len(rises)),
         estimated_sd=float(change["estimated"].std(ddof=0)),
         true_sd=float(change["true"].std(ddof=0)),
         by_size=_by_size(errors, change["true"].to_numpy(), SIZE_EDGES[target]),

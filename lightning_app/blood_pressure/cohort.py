@@ -78,9 +78,8 @@ def divide(
 ) -> tuple[dict[str, Part], list[str]]:
     """The train, val and test parts, and notes on them. ``test_windows`` replaces the test split."""
     if plan.test_split == 1:
-        table = windows.table()
-        parts = {name: Part(windows, table if name == "test" else table.head(0)) for name in PARTS}
-        notes: list[str] = []
+        table, kept, notes = _table(windows, plan)
+        parts = {name: Part(windows, table[kept] if name == "test" else table.head(0)) for name in PARTS}
     else:
         parts, notes = _split(windows, plan, seed, test_windows)
     if plan.shuffle_labels:

@@ -38,21 +38,23 @@ def find_copies(*entries: PreparedWindows) -> np.ndarray:
     # Windows that overlap within a record hold the same beats.
     order = np.lexsort((times, records[rows]))
     new = order[(np.diff(times[order], prepend=-np.inf) > 0.05) | (np.diff(records[rows[order]], prepend=-1) != 0)]
-    owners, times = records[rows[new]], times[new]
-    first, second = _twins(shapes[new])
-    matches = pd.DataFrame({"a": owners[first], "b": owners[second], "at": times[first]})
-    matches = matches.assign(shift=times[second] - times[first]).sort_values(["a", "b", "shift"])
+    first, second = (new[twins] for twins in _twins(shapes[new]))
+    matches = pd.DataFrame({"ours": rows[first], "theirs": rows[second], "at": times[first]})
+    matches = matches.assign(a=records[rows[first]], b=records[rows[second]], shift=times[second] - times[first])
+    matches = matches.sort_values(["a", "b", "shift"])
     runs = (matches[["a", "b", "shift"]].diff().abs() > 0.03).any(axis=1).cumsum()
     pairs, rows_of = [], pd.Series(records).groupby(records).indices
     for _, run in matches[runs.map(runs.value_counts()) >= FEWEST_BEATS].groupby(runs):
         ours, theirs, shift = rows_of[run["a"].iloc[0]], rows_of[run["b"].iloc[0]], run["shift"].median()
+        some = run[["ours", "theirs"]].drop_duplicates().to_numpy()[:16]
+        if not _have_same_detail(
+            entries, [(a, b, round((starts[a] + shift - starts[b]) * preparation.rate)) for a, b in some]
+        ):
+            continue
         # The copy may reach a little beyond its outermost beats that were found.
         ours = ours[(starts[ours] > run["at"].min() - 3 * seconds) & (starts[ours] < run["at"].max() + 3 * seconds)]
         near = KDTree(starts[theirs, None]).query_ball_point(starts[ours, None] + shift, seconds - 0.03)
-        own = [(row, theirs[each], shift) for row, some in zip(ours, near, strict=True) for each in some]
-        lags = [(a, b, round((starts[a] + shift - starts[b]) * preparation.rate)) for a, b, _ in own]
-        if _have_same_detail(entries, sorted(lags, key=lambda pair: abs(pair[2]))[:16]):
-            pairs += own
+        pairs += [(row, theirs[each], shift) for row, others in zip(ours, near, strict=True) for each in others]
     found = np.array(pairs, COPY)
     return found[found["first"] != found["second"]]
 
@@ -70,7 +72,7 @@ def _have_same_detail(entries: tuple[PreparedWindows, ...], pairs: list[tuple[in
         ours, theirs = wave(first)[max(-lag, 0) :], wave(second)[max(lag, 0) :]
         if (length := min(len(ours), len(theirs))) > rate / 2:
             hz = np.fft.rfftfreq(length, 1 / rate)
-            spectra = np.fft.rfft([ours[:length], theirs[:length]] * np.blackman(length))
+            spectra = np.fft.rfft(np.stack([ours[:length], theirs[:length]]) * np.blackman(length))
             a, b = spectra[:, (hz >= low) & (hz <= high)]
             correlations.append(abs(np.vdot(a, b)) / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-30))
     return bool(correlations and np.median(correlations) > SAME_DETAIL)

@@ -1,7 +1,7 @@
-"""Calibrating estimates with a few cuff readings, which shift all of that person's estimates by one amount."""
+"""The cuff readings that calibrate a prediction: whose they are, and which windows each stands for."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +9,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lightning_app.blood_pressure.baselines import TARGETS
 from lightning_app.blood_pressure.quality import reading_faults
-from lightning_app.blood_pressure.readers.base import ReadOptions, find_name
-from lightning_app.blood_pressure.readers.cells import TABLE_SUFFIXES, read_sheets
-from lightning_app.blood_pressure.readers.labels import Labels, read_pressures
+from lightning_app.blood_pressure.readers.base import ReadOptions, find_name, reading
+from lightning_app.blood_pressure.readers.cells import TABLE_SUFFIXES, read_sheets, suffix_of
+from lightning_app.blood_pressure.readers.labels import Labels, check_times, read_pressures
 from lightning_app.blood_pressure.readers.timing import TIME_NAMES, elapsed_seconds
 from lightning_app.blood_pressure.recordings import Recording
 from lightning_app.blood_pressure.signals import Preparation
-from lightning_app.console import listing
+from lightning_app.blood_pressure.timeline import DATED
 from lightning_app.errors import UserError
 
 Readings = str | Sequence[float] | Sequence[Sequence[float]]
@@ -42,49 +41,32 @@ class Cuff:
     preparation: Preparation
     notes: Sequence[str] = ()
 
-    def shift(self, table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
-        """``table`` with shifted estimates and the columns ``sbp_shift`` and ``dbp_shift``, and what to tell the user.
+    def of(self, person: str, windows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """A person's readings as rows of (SBP, DBP), or None. ``windows`` are that person's usable ones.
 
-        A person's shift is the mean distance of the readings from the estimates.
+        Two arrays of (windows, readings) follow: whether the reading would label the window in training, and the
+        seconds between the two, which are NaN from one record to another.
         """
-        distances: dict[str, list[np.ndarray]] = defaultdict(list)
-        for record, rows in self.readings.items():
-            windows = table[table["record"] == record].dropna(subset=list(TARGETS))
-            distances[self.people[record]] += [self._distance(row, record, windows) for row in rows]
-        shifts = {person: np.mean(values, axis=0) for person, values in distances.items()}
-        by_row = np.array([shifts.get(self.people[record], [np.nan] * 2) for record in table["record"]])
-        shifted = table.assign(sbp_shift=by_row[:, 0], dbp_shift=by_row[:, 1])
-        shifted[list(TARGETS)] += np.nan_to_num(by_row)
-
-        lines = []
-        for person, (sbp, dbp) in shifts.items():
-            readings = "1 cuff reading" if len(distances[person]) == 1 else f"{len(distances[person])} cuff readings"
-            lines.append(
-                f"Shifted the estimates of {person} by {sbp:+.1f} / {dbp:+.1f} mmHg, to agree with {readings}."
-            )
-        if any(np.isfinite(rows[:, 0]).any() for rows in self.readings.values()):
-            reach = self.preparation.cuff_seconds
-            lines.append(f"A reading with a time was compared with the mean estimate within {reach:g} s of it.")
-        if any(np.isnan(rows[:, 0]).any() for rows in self.readings.values()):
-            lines.append("A reading without a time was compared with the mean estimate of its whole recording.")
-        if missing := sorted(set(self.people.values()) - set(shifts)):
-            names = listing(missing)
-            lines.append(f"Warning: there is no cuff reading for {names}, whose estimates were not shifted.")
-        return shifted, [*lines, *self.notes]
-
-    def _distance(self, reading: np.ndarray, record: str, windows: pd.DataFrame) -> np.ndarray:
-        """A reading minus the mean estimate of the windows that it would label in training."""
-        seconds, sbp, dbp = reading
-        reach, place = self.preparation.cuff_seconds, ""
-        if np.isfinite(seconds):
-            windows = windows[(windows["start_s"] + self.preparation.window_seconds / 2 - seconds).abs() <= reach]
-            place = f" within {reach:g} s of {seconds:g} s, counted from its start"
-        if not len(windows):
-            raise UserError(
-                f"The cuff reading {sbp:g}/{dbp:g} cannot calibrate {record}, which has no usable window{place}. "
-                "Mend or drop the reading."
-            )
-        return reading[1:] - windows[list(TARGETS)].mean().to_numpy()
+        middles, reach = (
+            windows["start_s"].to_numpy() + self.preparation.window_seconds / 2,
+            self.preparation.cuff_seconds,
+        )
+        pressures, near, lags = [], [], []
+        for record in (record for record in self.readings if self.people[record] == person):
+            times = np.where(windows["record"] == record, middles, np.nan)
+            for seconds, sbp, dbp in self.readings[record]:
+                timed = np.isfinite(seconds)
+                near.append(np.abs(times - seconds) <= reach if timed else np.isfinite(times))
+                if not near[-1].any():
+                    place = f" within {reach:g} s of {seconds:g} s, counted from its start" if timed else ""
+                    raise UserError(
+                        f"The cuff reading {sbp:g}/{dbp:g} cannot calibrate {record}, which has no usable "
+                        f"window{place}. Mend or drop the reading."
+                    )
+                # A reading without a time may be from either end of its recording.
+                lags.append(np.abs(times - seconds) if timed else np.maximum(times, np.nanmax(times) - times))
+                pressures.append((sbp, dbp))
+        return (np.array(pressures), np.transpose(near), np.transpose(lags)) if pressures else None
 
 
 def parse_readings(readings: Readings) -> np.ndarray:
@@ -101,20 +83,31 @@ def parse_readings(readings: Readings) -> np.ndarray:
         raise UserError(f"The calibration {readings!r} is neither cuff readings nor a file. {_FORMS}.") from None
 
 
+def identify(records: pd.DataFrame, folder: Path | None, options: ReadOptions) -> pd.DataFrame:
+    """Each ``record``'s ``subject`` and the date that it ``started``, or None, by its file or the subjects table."""
+    tables = [folder / f"subjects{suffix}" for suffix in TABLE_SUFFIXES] if folder else []
+    owners, rows = Labels([table for table in tables if table.is_file()], options), []
+    for name, subject, started in records.reindex(columns=["record", "subject", "started"]).itertuples(index=False):
+        found = Recording(name, np.empty(0), 1.0, subject=None if pd.isna(subject) else subject, started=started)
+        owners.apply(found, name)
+        dated = isinstance(found.started, float) and found.started > DATED
+        rows.append((name, found.subject, found.started if dated else None))
+    return pd.DataFrame(rows, columns=["record", "subject", "started"], dtype=object)
+
+
 def assign_readings(
-    source: str, subjects: Mapping[str, str | None], folder: Path | None, options: ReadOptions, preparation: Preparation
+    source: str, subjects: Mapping[str, str | None], options: ReadOptions, preparation: Preparation
 ) -> Cuff:
     """Find out which readings belong to which record.
 
     Args:
         source: Readings as text, or the path of a table of them.
-        subjects: The records to predict from, each with its subject if its file names one.
-        folder: Where a table named ``subjects`` may say whose the records are.
+        subjects: The records to predict from, each with its subject if that is known.
         options: The names of a table's columns.
         preparation: How the recordings were cut.
     """
     path, first = Path(source).expanduser(), next(iter(subjects))
-    is_table = path.suffix.lower() in TABLE_SUFFIXES
+    is_table = suffix_of(path) in TABLE_SUFFIXES
     if is_table and not path.is_file():
         raise UserError(f"The table of cuff readings {source} does not exist. Check --data.calibration.")
     nameless = _nameless_readings(path, options) if is_table else parse_readings(source)
@@ -126,11 +119,9 @@ def assign_readings(
             )
         return Cuff({first: nameless}, {first: first}, preparation)
 
-    tables = [folder / f"subjects{suffix}" for suffix in TABLE_SUFFIXES] if folder else []
-    owners, labels = Labels([table for table in tables if table.is_file()], options), Labels([path], options)
-    readings, people = {}, {}
+    labels, readings, people = Labels([path], options), {}, {}
     for name, subject in subjects.items():
-        recording = Recording(name, np.empty(0), 1.0, subject=owners.subject_of(name) or subject)
+        recording = Recording(name, np.empty(0), 1.0, subject=subject)
         labels.apply(recording, name)
         people[name] = recording.subject or name
         if recording.cuff is not None:
@@ -151,7 +142,7 @@ def assign_readings(
 def _nameless_readings(path: Path, options: ReadOptions) -> np.ndarray | None:
     """The readings of a table that has no column for the record or the subject. None for any other table."""
     keys = (*options.label_names("record"), *options.label_names("subject"), "id")
-    try:
+    with reading(path):
         for grid in read_sheets(path):
             for header, names in enumerate(grid[:50].tolist()):
                 if find_name(names, keys) is not None:
@@ -160,11 +151,8 @@ def _nameless_readings(path: Path, options: ReadOptions) -> np.ndarray | None:
                 if len(body) and (pressures := read_pressures(names, list(body.T), options, [])) is not None:
                     time = find_name(names, (*filter(None, [options.label_time_column]), *TIME_NAMES))
                     times = np.full(len(body), np.nan) if time is None else elapsed_seconds(names[time], body[:, time])
+                    check_times(times, pressures)
                     return _checked(np.column_stack([times, pressures]))
-    except UserError as error:
-        raise UserError(f"{path}: {str(error).rstrip('.')}.") from None
-    except Exception as error:  # openpyxl reports a damaged file by errors of many kinds.
-        raise UserError(f"{path} cannot be read ({type(error).__name__}: {error}). It may be damaged.") from error
     raise UserError(f"{path} holds no cuff readings. It needs the columns sbp and dbp, and may have time_s and record.")
 
 

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.optimize import nnls
 
 from lightning_app.blood_pressure.baselines import TARGETS, baseline_column
@@ -15,8 +16,8 @@ FEWEST = 9  # The largest of n errors exceeds a new one with probability n / (n 
 FEWEST_TO_WEIGH = 20
 EQUAL_WEIGHTS = [[0.5, 0.5], [0.5, 0.5]]
 NO_INTERVALS = (
-    "The estimates have no intervals, because these weights hold no errors of held-out subjects. "
-    "A fit with validation data (--data.val_split above 0) stores them."
+    "Estimates without a calibration have no intervals, because these weights hold no errors of held-out subjects. "
+    "A fit with --data.split subject and --data.val_split above 0 stores them."
 )
 
 
@@ -59,14 +60,6 @@ class HeldOut:
     def at_step(self, step: int) -> Self:
         return replace(self, outdated=step > 1.1 * self.step)
 
-    def bounds(self, table: pd.DataFrame) -> dict[str, pd.Series]:
-        """The columns ``sbp_low``, ``sbp_high``, ``dbp_low`` and ``dbp_high`` for a table of estimates."""
-        return {
-            f"{target}_{side}": table[target] + sign * half_width
-            for target, half_width in zip(TARGETS, self.half_widths, strict=True)
-            for side, sign in (("low", -1), ("high", 1))
-        }
-
     @property
     def source(self) -> str:
         return f"Each estimate's 90% interval comes from the errors on {self.count:,} {self.unit}."
@@ -85,6 +78,16 @@ class HeldOut:
                 "The estimates' intervals were measured at the last validation, and the model was trained further."
             )
         return doubts
+
+
+def with_intervals(table: pd.DataFrame, half_widths: ArrayLike) -> pd.DataFrame:
+    """With the columns ``sbp_low`` to ``dbp_high``. The half-widths are a pair, or a pair for each row."""
+    bounds = {
+        f"{target}_{side}": table[target] + sign * half_width
+        for target, half_width in zip(TARGETS, np.transpose(half_widths), strict=True)
+        for side, sign in (("low", -1), ("high", 1))
+    }
+    return table.assign(**bounds)
 
 
 def with_demographics(table: pd.DataFrame, held_out: HeldOut | None) -> dict[str, np.ndarray]:

@@ -10,17 +10,19 @@ from lightning_app.blood_pressure.quality import MOVEMENT
 
 STEP_RATE = 130  # a minute, from which on a wave may be a runner's steps
 LEAST_FORM = 0.3  # A sine has 0, and the fast pulses of patients have about 0.9.
+MOST_SLOWER = 0.1  # of the power. More is taken for the real pulse, beneath the steps.
 STILL = 0.02  # of gravity. The heartbeat itself shakes a resting limb by less.
 EXPLAINED = 0.25  # the share of the wave's variance that the accelerometer may explain
 
 
 def reject_steps(pulses: Pulses) -> None:
-    """Reject fast waves without a pulse's form, which is a steep rise and peaks that are not broader than the troughs.
+    """Reject fast waves that cover a slower rhythm, or lack a pulse's form.
 
-    The steeper flank counts as the rise, so the polarity does not matter.
+    That is a steep rise, and peaks that are not broader than the troughs. The steeper flank counts as the rise, so the
+    polarity does not matter.
     """
     form = np.abs(pulses.skew) + np.sign(pulses.skew) * pulses.peakedness
-    pulses.reject((pulses.heart_rate >= STEP_RATE) & (form < LEAST_FORM), MOVEMENT)
+    pulses.reject((pulses.heart_rate >= STEP_RATE) & ((form < LEAST_FORM) | (pulses.slower > MOST_SLOWER)), MOVEMENT)
 
 
 def reject_motion(

@@ -1,28 +1,37 @@
 """What a model's checkpoint remembers of its training data, so that a later test or prediction can be honest."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+import numpy as np
 import pandas as pd
 
 from lightning_app.blood_pressure.baselines import TARGETS, calibration_means, fit_demographics
-from lightning_app.blood_pressure.held_out import HeldOut
+from lightning_app.blood_pressure.change_model import ChangeModel
+from lightning_app.blood_pressure.estimates import Estimator
+from lightning_app.blood_pressure.held_out import NO_INTERVALS, HeldOut
 from lightning_app.blood_pressure.polarity import Polarity
-from lightning_app.blood_pressure.pulse_shape import Waves, fit_trees
+from lightning_app.blood_pressure.pulse_shape import Waves, features_of, fit_trees, spread_rows
+from lightning_app.blood_pressure.signals import Preparation
 from lightning_app.blood_pressure.subgroups import summarise
 from lightning_app.errors import UserError
 
-VERSION = 2  # Version 1 ends with `cohorts`.
+VERSION = 3  # Version 1 ends with `cohorts`, and version 2 with `polarity`.
 DIGESTS_PER_SUBJECT = 16  # enough to know a subject again, and a checkpoint stays small however much data there is
+
+# Gives the network's (SBP, DBP) for some rows of "train" or "val".
+Network = Callable[[str, np.ndarray], np.ndarray]
 
 
 class WindowData(Protocol):
     """What a report needs from a data module. ``BloodPressureDataModule`` has it.
 
-    One that also has ``waves(part, rows)`` gets the trees baseline.
+    One that also has ``waves(part, rows)`` gets the trees baseline and the model of change, in which the
+    network takes part if there is ``inputs(part, rows)`` too.
     """
 
     data_dir: Any
@@ -62,6 +71,7 @@ class Provenance:
         held_out: What the validation errors say of the estimates.
         validation: Digests of some windows of each validation subject.
         polarity: The option of that name with which the training data was read.
+        change: The model of change.
     """
 
     preparation: dict[str, Any] | None = None
@@ -75,6 +85,7 @@ class Provenance:
     held_out: HeldOut | None = None
     validation: list[int] = field(default_factory=list)
     polarity: Polarity = "auto"
+    change: ChangeModel | None = None
 
     @classmethod
     def restore(cls, stored: dict[str, Any] | None) -> Self:
@@ -82,11 +93,24 @@ class Provenance:
         fields = dict(stored or {})
         if fields.pop("version", VERSION) > VERSION:
             raise UserError("This blood-pressure checkpoint was written by a newer lightning-parallel. Upgrade it.")
-        held_out = fields.pop("held_out", None)
-        return cls(**fields, held_out=held_out and HeldOut(**held_out))
+        held_out, change = fields.pop("held_out", None), fields.pop("change", None)
+        if held_out and held_out["unit"].startswith("later "):
+            held_out = (
+                None  # Version 2 took one person's neighbouring windows for independent, and its intervals failed.
+            )
+        return cls(**fields, held_out=held_out and HeldOut(**held_out), change=change and ChangeModel.restore(change))
 
     def stored(self) -> dict[str, Any]:
-        return {"version": VERSION, **vars(self), "held_out": self.held_out and asdict(self.held_out)}
+        return {"version": VERSION, **asdict(self)}
+
+    @property
+    def interval_remarks(self) -> list[str]:
+        """Where the intervals of estimates without a calibration come from."""
+        return [self.held_out.source, *self.held_out.doubts] if self.held_out else [NO_INTERVALS]
+
+    def estimator(self, preparation: Preparation) -> Estimator:
+        half_widths = self.held_out.half_widths if self.held_out else None
+        return Estimator(preparation, half_widths, self.change, self.interval_remarks)
 
     def trained_on(self, data: WindowData) -> "Provenance":
         """This model's provenance once it has also been trained on ``data``."""
@@ -146,7 +170,10 @@ def training_mean(train: pd.DataFrame) -> list[float]:
 
 def training_trees(data: WindowData) -> list[str] | None:
     waves, pressures = waves_of(data, "train"), data.table("train")[list(TARGETS)].to_numpy(dtype=float)
-    return fit_trees(waves, pressures, data.preparation.rate) if waves and len(pressures) else None
+    if not (waves and len(pressures)):
+        return None
+    rows = spread_rows(len(pressures))
+    return fit_trees(features_of(waves, rows, data.preparation.rate), pressures[rows])
 
 
 def unidentified(data: WindowData) -> frozenset[str]:

@@ -36,6 +36,7 @@ class Pulses:
         quality: The mean correlation of each beat with the others, from 0 to 1. It is 0 where there is no pulse.
         skew: Of the slope: positive where the wave rises faster than it falls. NaN where there is no pulse.
         peakedness: The skew of the wave itself: positive where its peaks are narrower than its troughs.
+        slower: The share of a regular wave's power that lies in slower rhythms, of 48 a minute or more.
     """
 
     fault: np.ndarray
@@ -43,10 +44,11 @@ class Pulses:
     quality: np.ndarray
     skew: np.ndarray
     peakedness: np.ndarray
+    slower: np.ndarray
 
     @classmethod
     def unknown(cls, count: int) -> Self:
-        return cls(np.full(count, "", dtype=object), *np.full((4, count), np.nan))
+        return cls(np.full(count, "", dtype=object), *np.full((5, count), np.nan))
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Pulses":
         return Pulses(*(values[rows] for values in vars(self).values()))
@@ -72,6 +74,7 @@ def find_pulses(ppg: np.ndarray, starts: np.ndarray, length: int, rate: float, f
         for row, at in enumerate(some):
             found.fault[at], found.heart_rate[at], found.quality[at] = _judge(windows, row)
             found.skew[at] = np.nan if found.fault[at] else windows.skew[row]
+        found.slower[some] = windows.share_below(found.heart_rate[some] / 60)
     if np.sum(found.fault == ECG) > len(sound) / 2:
         # This channel is an ECG, and so are its windows in which movement or broad complexes hide the spikes.
         found.reject(rough, ECG)
@@ -141,6 +144,12 @@ class _Bands:
         self.form = np.column_stack([self.regularity, self.skew, self.peakedness, kurtosis])
         # How skewed or regular noise is by chance falls with the root of its length.
         self.chance = 1 / np.sqrt(min(self.seconds, 10))
+
+    def share_below(self, beat_hz: np.ndarray) -> np.ndarray:
+        """``Pulses.slower``. Breathing lies below 0.8 Hz, and the taper spreads the beats' line by 0.45 Hz."""
+        power = self.power * ((self.hz >= 0.8) & (self.hz <= BAND[1]))
+        below = (power * (self.hz < beat_hz[:, None] - 0.45)).sum(axis=1)
+        return np.where(np.array(self.regularity) > 0.6, below / np.maximum(power.sum(axis=1), 1e-100), 0)
 
 
 def _judge(windows: _Bands, row: int) -> tuple[str, float, float]:

@@ -1,7 +1,7 @@
-"""The trees baseline: randomised trees on features of the median beat, as the field used before networks.
+"""Features of the median beat and randomised trees on them, as the field used before networks.
 
 A checkpoint keeps the trees as plain data. They depend on the features, so a change to those needs a new version of
-``Provenance``.
+``Provenance`` and of the export's metadata.
 """
 
 import base64
@@ -51,24 +51,27 @@ def features(waves: np.ndarray, rate: float) -> np.ndarray:
     return np.column_stack([period / rate, beat, *widths, *derivatives, *moments]).astype(np.float32)
 
 
-def fit_trees(waves: Waves, pressures: np.ndarray, rate: float) -> list[str]:
-    """Trees from the features to the (SBP, DBP) ``pressures``. Each is an array of ``NODE`` in base64."""
+def spread_rows(count: int) -> np.ndarray:
+    """At most ``MOST_WINDOWS`` of so many rows, evenly spread."""
+    return np.unique(np.linspace(0, count - 1, MOST_WINDOWS).round().astype(int))
+
+
+def fit_trees(x: np.ndarray, pressures: np.ndarray, trees: int = TREES, leaves: int = MOST_LEAVES) -> list[str]:
+    """Trees from the features ``x`` to the (SBP, DBP) ``pressures``. Each is an array of ``NODE`` in base64."""
     from sklearn.ensemble import ExtraTreesRegressor  # Here, because it takes long to import.
 
-    rows = np.unique(np.linspace(0, len(pressures) - 1, MOST_WINDOWS).round().astype(int))
+    rows = spread_rows(len(x))
     forest = ExtraTreesRegressor(
-        TREES, max_leaf_nodes=MOST_LEAVES, min_samples_leaf=SMALLEST_LEAF, max_features=0.5, random_state=0
+        trees, max_leaf_nodes=leaves, min_samples_leaf=SMALLEST_LEAF, max_features=0.5, random_state=0
     )
-    forest.fit(_features_of(waves, rows, rate), pressures[rows])
-    return [_pack(estimator.tree_) for estimator in forest.estimators_]
+    return [_pack(estimator.tree_) for estimator in forest.fit(x[rows], pressures[rows]).estimators_]
 
 
-def predict_trees(trees: list[str], waves: Waves, count: int, rate: float) -> np.ndarray:
-    """(SBP, DBP) for each of the first ``count`` rows."""
-    rows = np.arange(count)
-    x, total = _features_of(waves, rows, rate), np.zeros((count, 2))
+def predict_trees(trees: list[str], x: np.ndarray) -> np.ndarray:
+    """(SBP, DBP) for each row of the features ``x``."""
+    rows, total = np.arange(len(x)), np.zeros((len(x), 2))
     for tree in trees:
-        nodes, at = np.frombuffer(base64.b64decode(tree), NODE), np.zeros(count, dtype=int)
+        nodes, at = np.frombuffer(base64.b64decode(tree), NODE), np.zeros(len(x), dtype=int)
         for _ in nodes:  # No path is longer than the tree.
             here = nodes[at]
             if (leaves := here["left"] < 0).all():
@@ -79,7 +82,7 @@ def predict_trees(trees: list[str], waves: Waves, count: int, rate: float) -> np
     return total / len(trees)
 
 
-def _features_of(waves: Waves, rows: np.ndarray, rate: float) -> np.ndarray:
+def features_of(waves: Waves, rows: np.ndarray, rate: float) -> np.ndarray:
     return np.concatenate([features(waves(rows[first : first + CHUNK]), rate) for first in range(0, len(rows), CHUNK)])
 
 

@@ -56,10 +56,8 @@ def change_plot(table: pd.DataFrame, evaluations: list[Evaluation]) -> str:
         axes.scatter(shown["true"], shown["estimated"], s=12, alpha=alpha, color=MODEL, linewidths=0)
         axes.plot(limits, limits, color=INK, linewidth=1, label="no error")
         axes.axhline(0, color=BASELINE, ls="--", label="own calibration mean")
-        correlation = evaluation.change and evaluation.change.correlation
-        title = (
-            "no within-person correlation" if correlation is None else f"within-person correlation {correlation:+.2f}"
-        )
+        slope = evaluation.change and evaluation.change.slope
+        title = "no true change" if slope is None else f"slope {slope:+.2f}"
         axes.set(xlim=limits, ylim=limits, title=f"{evaluation.target.upper()}: {title}")
         axes.set(xlabel="True change (mmHg)", ylabel="Estimated change (mmHg)")
         axes.legend(frameon=False, loc="upper left")

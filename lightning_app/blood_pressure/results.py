@@ -8,8 +8,10 @@ import pandas as pd
 
 from lightning_app.blood_pressure import baselines
 from lightning_app.blood_pressure.baselines import TARGETS, TREES, baseline_column
-from lightning_app.blood_pressure.held_out import NO_INTERVALS, HeldOut, with_demographics
+from lightning_app.blood_pressure.calibration import calibrate
+from lightning_app.blood_pressure.held_out import NO_INTERVALS, HeldOut, with_demographics, with_intervals
 from lightning_app.blood_pressure.provenance import (
+    Network,
     Provenance,
     WindowData,
     training_mean,
@@ -17,10 +19,8 @@ from lightning_app.blood_pressure.provenance import (
     unidentified,
     waves_of,
 )
-from lightning_app.blood_pressure.pulse_shape import predict_trees
-from lightning_app.blood_pressure.splits import reading_groups
+from lightning_app.blood_pressure.pulse_shape import features_of, predict_trees
 from lightning_app.blood_pressure.subgroups import summarise
-from lightning_app.blood_pressure.timeline import since_calibration, tested_before_training
 from lightning_app.console import listing
 from lightning_app.errors import UserError
 
@@ -60,6 +60,11 @@ class Results:
     def interval_doubts(self) -> list[str]:
         if "sbp_low" not in self.table:
             return [NO_INTERVALS]
+        if missing := int(self.table["sbp_low"].isna().sum()):
+            return [
+                f"{missing:,} of the {len(self.table):,} estimates have no interval: their time since calibration is "
+                "unknown, or held-out data says too little about so long a time."
+            ]
         return self.held_out.doubts if self.held_out else []
 
 
@@ -70,7 +75,13 @@ def known_mean(provenance: Provenance, data: WindowData | None) -> list[float] |
     return provenance.mean
 
 
-def assemble(estimates: np.ndarray, references: np.ndarray, provenance: Provenance, data: WindowData | None) -> Results:
+def assemble(
+    estimates: np.ndarray,
+    references: np.ndarray,
+    provenance: Provenance,
+    data: WindowData | None,
+    network: Network | None = None,
+) -> Results:
     """Build the results of one test.
 
     Args:
@@ -78,6 +89,7 @@ def assemble(estimates: np.ndarray, references: np.ndarray, provenance: Provenan
         references: The true pressures, likewise.
         provenance: What the model remembers of its training data.
         data: The data module, if it describes its windows.
+        network: Needed under a split by time, to calibrate people whom the model was not trained on.
     """
     for name, values in (("estimates", estimates), ("reference pressures", references)):
         if bad := int((~np.isfinite(values)).any(axis=1).sum()):
@@ -92,7 +104,7 @@ def assemble(estimates: np.ndarray, references: np.ndarray, provenance: Provenan
         results.notes.append("The weights bring no training mean. That of this data's training split stands in for it.")
     rivals = {"mean": np.tile(mean, (len(references), 1))}
     if data is None or windows is None:
-        results.table = _side_by_side(estimates, references, rivals)
+        results.table = _with_held_out(_side_by_side(estimates, references, rivals), provenance.held_out)
         results.facts["Split"] = "Made by the data module. Whether it keeps subjects apart is unknown."
         results.notes.append(
             "The data gives no subject IDs, so there are no confidence intervals and no figures by subject."
@@ -100,13 +112,18 @@ def assemble(estimates: np.ndarray, references: np.ndarray, provenance: Provenan
     else:
         _describe(results, provenance, data)
         rivals |= _informed_baselines(results, windows, provenance, data)
-        calibration, details = _calibration(results, windows, provenance, data, mean)
         about = [windows.filter(["heart_rate", "quality"]), baselines.demographics_of(windows).filter(["age", "sex"])]
-        pressures = _side_by_side(estimates, references, rivals | calibration)
-        results.table = pd.concat([windows[["record", "subject", "start_s"]], pressures, *about, details], axis=1)
-    results.table = _with_held_out(results.table, provenance.held_out)
+        pressures = _side_by_side(estimates, references, rivals)
+        results.table = pd.concat([windows[["record", "subject", "start_s"]], pressures, *about], axis=1)
+        results.table = _with_held_out(results.table, provenance.held_out)
     if provenance.held_out is not None:
         results.facts["Intervals"] = provenance.held_out.source
+    if data is not None and windows is not None and data.split == "time":
+        found = calibrate(results.table, windows, provenance, data, mean, network)
+        results.table, results.earlier = found.table, found.earlier
+        results.facts |= found.facts
+        results.notes += found.notes
+        results.warnings += found.warnings
     return results
 
 
@@ -114,17 +131,12 @@ def measure_held_out(
     estimates: np.ndarray, references: np.ndarray, provenance: Provenance, data: WindowData | None
 ) -> HeldOut | None:
     """What a pass over the validation data says of the model. The arguments are as for ``assemble``."""
-    if not (np.isfinite(estimates).all() and np.isfinite(references).all()):
-        return None
+    if not (np.isfinite(estimates).all() and np.isfinite(references).all()) or (data and data.split == "time"):
+        return None  # One person's windows err together, so they get their intervals from the model of change.
     windows, rivals = _windows_of(data, "val", references), {}
     groups, unit = np.arange(len(references)), "validation windows without subject IDs"
     if data is not None and windows is not None:
-        if data.split == "time":
-            groups = reading_groups(windows)
-            counted = "windows" if len(np.unique(groups)) == len(windows) else "cuff readings"
-            unit = f"later {counted} of the people that the model was calibrated to"
-        else:
-            groups, unit = windows["subject"].to_numpy(), f"validation {'subjects' if data.has_subjects else 'records'}"
+        groups, unit = windows["subject"].to_numpy(), f"validation {'subjects' if data.has_subjects else 'records'}"
         if (demographics := baselines.predict_demographics(provenance.demographics, windows)) is not None:
             rivals = {"mean": np.tile(provenance.mean or [], (len(windows), 1)), "demographics": demographics}
     return HeldOut.measure(_side_by_side(estimates, references, rivals), groups, unit)
@@ -187,7 +199,8 @@ def _side_by_side(estimates: np.ndarray, references: np.ndarray, rivals: dict[st
 
 
 def _with_held_out(table: pd.DataFrame, held_out: HeldOut | None) -> pd.DataFrame:
-    return table.assign(**with_demographics(table, held_out), **(held_out.bounds(table) if held_out else {}))
+    table = table.assign(**with_demographics(table, held_out))
+    return with_intervals(table, held_out.half_widths) if held_out else table
 
 
 def _informed_baselines(
@@ -200,52 +213,10 @@ def _informed_baselines(
         rivals["demographics"] = estimates
     if waves := waves_of(data, "test"):
         if trees := provenance.trees or training_trees(data):
-            rivals[TREES] = predict_trees(trees, waves, len(windows), data.preparation.rate)
+            rivals[TREES] = predict_trees(trees, features_of(waves, np.arange(len(windows)), data.preparation.rate))
         else:
             results.notes.append("There is no trees baseline: the weights bring none, and no data here trains one.")
     return rivals
-
-
-def _calibration(
-    results: Results, windows: pd.DataFrame, provenance: Provenance, data: WindowData, mean: list[float]
-) -> tuple[dict[str, np.ndarray], pd.DataFrame]:
-    """The baselines that know each person's earlier pressures, and the columns that relate a window to those."""
-    rivals, details = dict[str, np.ndarray](), pd.DataFrame(index=windows.index)
-    if data.split != "time":
-        return rivals, details
-    train, same_ids = data.table("train"), getattr(data, "same_subject_ids", True)
-    if len(train) and not same_ids and getattr(data, "test_dir", None):
-        means: dict[str, list[float]] = {}
-    elif len(train):
-        results.earlier = pd.concat([train.assign(part="train"), data.table("val").assign(part="val")])
-        in_order = results.earlier.sort_values("time_s", kind="stable") if "time_s" in train else results.earlier
-        rivals["last_known"] = baselines.predict_last_known(in_order, windows, mean)
-        means = baselines.calibration_means(train)
-        if "time_s" in train:
-            details["since_calibration_s"] = since_calibration(train, windows, data.preparation.window_seconds)
-            if early := tested_before_training(train, windows):
-                results.warnings.append(
-                    f"{early:,} test windows were recorded before their person's last training window. The figures do "
-                    "not show whether the model follows a pressure after calibration."
-                )
-    else:
-        means = (provenance.calibration or {}) if same_ids else {}
-    subjects = windows["subject"].astype(str)
-    calibrated = subjects.isin(means)
-    if calibrated.any():
-        rivals["calibration"] = np.array([means.get(subject, mean) for subject in subjects])
-        if not len(train):
-            results.notes.append(
-                "The calibration means are the checkpoint's. If equal IDs mean other people here, set "
-                "--data.same_subject_ids false."
-            )
-    if not calibrated.all():
-        results.notes.append(
-            f"The model was not calibrated to {subjects[~calibrated].nunique()} of the test {results.unit}. The "
-            "training mean stands in for their own, and they are left out of the figures on change."
-        )
-        details["calibrated"] = calibrated
-    return rivals, details
 
 
 def _describe(results: Results, provenance: Provenance, data: WindowData) -> None:

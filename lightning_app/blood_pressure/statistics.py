@@ -62,7 +62,7 @@ class Accuracy:
 class Coverage:
     """How the estimates' own intervals did."""
 
-    percent: float  # of the references that lie inside
+    percent: float  # of the references that lie inside, among the estimates that have one
     width: float  # the mean, in mmHg
 
 
@@ -186,6 +186,8 @@ def flat_metrics(evaluation: Evaluation) -> dict[str, float]:
         "WithDemographicsMAE": evaluation.combined and evaluation.combined.mae,
         "PercentOfCalibrationBaseline": change and evaluation.percent_of("calibration"),
         "ChangeCorrelation": change and change.correlation,
+        "ChangeSlope": change and change.slope,
+        "ChangeDirection": change and change.direction_percent,
         "IntervalCoverage": coverage and coverage.percent,
         "IntervalWidth": coverage and coverage.width,
         "MeanError": model.mean_error,
@@ -203,7 +205,7 @@ def _resampled_mae(errors: pd.DataFrame, people: np.ndarray | None) -> pd.DataFr
 
 
 def _coverage(table: pd.DataFrame, target: str) -> Coverage | None:
-    if f"{target}_low" not in table:
+    if f"{target}_low" not in table or not len(table := table.dropna(subset=f"{target}_low")):
         return None
     low, high = table[f"{target}_low"], table[f"{target}_high"]
     return Coverage(100 * float(table[f"{target}_reference"].between(low, high).mean()), float((high - low).mean()))

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lightning_app.blood_pressure.baselines import BASELINES, TREES
-from lightning_app.blood_pressure.change import Change
+from lightning_app.blood_pressure.change import SIZE_EDGES, Change
 from lightning_app.blood_pressure.resampling import FEWEST_SUBJECTS, Interval
 from lightning_app.blood_pressure.statistics import Evaluation
+
+POOR_COVERAGE = 80  # percent
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,16 @@ def judge(evaluation: Evaluation) -> Verdict:
     if outcome != "better" and evaluation.beats("mean"):
         reasons.append(f"It does beat {BASELINES['mean'][1]}.")
     reasons.append(_variation(evaluation))
-    if outcome != "worse" and evaluation.trees is not None and evaluation.trees.mae < evaluation.model.mae:
+    if evaluation.trees is not None and evaluation.trees.mae < evaluation.model.mae:
         headline += " Trees on pulse shape have a lower error than the model."
+    if evaluation.coverage is not None and evaluation.coverage.percent < POOR_COVERAGE:
+        headline += f" Its 90% intervals hold only {int(evaluation.coverage.percent)}% of the references."
     return Verdict(outcome, headline, " ".join(reasons), tuple(_findings(evaluation)))
 
 
 def _findings(evaluation: Evaluation) -> Iterator[str]:
     if evaluation.change is not None:
+        yield from _direction(evaluation.change, SIZE_EDGES[evaluation.target][0])
         yield _correlation(evaluation.change)
     if (trees := evaluation.trees) is not None:
         lead = evaluation.leads[TREES]
@@ -73,6 +78,16 @@ def _variation(evaluation: Evaluation) -> str:
     spread = f"{evaluation.estimate_sd:.1f} mmHg, against {evaluation.reference_sd:.1f} for the references"
     how = "are nearly constant" if evaluation.nearly_constant else "vary"
     return f"Its estimates {how}: their standard deviation is {spread}."
+
+
+def _direction(change: Change, least: float) -> Iterator[str]:
+    if change.slope is not None:
+        yield f"The slope of estimated against true change is {change.slope:+.2f}, where 1 is right and 0 is no change."
+    if change.direction_percent is not None:
+        yield (
+            f"The direction is right for {change.direction_percent:.0f}% of the changes of {least} mmHg or more: "
+            "{:,} of {:,} falls and {:,} of {:,} rises.".format(*change.falls, *change.rises)
+        )
 
 
 def _correlation(change: Change) -> str:

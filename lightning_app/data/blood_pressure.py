@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_app.blood_pressure import cohort, ingest
 from lightning_app.blood_pressure.cache import PreparedWindows
 from lightning_app.blood_pressure.cohort import Part, SplitPlan
-from lightning_app.blood_pressure.cuff import Cuff, assign_readings
+from lightning_app.blood_pressure.cuff import Cuff, assign_readings, identify
 from lightning_app.blood_pressure.other_cohort import load_other_cohort, load_test_dir
 from lightning_app.blood_pressure.polarity import TRAINED_UNTURNED, Polarity, says_turned
 from lightning_app.blood_pressure.readers import Format, ReadOptions
@@ -77,8 +77,8 @@ class BloodPressureDataModule(OptionalValidation):
         test_rate: The sampling rate of the files in test_dir.
         test_channel: As ppg_channel, for test_dir.
         test_abp_channel: As abp_channel, for test_dir.
-        calibration: Cuff readings that shift the estimates of predict: "120/80", with its time in seconds "120/80@30",
-            several with commas between them, or a table of them.
+        calibration: Cuff readings from which predict estimates the change: "120/80", with its time in seconds
+            "120/80@30", several with commas between them, or a table of them.
         motion_channel: An accelerometer's axes, as names or numbers with commas between them, if their names are not
             usual ones. "none" ignores them.
     """
@@ -230,20 +230,30 @@ class BloodPressureDataModule(OptionalValidation):
         table = self._unlabelled.table(with_rejected=True) if part == "predict" else self._part(part).table
         return table.astype(dict.fromkeys(table.select_dtypes("category"), object)).reset_index(drop=True)
 
-    def waves(self, part: str, rows: np.ndarray) -> np.ndarray:
-        """The prepared waveforms, as (rows, time), of some rows of ``table(part)``."""
+    def inputs(self, part: str, rows: np.ndarray) -> np.ndarray:
+        """The inputs, as (rows, channel, time), of some of the usable rows of ``table(part)``."""
+        if part == "predict":
+            return self._unlabelled.take(rows)
         chosen = self._part(part)
-        return chosen.windows.take(chosen.table.index.to_numpy()[rows])[:, 0]
+        return chosen.windows.take(chosen.table.index.to_numpy()[rows])
+
+    def waves(self, part: str, rows: np.ndarray) -> np.ndarray:
+        """Their first channel, the prepared waveform."""
+        return self.inputs(part, rows)[:, 0]
+
+    @cached_property
+    def recordings(self) -> pd.DataFrame:
+        """The records to predict from: ``record``, and if known ``subject`` and ``started`` in seconds since 1970."""
+        folder = self.data_dir and (self.data_dir if self.data_dir.is_dir() else self.data_dir.parent)
+        return identify(self._unlabelled.records, folder, self._options)
 
     @cached_property
     def cuff(self) -> Cuff | None:
         """The readings of ``calibration``, assigned to the records to predict from."""
         if self._calibration is None:
             return None
-        folder = self.data_dir and (self.data_dir if self.data_dir.is_dir() else self.data_dir.parent)
-        records = self._unlabelled.records
-        subjects = {row.record: None if pd.isna(row.subject) else row.subject for row in records.itertuples()}
-        return assign_readings(self._calibration, subjects, folder, self._options, self._unlabelled.preparation)
+        subjects = dict(zip(self.recordings["record"], self.recordings["subject"], strict=True))
+        return assign_readings(self._calibration, subjects, self._options, self._unlabelled.preparation)
 
     @property
     def unidentified(self) -> frozenset[str]:
@@ -297,7 +307,7 @@ class BloodPressureDataModule(OptionalValidation):
             raise UserError("The checkpoint's data settings come from a newer version of this package. Upgrade it.")
         before = self._deciding if "_division" in vars(self) else None
         self._trained = state_dict
-        self._forget("seed", "_unlabelled", "cuff")
+        self._forget("seed", "_unlabelled", "recordings", "cuff")
         if before != self._deciding:
             self._forget("_windows", "_division")
 

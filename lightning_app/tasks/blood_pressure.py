@@ -14,13 +14,17 @@ from torch.nn import functional as F
 
 from lightning_app import checkpoints
 from lightning_app.blood_pressure.baselines import TARGETS
-from lightning_app.blood_pressure.cuff import Cuff, Readings, parse_readings
-from lightning_app.blood_pressure.estimates import finish_estimates, with_estimates
+from lightning_app.blood_pressure.cuff import Readings
 from lightning_app.blood_pressure.polarity import Polarity
 from lightning_app.blood_pressure.provenance import Provenance
 from lightning_app.blood_pressure.results import known_mean
 from lightning_app.blood_pressure.signals import Preparation, prepare_signal
-from lightning_app.callbacks.blood_pressure_report import BloodPressureReport, window_data
+from lightning_app.callbacks.blood_pressure_report import (
+    BloodPressureReport,
+    is_calibrated,
+    network_outputs,
+    window_data,
+)
 from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
 from lightning_app.models.blood_pressure_lstm import BloodPressureLSTM
@@ -59,11 +63,11 @@ class BloodPressureRegressor(Task):
         self.input_layout = input_layout
         self.provenance = Provenance.restore(self.pretrained_info.get(ENTRY))
         if kwargs.get("allow_partial"):  # The errors may be those of another network.
-            self.provenance = replace(self.provenance, held_out=None)
+            self.provenance = replace(self.provenance, held_out=None, change=None)
         self._channels = model.channels if isinstance(model, BloodPressureLSTM) else None
         self._averages = isinstance(model, BloodPressureLSTM) and getattr(model, "beat", None) is not None
         self._baseline: list[float] | None = None
-        self._learns_mean = False
+        self._learns_mean = self._calibrates = False
         self._say_once = SayOnce()
 
     def forward(self, inputs: Tensor, apart: bool = False) -> tuple[Tensor, Tensor]:
@@ -96,7 +100,12 @@ class BloodPressureRegressor(Task):
         return as_pressures(outputs, inputs.shape[0], self.input_layout)
 
     def predict_signal(
-        self, ppg: ArrayLike, rate: float, polarity: Polarity | None = None, calibration: Readings | None = None
+        self,
+        ppg: ArrayLike,
+        rate: float,
+        polarity: Polarity | None = None,
+        calibration: Readings | None = None,
+        since_calibration_s: float | None = None,
     ) -> pd.DataFrame:
         """Estimate blood pressure from a raw recording, prepared as the training data was.
 
@@ -105,7 +114,9 @@ class BloodPressureRegressor(Task):
             rate: Its sampling rate in Hz.
             polarity: Which way up its pulse is. "auto" turns it over where it is clearly upside down. The default
                 is the option that the model was trained with.
-            calibration: Cuff readings that shift the estimates: one or a list of (SBP, DBP) or (SBP, DBP, seconds).
+            calibration: Cuff readings to estimate the change from: one or a list of (SBP, DBP) or (SBP, DBP, seconds).
+            since_calibration_s: For the model of one person, the seconds from the end of the training windows to the
+                start of this recording. Without it or a cuff reading, that model gives no intervals.
 
         Returns:
             A row for each window: ``start_s``, ``sbp``, ``dbp``, ``rejected`` (the reason where it has no estimate),
@@ -116,24 +127,12 @@ class BloodPressureRegressor(Task):
                 "This model does not know how its inputs were prepared: it was not trained with "
                 "BloodPressureDataModule. Prepare the windows as in training, and call the model on them."
             )
-        preparation, name = Preparation(**self.provenance.preparation), "the recording"
-        cuff = None if calibration is None else Cuff({name: parse_readings(calibration)}, {name: name}, preparation)
+        preparation = Preparation(**self.provenance.preparation)
         inputs, windows = prepare_signal(np.asarray(ppg), rate, preparation, polarity or self.provenance.polarity)
-        modes = {module: module.training for module in self.modules()}
-        self.eval()
-        try:
-            with torch.no_grad():
-                batches = torch.as_tensor(inputs).split(256) if len(inputs) else ()
-                rows = [torch.stack(self(batch.to(self.device, self.dtype)), dim=1).cpu() for batch in batches]
-        finally:
-            for module, training in modes.items():
-                module.training = training
-        table = with_estimates(windows[["start_s", "rejected"]], torch.cat(rows).numpy() if rows else np.empty((0, 2)))
-        table = table.join(windows[["heart_rate", "quality"]]).assign(record=name)
-        table, remarks = finish_estimates(table, self.provenance.held_out, cuff)
-        for remark in remarks:
-            self._say_once(remark)  # It may be called for each of a thousand recordings.
-        return table.drop(columns="record")
+        outputs = network_outputs(self, inputs.__getitem__, np.arange(len(inputs)))
+        # Each remark is made once, since this may be called for each of a thousand recordings.
+        estimator = self.provenance.estimator(preparation)
+        return estimator.of_signal(outputs, inputs, windows, calibration, since_calibration_s, self._say_once)
 
     # Steps
 
@@ -172,7 +171,8 @@ class BloodPressureRegressor(Task):
             losses.append(F.mse_loss(estimate, reference))
             self._log_epoch(f"Loss/{split}_{target}", losses[-1])
             if self._baseline is not None:  # An error in mmHg is never shown without its baseline.
-                self._log_epoch(f"MAE/{split}_{target}", (estimate - reference).abs().mean())
+                if split != "test" or not self._calibrates:  # Or else the report logs it.
+                    self._log_epoch(f"MAE/{split}_{target}", (estimate - reference).abs().mean())
                 self._log_epoch(f"MeanBaselineMAE/{split}_{target}", (self._baseline[index] - reference).abs().mean())
         self._log_epoch(f"Loss/{split}", losses[0] + losses[1])
         return rows
@@ -187,8 +187,8 @@ class BloodPressureRegressor(Task):
         self._learns_mean, resumes = data is None, self.trainer.ckpt_path is not None
         if data is not None:
             self._notice_other_preparation()
-            held_out = self.provenance.held_out if resumes else None
-            self.provenance = replace(self.provenance.trained_on(data), held_out=held_out)
+            held_out, change = (self.provenance.held_out, self.provenance.change) if resumes else (None, None)
+            self.provenance = replace(self.provenance.trained_on(data), held_out=held_out, change=change)
         elif not resumes:
             self.provenance = Provenance(cohorts=self.provenance.cohorts)
 
@@ -211,6 +211,7 @@ class BloodPressureRegressor(Task):
     def on_test_start(self) -> None:
         self._notice_other_preparation()
         self._baseline = known_mean(self.provenance, window_data(self.trainer))
+        self._calibrates = is_calibrated(self.trainer, self)
 
     def on_predict_start(self) -> None:
         self._notice_other_preparation()

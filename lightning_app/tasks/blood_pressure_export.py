@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from lightning_app import checkpoints
 from lightning_app.blood_pressure.baselines import TARGETS
+from lightning_app.blood_pressure.estimates import METADATA_VERSION
 from lightning_app.blood_pressure.provenance import Provenance, describes_windows
 from lightning_app.blood_pressure.signals import Preparation
 from lightning_app.checkpoints import settings
 from lightning_app.tasks.blood_pressure import ENTRY, BloodPressureRegressor, as_pressures
-
-VERSION = 1  # of the metadata
 
 
 class PressureNetwork(nn.Module):
@@ -61,11 +60,13 @@ def stored_metadata(checkpoint: dict[str, Any]) -> dict[str, str]:
 
 
 def _metadata(provenance: Provenance, preparation: dict[str, Any] | None, input_layout: str) -> dict[str, str]:
-    """Nothing in it is about a person."""
-    metadata = {"blood_pressure_version": str(VERSION), "input_layout": str(input_layout)}
+    """It names nobody."""
+    metadata = {"blood_pressure_version": str(METADATA_VERSION), "input_layout": str(input_layout)}
     if preparation is not None:
         metadata["preparation"] = json.dumps(preparation)
         metadata["polarity"] = provenance.polarity
     if provenance.held_out is not None:
         metadata["interval_half_widths"] = json.dumps(dict(zip(TARGETS, provenance.held_out.half_widths, strict=True)))
+    if provenance.change is not None:
+        metadata["change_model"] = json.dumps(provenance.change.exported())
     return metadata

@@ -50,6 +50,20 @@ def test_each_fault_costs_its_own_window():
     assert len(prepare_recording(recording, Preparation(), labelled=False).inputs) == 5
 
 
+@pytest.mark.parametrize(("rate", "missing"), [(25, 2), (50, 3), (200, 1), (500, 20)])
+def test_dropouts_of_a_few_samples_are_bridged(rate, missing):
+    recording = simulate_recording(seconds=28, rate=rate)
+    whole = prepare_recording(recording, Preparation())
+    lost = np.arange(28 * rate) % round(1.5 * rate) >= round(1.5 * rate) - missing
+    recording.ppg[lost] = recording.abp[lost] = np.nan
+    bridged = prepare_recording(recording, Preparation())
+    assert (
+        bridged.rejected.tolist() == [""] * 4 and np.corrcoef(bridged.inputs.ravel(), whole.inputs.ravel())[0, 1] > 0.99
+    )
+    np.testing.assert_allclose(bridged.pressures, whole.pressures, atol=2)
+    assert set(prepare_recording(recording, Preparation(), screening=1).rejected) == {quality.GAP}
+
+
 def test_pressures_come_from_the_beats_and_not_from_the_extremes():
     abp = np.interp(np.arange(875) % 100, [0, 14, 36, 44, 100], [75, 130, 98, 106, 75])
     abp[314] = 190

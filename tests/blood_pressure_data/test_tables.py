@@ -1,3 +1,4 @@
+import json
 import tempfile
 from pathlib import Path
 
@@ -168,6 +169,8 @@ def test_bad_input_is_named_with_its_cause(data, load, change, options, cause):
     [
         ("record,sbp,dbp\nr,80,120", "swapped"),
         ("record,time,sbp,dbp\nr,10:30,120,80\nr,10:35,125,80", "clock times"),
+        ("record,time_s,sbp,dbp\nr,10,118,76\nr,,170,100", "170/100 in row 2 .*has no time"),
+        ("record,time_s,sbp,dbp\nr,,170,100\nother,10,118,76", "170/100 in row 1 .*has no time"),
         ("record,sbp,other\nr,120,80", "needs both sbp and dbp"),
         ("record,subject\nr,a\nr,b", "belongs to both a and b"),
         ("name,value\nr,a", "found: name, value"),
@@ -184,3 +187,53 @@ def test_decimal_commas_between_commas_are_refused(data):
     (data / "r.csv").write_text("ppg,abp\n" + "1,5,90,25\n" * 9)
     with pytest.raises(UserError, match="more cells than its header"):
         read(data, rate=125)
+
+
+@pytest.mark.parametrize("suffix", [".csv.gz", ".csv.bz2", ".TXT.XZ", ".csv.zip"])
+def test_compressed_tables_keep_their_names(data, suffix):
+    SIGNALS.to_csv(data / f"r.1{suffix}", index=False)
+    pd.DataFrame({"record": [f"r.1{suffix}"], "subject": "anna"}).to_csv(data / f"subjects{suffix}", index=False)
+    recording = read(data)
+    assert (recording.name, recording.subject) == ("r.1", "anna")
+    np.testing.assert_allclose(recording.ppg, SIGNALS["ppg"])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("cp1252", "João Šimek"), ("utf-16-le", "Иванов"), ("utf-8", "山田"), ("cp932", "anna")]
+)
+def test_encodings(data, encoding, name):
+    title = "計測、安静時" if encoding == "cp932" else "5 µV"
+    (data / "r.csv").write_bytes(f"{title}\n{SIGNALS.to_csv(index=False)}".encode(encoding))
+    (data / "subjects.csv").write_bytes(f"record,subject\nr,{name}\n".encode(encoding))
+    assert read(data).subject == name
+    np.testing.assert_allclose(read(data).ppg, SIGNALS["ppg"])
+
+
+def test_a_bids_file_is_described_by_the_json_files_beside_and_above_it(data, load):
+    (folder := data / "sub-01" / "func").mkdir(parents=True)
+    table = signals(seconds=14, rate=50)[["abp", "ppg"]]
+    table.to_csv(folder / "sub-01_task-rest_physio.tsv.gz", sep="\t", header=False, index=False)
+    with pytest.raises(UserError, match=r"_physio\.json file with its SamplingFrequency and its 2 Columns"):
+        load(data)
+    (data / "task-rest_physio.json").write_text(json.dumps({"SamplingFrequency": 99, "Columns": ["abp", "cardiac"]}))
+    (data / "task-walk_physio.json").write_text(json.dumps({"Columns": ["cardiac", "abp"]}))
+    (folder / "sub-01_task-rest_physio.json").write_text(json.dumps({"SamplingFrequency": 50}))
+    recording = read(data)
+    assert (recording.rate, recording.subject) == (50, "sub-01") and len(load(data).table()) == 2
+    np.testing.assert_allclose([recording.abp, recording.ppg], table.T)
+
+
+def test_an_npy_file_holds_one_channel_or_several(data):
+    np.save(data / "r.npy", SIGNALS["ppg"].astype(np.int16))
+    np.testing.assert_equal(read(data, rate=75).ppg, SIGNALS["ppg"].astype(np.int16))
+    np.save(data / "r.npy", SIGNALS)
+    assert read(data, ppg_channel="2").rate == 125
+
+
+def test_a_counter_of_packets_is_not_the_time_and_a_named_file_may_have_any_suffix(data):
+    table = signals(seconds=10, rate=100)
+    stamps = 1.76e9 + table.index // 10 / 10 + table.index % 10 * 1e-6
+    np.savetxt(data / "r.log", np.c_[4391 + table.index // 10 * 16, table["ppg"], stamps], "%.6f", "\t")
+    assert read(data / "r.log", ppg_channel="2").rate == read(data / "r.log", ppg_channel="2", rate=100).rate == 100
+    np.savetxt(data / "r.log", np.c_[table["ppg"], table.index // 700])  # A marker only rises too.
+    np.testing.assert_allclose(read(data / "r.log", ppg_channel="1", rate=100).ppg, table["ppg"])

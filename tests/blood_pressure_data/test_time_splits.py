@@ -138,3 +138,41 @@ def test_a_doubtful_order_of_files_is_announced(data, kind, starts, words):
         write_visit(data / f"anna_{number}", signals(number, seconds=21), f"2024-03-01 {start}", kind)
     (data / "subjects.csv").write_text("subject,age\nanna,30\n")
     assert any(words in note for note in BloodPressureDataModule(data, split="time").notes)
+
+
+def write_dated(data, dates):
+    for number, name in enumerate(["rest", "exercise"]):
+        signals(number, seconds=14).to_csv(data / f"{name}.csv", index=False)
+    pd.DataFrame({"record": ["rest", "exercise"], "subject": "anna", "recorded": dates}).to_csv(
+        data / "subjects.csv", index=False
+    )
+    return BloodPressureDataModule(data, split="time", val_split=0, test_split=0.5)
+
+
+@pytest.mark.parametrize(
+    "dates",
+    [
+        ("25/03/2024 09:00", "02/04/2024 21:00"),
+        ("3/25/24 9:00 AM", "4/2/24 9:00 PM"),
+        ("25.03.2024 09:00:00", "2024-04-02 21:00"),
+        ("25-Mar-2024 09:00", "April 2, 2024 21:00"),
+    ],
+)
+def test_dates_are_read_as_people_write_them(data, dates):
+    module = write_dated(data, dates)
+    assert since_calibration(module.table("train"), module.table("test"), 7)[0] == 8.5 * 86400 - 14
+
+
+@pytest.mark.parametrize(
+    ("dates", "cause"),
+    [
+        (("01/03/2024", "02/04/2024"), "'01/03/2024' may have the day or the month first"),
+        (("25/03/2024", "03/28/2024"), "day or the month first"),
+        (("2024-03-25", "soon"), "'soon' is no date"),
+        (("09:00", "10:00"), "'09:00' is no date"),
+    ],
+)
+def test_an_unclear_date_stops_a_split_by_time_and_nothing_else(data, load, dates, cause):
+    with pytest.raises(UserError, match=f"subjects.csv: .*{cause}"):
+        write_dated(data, dates).setup()
+    assert len(load(data).table()) == 4

@@ -58,6 +58,26 @@ def test_the_correlation_ignores_each_persons_bias(people):
     assert found["CalibrationBaselineMAE/test_sbp"] == pytest.approx(abs(change).mean())
 
 
+def test_an_offset_that_turns_falls_into_rises_shows_in_the_slope_and_the_direction():
+    true = np.array([-20, -15, -10, -1, 6.0])
+    columns = {"subject": "a", "sbp_calibration_baseline": 100.0}
+    found = evaluate(table(125 + true, 100 + true, **columns), "sbp")
+    metrics = flat_metrics(found)
+    assert metrics["ChangeCorrelation/test_sbp"] == pytest.approx(1)
+    assert metrics["ChangeSlope/test_sbp"] == pytest.approx(np.linalg.lstsq(true[:, None], 25 + true, rcond=None)[0][0])
+    assert metrics["ChangeDirection/test_sbp"] == 25 and "0 of 3 falls and 1 of 1 rises" in judge(found).findings[1]
+
+
+@pytest.mark.parametrize("inside", [7, 8])
+def test_poor_coverage_and_better_trees_are_in_the_headline_of_any_verdict(inside):
+    reference = 120.0 + np.arange(12)
+    low = np.r_[reference[:10] + np.where(np.arange(10) < inside, -1, 1), np.nan, np.nan]
+    rows = table(reference + 30, reference, sbp_low=low, sbp_high=low + 60, sbp_trees_baseline=reference)
+    headline = judge(evaluate(rows, "sbp")).headline
+    assert "does not beat" in headline and "Trees on pulse shape have a lower error" in headline
+    assert headline.endswith("intervals hold only 70% of the references.") == (inside == 7)
+
+
 def test_records_without_ids_are_not_twelve_people(people):
     subjects, level, change, noise = people
     found = calibrated(people, level + change + noise, unidentified=set(subjects))

@@ -1,4 +1,4 @@
-"""Shifting the estimates of predict by cuff readings."""
+"""Calibrating the estimates of predict by cuff readings."""
 
 import numpy as np
 import pandas as pd
@@ -42,26 +42,27 @@ def predict(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("readings", ["150/90@10.5, 140/70@59.5", "Cuff\nTime (s);SBP;DBP\n10,5;150;90\n59,5;140;70\n"])
-def test_the_shift_is_the_mean_distance_of_the_readings(predict, checkpoint, folder, readings):
-    plain, shifted = predict(folder / "rest.csv"), predict(folder / "rest.csv", readings)
-    shift = ([150, 90] - plain[PRESSURES][:3].mean() + [140, 70] - plain[PRESSURES][7:].mean()) / 2
-    for target in PRESSURES:
-        for column in (target, f"{target}_low", f"{target}_high"):
-            np.testing.assert_allclose(shifted[column], plain[column] + shift[target], atol=1e-3)
-        np.testing.assert_allclose(shifted[f"{target}_shift"], shift[target], atol=1e-3)
+def test_without_a_model_of_change_the_readings_are_kept_and_nearer_ones_weigh_more(
+    predict, checkpoint, folder, readings, capsys
+):
+    plain, found = predict(folder / "rest.csv"), predict(folder / "rest.csv", readings)
+    weights = 1 / (60 + abs(np.subtract.outer(np.arange(3.5, 70, 7), [10.5, 59.5]))) ** 2
+    expected = weights @ [[150, 90], [140, 70]] / weights.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(found[PRESSURES], expected, atol=1e-3)
+    np.testing.assert_allclose(found[["sbp_shift", "dbp_shift"]], expected - plain[PRESSURES], atol=1e-3)
+    assert found["sbp_low"].isna().all() and "has no model of change" in capsys.readouterr().out
 
     model, ppg = BloodPressureRegressor.load_from_checkpoint(checkpoint), pd.read_csv(folder / "rest.csv")["ppg"]
     found = model.predict_signal(ppg, 125, calibration=[(150, 90, 10.5), (140, 70, 59.5)])
-    np.testing.assert_allclose(found[PRESSURES], shifted[PRESSURES], atol=1e-3)
-    np.testing.assert_allclose(model.predict_signal(ppg, 125, calibration=(131, 77))[PRESSURES].mean(), [131, 77])
+    np.testing.assert_allclose(found[PRESSURES], expected)
+    np.testing.assert_allclose(model.predict_signal(ppg, 125, calibration=(131, 77))[PRESSURES], [[131, 77]] * 10)
 
 
-def test_a_reading_shifts_all_of_its_person_and_nobody_else(predict, folder, capsys):
-    plain, shifted = predict(folder), predict(folder, "record,sbp,dbp\nrest,150,90\n")
-    shift = 150 - plain.query("record == 'rest'")["sbp"].mean()
-    moved = (shifted["sbp"] - plain["sbp"]).groupby(plain["record"]).mean().to_dict()
-    assert moved == pytest.approx({"rest": shift, "walk": shift, "other": 0}, abs=1e-3)
-    assert shifted["sbp_shift"].isna().equals(shifted["record"] == "other")
+def test_a_reading_calibrates_all_of_its_person_and_nobody_else(predict, folder, capsys):
+    plain, found = predict(folder), predict(folder, "record,sbp,dbp\nrest,150,90\n")
+    other = found["record"] == "other"
+    assert (found["sbp"][~other] == 150).all() and found["sbp_shift"].isna().equals(other)
+    pd.testing.assert_frame_equal(found[plain.columns][other], plain[other])
     assert "no cuff reading for ben" in capsys.readouterr().out
 
 
@@ -74,6 +75,7 @@ def test_a_reading_shifts_all_of_its_person_and_nobody_else(predict, folder, cap
         ("rest.csv", "absent.csv", "does not exist"),
         ("rest.csv", "a,b\n1,2\n", "needs the columns sbp and dbp"),
         ("rest.csv", "time_s,sbp,dbp\nsoon,120,80\n", "soon"),
+        ("rest.csv", "time_s,sbp,dbp\n5,120,80\n,170,100\n", "170/100 in row 2"),
         ("", "120/80", "which of the 3 recordings"),
         ("", "record,sbp,dbp\nsleep,120,80\n", "belongs to any"),
         ("", "subject,time_s,sbp,dbp\nanna,5,120,80\n", "several recordings"),
@@ -97,6 +99,6 @@ def test_a_reading_for_a_misspelt_record_is_named(predict, folder, capsys):
 
 
 def test_cuff_seconds_overrules_the_checkpoints(checkpoint, folder, tmp_path):
-    data = BloodPressureDataModule(folder / "rest.csv", calibration="150/90@5", cuff_seconds=30)
-    trainer(tmp_path).predict(small_model(), data, ckpt_path=checkpoint)
-    assert pd.read_csv(tmp_path / "predictions.csv").query("start_s < 30")["sbp"].mean() == pytest.approx(150, abs=1e-3)
+    data = BloodPressureDataModule(folder / "rest.csv", calibration="150/90@90", cuff_seconds=30)
+    trainer(tmp_path).predict(small_model(), data, ckpt_path=checkpoint)  # The checkpoint's 10 s reach no window.
+    assert (pd.read_csv(tmp_path / "predictions.csv")["sbp"] == 150).all()

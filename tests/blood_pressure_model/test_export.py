@@ -1,6 +1,7 @@
 """An exported network, fed as its metadata says, gives the estimates of predict."""
 
 import json
+from unittest.mock import ANY
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,13 @@ import pytest
 import safetensors
 import torch
 
-from lightning_app.blood_pressure import Preparation, prepare_signal, simulate_recording, write_cohort
+from lightning_app.blood_pressure import (
+    Preparation,
+    estimate_pressures,
+    prepare_signal,
+    simulate_recording,
+    write_cohort,
+)
 from lightning_app.cli import main
 from lightning_app.tasks import BloodPressureRegressor
 
@@ -40,8 +47,8 @@ def test_onnx_gives_the_estimates_of_predict(layout, tmp_path, monkeypatch):
     session = runtime.InferenceSession("net.onnx")
     metadata = session.get_modelmeta().custom_metadata_map
     with safetensors.safe_open("net.safetensors", "pt") as file:
-        assert file.metadata() == metadata | {"format": "pt"}
-    inputs, _ = prepare_signal(recording.ppg, 200, Preparation(**json.loads(metadata["preparation"])))
+        assert file.metadata() == metadata | {"format": "pt", "lightning_app_crc32": ANY}
+    inputs, windows = prepare_signal(recording.ppg, 200, Preparation(**json.loads(metadata["preparation"])))
     assert metadata["input_layout"] == layout and inputs.shape[::2] == (5, 375)
     sbp, dbp = session.run(["sbp", "dbp"], {"input": inputs if layout == "channels_first" else inputs.swapaxes(1, 2)})
     expected = pd.read_csv(next(tmp_path.rglob("predictions.csv")))
@@ -49,5 +56,7 @@ def test_onnx_gives_the_estimates_of_predict(layout, tmp_path, monkeypatch):
     np.testing.assert_allclose(
         dbp + json.loads(metadata["interval_half_widths"])["dbp"], expected["dbp_high"], atol=2e-3
     )
+    found = estimate_pressures(metadata | {"blood_pressure_version": "1"}, (sbp, dbp), inputs, windows)
+    np.testing.assert_allclose(found[["sbp", "dbp_high"]], expected[["sbp", "dbp_high"]], atol=2e-3)
     model = BloodPressureRegressor.load_from_checkpoint(next(tmp_path.rglob("last.ckpt")))
     assert model(torch.from_numpy(inputs))[0].std() > 2e-2  # So that the comparison tells windows apart.

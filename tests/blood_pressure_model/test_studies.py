@@ -91,9 +91,8 @@ def test_a_released_checkpoint_gives_the_same_figures_and_says_that_it_has_no_in
 def test_the_stored_trees_are_scikit_learns_and_read_the_pulse():
     data = BloodPressureDataModule(simulated=30, test_split=0.3)
     pressures, references = (data.table(part)[["sbp", "dbp"]].to_numpy(float) for part in ("train", "test"))
-    trees = pulse_shape.fit_trees(lambda rows: data.waves("train", rows), pressures, 125)
-    found = pulse_shape.predict_trees(trees, lambda rows: data.waves("test", rows), len(references), 125)
     x, new = (pulse_shape.features(data.waves(part, slice(None)), 125) for part in ("train", "test"))
+    found = pulse_shape.predict_trees(pulse_shape.fit_trees(x, pressures), new)
     forest = ExtraTreesRegressor(60, max_leaf_nodes=64, min_samples_leaf=5, max_features=0.5, random_state=0)
     np.testing.assert_allclose(found, forest.fit(x, pressures).predict(new), atol=0.05)
     assert abs(found - references).mean() < 0.7 * abs(pressures.mean(axis=0) - references).mean()
@@ -246,7 +245,10 @@ def test_calibration_counts_readings_and_minds_whose_and_when_the_test_data_are(
     data = BloodPressureDataModule(split="time", **options)
     checkpoint = fitted(tmp_path, data)
     results = evaluated(checkpoint, data)
-    assert "only 1 later cuff reading of" in results.interval_doubts[0]
+    assert (
+        results.table["sbp_low"].isna().all()
+        and "40 of the 40 estimates have no interval" in results.interval_doubts[0]
+    )
     assert "recorded before their person's last training window" in results.warnings[0]
     assert "Training" in results.cohort and "sbp_calibration_baseline" in results.table
     strangers = evaluated(checkpoint, BloodPressureDataModule(split="time", same_subject_ids=False, **options))

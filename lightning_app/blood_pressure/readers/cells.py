@@ -24,7 +24,8 @@ from lightning_app.errors import UserError
 _UNPACK: dict[str, Callable[[bytes], bytes]] = {".gz": gzip.decompress, ".bz2": bz2.decompress, ".xz": lzma.decompress}
 TEXT_SUFFIXES = tuple(kind + packed for packed in ("", *_UNPACK, ".zip") for kind in (".csv", ".tsv", ".txt"))
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx")
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "cp1251", "cp932", "gbk", "cp949"]
+# A table has too few words to tell more code pages apart. Its numbers are the same in all of them.
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
 HEAD_CHARACTERS = 1 << 14
 GAP_ROWS = 4  # Fewer empty rows only space a table out.
 _NUMBER = re.compile(r"[-+−]?(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?")
@@ -127,8 +128,7 @@ def _unpacked(path: Path) -> bytes:
 
 
 def _text_rows(path: Path, head: bool) -> Iterable[list[str]]:
-    if (text := charset_normalizer.from_bytes(_unpacked(path), cp_isolation=ENCODINGS).best()) is None:
-        raise UserError("it is not text. Save it as CSV or xlsx")
+    text = charset_normalizer.from_bytes(_unpacked(path), threshold=np.inf, cp_isolation=ENCODINGS).best()
     lines = io.StringIO(_normal(str(text)[: HEAD_CHARACTERS if head else None]), newline=None)
     delimiter = _delimiter([line for line in islice(lines, 200) if line.strip()])
     lines.seek(0)

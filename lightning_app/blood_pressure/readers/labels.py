@@ -78,13 +78,13 @@ def read_pressures(
     return pressures
 
 
-def check_times(times: np.ndarray, pressures: np.ndarray, owners: list[str]) -> None:
+def check_times(times: np.ndarray, pressures: np.ndarray) -> None:
     """Refuse a reading without a time among those with one, since it would stand for the whole recording."""
-    timed = np.isin(owners, np.array(owners)[np.isfinite(times)])
-    for row in np.flatnonzero(timed & np.isnan(times) & np.isfinite(pressures).all(axis=1)):
+    timed = np.isfinite(times)
+    for row in np.flatnonzero(timed.any() & ~timed & np.isfinite(pressures).all(axis=1)):
         raise UserError(
             f"the reading {pressures[row, 0]:g}/{pressures[row, 1]:g} in row {row + 1} below the headings has no "
-            "time, though others of its record do. Give its seconds from the recording's start, or remove it"
+            "time. Give its seconds from the recording's start, or move readings without times to another table"
         )
 
 
@@ -177,9 +177,7 @@ class Labels:
         if pressures is not None:
             single = len(set(zip(records, subjects, strict=True))) == len(body)
             times = self._times(names, body, single, notes)
-            check_times(
-                times, pressures, [record or subject for record, subject in zip(records, subjects, strict=True)]
-            )
+            check_times(times, pressures)
         people = _people(names, body, notes)
         try:
             dates = [None if np.isnan(date) else date for date in read_dates(column(find_name(names, DATE_NAMES)))]

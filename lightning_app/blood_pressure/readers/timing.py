@@ -54,8 +54,9 @@ def find_time(names: list[str], columns: list[np.ndarray], unnamed: bool, option
     if (usual := find_name(names, TIME_NAMES)) is not None or len(names) < 2:
         return usual
     read = {n: sample_times(name, columns[n]) for n, name in enumerate(names[:64]) if unnamed or is_time_heading(name)}
-    # A column that has a unit counts before one that may count packets.
-    return min((each for each in read if _advances(read[each][0])), key=lambda each: read[each][1], default=None)
+    # A column that has a unit counts before one that may count packets. Without names, only the first may be ticks.
+    likely = [n for n, (times, in_ticks) in read.items() if _advances(times) and not (unnamed and in_ticks and n)]
+    return min(likely, key=lambda each: read[each][1], default=None)
 
 
 def other_clocks(names: list[str], columns: list[np.ndarray], time: int) -> list[int]:
