@@ -5,7 +5,7 @@ closely its PPG follows the arterial pressure that was recorded with it.
 """
 
 from argparse import Namespace, _ArgumentGroup
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from scipy.signal import butter, correlate, sosfiltfilt
 
 from benchmarks import harness
 from lightning_app.blood_pressure import Preparation, read_recordings
+from lightning_app.blood_pressure.quality import MOVEMENT
 from lightning_app.blood_pressure.readers import ReadOptions
 from lightning_app.blood_pressure.recordings import Recording
 from lightning_app.blood_pressure.signals import prepare_recording
@@ -48,7 +49,7 @@ def measure(recordings: list[Recording]) -> tuple[Counter[str], list[tuple[str, 
             start, fault = windows.start_s[row], windows.pulses.fault[row]
             span = slice(round(start * recording.rate), round((start + preparation.window_seconds) * recording.rate))
             kind = "lost" if fault else "kept"
-            counts[kind] += 1
+            counts.update([kind, fault])
             if recording.abp is not None:
                 counts[f"{kind} follows"] += follows_pressure(recording.ppg[span], recording.abp[span], recording.rate)
             if fault:
@@ -93,6 +94,35 @@ def false_pulses(data_dir: Path) -> list[tuple[str, str, str]]:
     return rows
 
 
+def running(data_dir: Path) -> list[tuple[str, ...]]:
+    """Simulated steps, alone and added to the first minute of real recordings, and an accelerometer that shows them."""
+    random, counts = np.random.default_rng(2), defaultdict[str, Counter[str]](Counter)
+    for recording in read_recordings(data_dir / "challenge-2015"):
+        ppg, rate = recording.ppg[: round(63 * recording.rate)], recording.rate
+        clean = prepare_recording(Recording("", ppg, rate), Preparation(), labelled=False)
+        time = np.arange(len(ppg)) / rate
+        phase = 2 * np.pi * random.uniform(140, 180) / 60 * time + 0.5 * np.sin(time / 2)
+
+        def steps(phase: np.ndarray = phase) -> np.ndarray:
+            wave = np.sin(phase + random.uniform(0, 7)) + random.uniform(0, 0.5) * np.sin(
+                2 * phase + random.uniform(0, 7)
+            )
+            return wave + 0.05 * random.normal(size=len(phase))
+
+        axes, size = [steps() / 2 + gravity for gravity in (0, 0, 1)], np.nanstd(ppg) * 2**0.5
+        signals = {f"A pulse under steps {times} times its size": ppg + times * size * steps() for times in (1, 2, 4)}
+        for name, signal in (signals | {"Steps alone": steps()}).items():
+            counts[name]["windows"] += (known := clean.rejected == "").sum()
+            for way, options, motion in (("none", {"screening": 1}, []), ("shape", {}, []), ("both", {}, axes)):
+                found = prepare_recording(Recording("", signal, rate, motion=motion), Preparation(), False, **options)
+                wrong = name == "Steps alone" or np.abs(found.pulses.heart_rate - clean.pulses.heart_rate) > 10
+                counts[name][way] += (known & (found.rejected == "") & wrong).sum()
+    ways = ("none", "shape", "both")
+    return [
+        (name, f"{n['windows']:,}", *(f"{n[way] / n['windows']:.0%}" for way in ways)) for name, n in counts.items()
+    ]
+
+
 def run(options: Namespace) -> None:
     rows = []
     for name, folder in SETS.items():
@@ -103,9 +133,31 @@ def run(options: Namespace) -> None:
         follow = [f"{counts[f'{kind} follows'] / max(counts[kind], 1):.0%}" for kind in ("kept", "lost")]
         follow = [*follow, f"{counts['lost follows'] / usable:.1%}"] if counts["kept follows"] else ["-"] * 3
         turned = [f"{counts[key]} of {counts['records']}" for key in ("turned", "restored")]
-        rows.append((name, f"{usable:,}", f"{counts['lost']} ({counts['lost'] / usable:.1%})", *follow, *turned))
+        rows.append(
+            (
+                name,
+                f"{usable:,}",
+                f"{counts['lost']} ({counts['lost'] / usable:.1%})",
+                counts[MOVEMENT],
+                *follow,
+                *turned,
+            )
+        )
         if options.plots:
             plot(lost, options.plots / f"{folder}.png")
     following = ["Kept: follow the pressure", "Lost: follow it", "Lost and following, of all"]
-    harness.print_table(["Data", "Windows", "Lost", *following, "Records turned over", "Turned back if inverted"], rows)
+    harness.print_table(
+        [
+            "Data",
+            "Windows",
+            "Lost",
+            "Of those, as movement",
+            *following,
+            "Records turned over",
+            "Turned back if inverted",
+        ],
+        rows,
+    )
     harness.print_table(["No pulse", "Windows", "Accepted"], false_pulses(options.data_dir))
+    ways = ["Wrongly accepted without a check for movement", "With that of the shape", "With an accelerometer too"]
+    harness.print_table(["Simulated running", "Windows", *ways], running(options.data_dir))
