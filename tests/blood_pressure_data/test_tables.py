@@ -199,10 +199,18 @@ def test_compressed_tables_keep_their_names(data, suffix):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "name"), [("cp1252", "João Šimek"), ("utf-16-le", "Иванов"), ("utf-8", "山田"), ("cp932", "anna")]
+    ("encoding", "title", "name"),
+    [
+        ("cp1252", "5 µV", "João Šimek"),
+        ("utf-16", "Покой", "Иванов"),
+        ("utf-16-be", "5 µV", "anna"),
+        ("utf-8", "安静時", "山田"),
+        ("cp932", "被験者 山田太郎\n計測、安静時のデータです\n" * 6, "anna"),
+        ("cp1251", "Испытуемый Иванов покой\n" * 9, "anna"),
+    ],
+    ids=lambda value: ascii(value[:9]),
 )
-def test_encodings(data, encoding, name):
-    title = "計測、安静時" if encoding == "cp932" else "5 µV"
+def test_encodings(data, encoding, title, name):
     (data / "r.csv").write_bytes(f"{title}\n{SIGNALS.to_csv(index=False)}".encode(encoding))
     (data / "subjects.csv").write_bytes(f"record,subject\nr,{name}\n".encode(encoding))
     assert read(data).subject == name
@@ -228,6 +236,14 @@ def test_an_npy_file_holds_one_channel_or_several(data):
     np.testing.assert_equal(read(data, rate=75).ppg, SIGNALS["ppg"].astype(np.int16))
     np.save(data / "r.npy", SIGNALS)
     assert read(data, ppg_channel="2").rate == 125
+    np.save(data / "r.npy", SIGNALS.to_records(index=False))
+    np.testing.assert_equal(read(data).abp, SIGNALS["abp"].to_numpy())
+
+
+def test_a_file_that_is_no_text_is_named(data):
+    (data / "r.png").write_bytes(np.random.default_rng(0).bytes(3000))
+    with pytest.raises(UserError, match="not text"):
+        read(data / "r.png")
 
 
 def test_a_counter_of_packets_is_not_the_time_and_a_named_file_may_have_any_suffix(data):

@@ -28,7 +28,8 @@ def open_arrays(path: Path) -> Iterator[dict[str, Any]]:
             yield _npz(stack.enter_context(zipfile.ZipFile(path)), stack)
             return
         if path.suffix.lower() == ".npy":
-            found: dict[tuple[str, ...], Any] = {("data",): np.load(path, mmap_mode="r")}
+            array = np.load(path, mmap_mode="r")
+            found = dict(_leaves({name: array[name] for name in array.dtype.names or ()} or {"data": array}))
         elif path.suffix.lower() == ".mat" and not h5py.is_hdf5(path):
             found = dict(_leaves(loadmat(path, simplify_cells=True)))
         else:

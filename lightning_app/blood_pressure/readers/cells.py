@@ -25,7 +25,7 @@ _UNPACK: dict[str, Callable[[bytes], bytes]] = {".gz": gzip.decompress, ".bz2": 
 TEXT_SUFFIXES = tuple(kind + packed for packed in ("", *_UNPACK, ".zip") for kind in (".csv", ".tsv", ".txt"))
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx")
 # A table has too few words to tell more code pages apart. Its numbers are the same in all of them.
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
+ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 HEAD_CHARACTERS = 1 << 14
 GAP_ROWS = 4  # Fewer empty rows only space a table out.
 _NUMBER = re.compile(r"[-+−]?(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?")
@@ -115,7 +115,7 @@ def _workbook_rows(path: Path, head: bool) -> list[list[list[str]]]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions, which we do not read.
         sheets = pd.read_excel(path, None, header=None, dtype=str, na_filter=False, nrows=50 if head else None)
-    return [sheet.fillna("#VALUE!").map(_normal).to_numpy().tolist() for sheet in sheets.values()]
+    return [sheet.fillna("#ERROR").map(_normal).to_numpy().tolist() for sheet in sheets.values()]
 
 
 def _unpacked(path: Path) -> bytes:
@@ -128,8 +128,10 @@ def _unpacked(path: Path) -> bytes:
 
 
 def _text_rows(path: Path, head: bool) -> Iterable[list[str]]:
-    text = charset_normalizer.from_bytes(_unpacked(path), threshold=np.inf, cp_isolation=ENCODINGS).best()
-    lines = io.StringIO(_normal(str(text)[: HEAD_CHARACTERS if head else None]), newline=None)
+    text = str(charset_normalizer.from_bytes(_unpacked(path), threshold=np.inf, cp_isolation=ENCODINGS).best())
+    if len(re.findall("[\1-\6]", text[:1000])) > 5:
+        raise UserError("it is not text. Save it as CSV or xlsx")
+    lines = io.StringIO(_normal(text[: HEAD_CHARACTERS if head else None]), newline=None)
     delimiter = _delimiter([line for line in islice(lines, 200) if line.strip()])
     lines.seek(0)
     if delimiter == " ":
