@@ -17,7 +17,7 @@ from tests.pretend_device import build
 from tests.strategies.harness import trainer_for
 
 ROOT = Path(__file__).parents[1]
-ABSENT = "transformers peft onnx onnxscript onnxruntime jsonargparse edfio wfdb h5py openpyxl"
+ABSENT = "transformers peft onnx onnxscript onnxruntime jsonargparse edfio wfdb h5py openpyxl charset_normalizer"
 
 
 @pytest.fixture

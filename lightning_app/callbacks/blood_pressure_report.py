@@ -22,6 +22,7 @@ from lightning_app.blood_pressure.provenance import Network, Provenance, WindowD
 from lightning_app.blood_pressure.results import SIMULATED, SIMULATED_TRAINING, Results, assemble, measure_held_out
 from lightning_app.console import say
 from lightning_app.errors import UserError
+from lightning_app.locations import location
 from lightning_app.parallel.group import Group
 from lightning_app.strategies import GlobalBatchStrategy
 
@@ -241,4 +242,4 @@ def _provenance(module: LightningModule) -> Provenance:
 
 def _folder(trainer: Trainer) -> Path:
     """All ranks call this, since ``log_dir`` is broadcast."""
-    return Path(trainer.log_dir or trainer.default_root_dir)
+    return location(trainer.log_dir or trainer.default_root_dir)

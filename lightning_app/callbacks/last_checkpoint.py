@@ -73,10 +73,13 @@ class LastCheckpoint(Checkpoint):
         return self.path
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not (strategy := _ours(trainer)):
-            return self._save_under_lightning(trainer)
-        if self._has_saved and strategy.has_changed(self._saved_weights):
+        self._save_under_lightning(trainer)
+        self.save_final(trainer)
+
+    def save_final(self, trainer: Trainer) -> None:
+        if (strategy := _ours(trainer)) and self._has_saved and strategy.has_changed(self._saved_weights):
             trainer.save_checkpoint(str(self.path.with_name(FINAL)), weights_only=False)
+            self._saved_weights = strategy.fingerprint()
             say(f"A hook has changed the weights after the last step. They are in {self.path.with_name(FINAL)}.")
 
     # Under Lightning's own strategies

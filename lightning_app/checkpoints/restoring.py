@@ -79,7 +79,7 @@ def load_state(optimizer: Optimizer, stored: Mapping[str, Any], dimensions: Mapp
     def room(parameter: Tensor, path: tuple[Any, ...], value: Tensor | InFolder) -> Tensor:
         if isinstance(value, Tensor) and value.layout != torch.strided:
             return value
-        pairs.append((empty_state(parameter, value.shape, value.dtype, dimensions.get(path)), value))
+        pairs.append((empty_state(parameter, value.shape, value.dtype, path, dimensions), value))
         return pairs[-1][0]
 
     def like_a_weight(value: Tensor | InFolder) -> Tensor:

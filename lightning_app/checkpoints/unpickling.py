@@ -8,11 +8,10 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from lightning.fabric.utilities import AttributeDict
 from torch import Tensor
 
 # Inert containers that stock Lightning checkpoints often have among their hyperparameters.
-_HARMLESS: list[Any] = [argparse.Namespace, AttributeDict, PosixPath, bytes]
+_HARMLESS: list[Any] = [argparse.Namespace, PosixPath, bytes]
 
 
 class Unbuilt:
@@ -88,7 +87,7 @@ def _describe(value: Any, seen: dict[int, Any]) -> Any:
     seen[id(value)] = value, result
     if isinstance(value, _Recorder):
         result.arguments, result.state, result.items = _describe((value.arguments, value.state, list(value)), seen)
-        result = _numpy(result)
+        result = dict(result.items) if result.name.endswith(".AttributeDict") else _numpy(result)
     elif isinstance(value, dict):
         items = _describe(list(value.items()), seen)
         value.clear()

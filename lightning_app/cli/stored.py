@@ -71,11 +71,11 @@ class StoreSettings(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """The hyperparameters of a module hold the arguments of those that it was given, as the config has them."""
         for owner in (pl_module, trainer.datamodule) if self.left_out else ():  # type: ignore[attr-defined]
-            values = getattr(owner, "hparams", None)
-            for name, value in values.items() if isinstance(values, dict) else ():
-                found: list[LeftOut] = []
-                if (storable := self._storable(value, name, found)) is not None and found:
-                    values[name] = storable  # type: ignore[index]
+            for values in internals.all_hyperparameters(owner):
+                for name, value in values.items():
+                    found: list[LeftOut] = []
+                    if (storable := self._storable(value, name, found)) is not None and found:
+                        values[name] = storable
 
     def _storable(self, value: Any, name: str, found: list[LeftOut]) -> Any:
         return without_left_out(_by_definition(value), self._saved, name, found)

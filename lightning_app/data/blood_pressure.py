@@ -25,6 +25,7 @@ from lightning_app.data.tensors import keep_batch
 from lightning_app.data.window_dataset import WindowDataset
 from lightning_app.errors import UserError
 from lightning_app.files import cache_folder
+from lightning_app.locations import local_path
 
 STATE_VERSION = 3  # Version 1 has no by_position entry, and always split by position.
 FIRST_OPTIONS = {"polarity": "upright", "check_pulse": False, "screening": 1}  # for a state that lacks them
@@ -435,7 +436,7 @@ class BloodPressureDataModule(OptionalValidation):
 
 
 def _path(value: str | Path | None) -> Path | None:
-    return None if value is None else Path(value).expanduser()
+    return None if value is None else local_path(value, "A folder of recordings or of their cache")
 
 
 def _text(value: object) -> str | None:

@@ -171,13 +171,13 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self.placed = PlacedModel(self.module, self.mesh)
         self.feed = Feed(trainer, self.mesh, lambda: self.seed, self.say_once)
         self.signals, self._first_step, self._is_connected = StopSignals(), None, True
-        self.save_points = SavePoints(trainer, self.world, self.signals)
         # A checkpoint that is saved after a test still describes the training before it.
         if (
             trainer.state.fn == TrainerFn.FITTING
             or getattr(vars(self).get("run_state"), "trainer", None) is not trainer
         ):
             self.run_state = RunState(trainer, self.mesh, self.patches)
+        self.save_points = SavePoints(trainer, self.world, self.signals, self.run_state.records)
         machines.require_checkpoint_on_all(
             self.world.meet("setting up", getattr(self.launcher, "has_checkpoint", False))
         )
@@ -309,6 +309,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     def on_train_start(self) -> None:
         self.signals.handle_signals(self.patches)
+        self.save_points.follow_callbacks(self.patches)
         self.run_state.start_training(self._source)
         self.note_infinite_weights()
         self._first_step = self.trainer.global_step
@@ -328,6 +329,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         with self.run_state.epoch_hooks.epoch_start():
             reseed(self.seed, self.trainer.current_epoch, Draw.EPOCH)
             begin()
+        self.run_state.records.begin_epoch()
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
         if not internals.batches_begun(self.trainer):
@@ -363,6 +365,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         return self.feed.to_device(move, dataloader_idx) if self._is_connected else move()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.save_points.begin_batch()
         if self._first_step is not None and self.trainer.global_step > self._first_step:
             self._first_step = None
             self.check_weights()  # Most faults show at once, and an epoch can take hours.

@@ -2,6 +2,8 @@
 
 import copy
 import errno
+import io
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -113,6 +115,8 @@ class PortableCheckpoints(MeshCollectives):
             if self.placed.layout.sharding:
                 checkpoint[KEY]["layout"]["state_dimensions"] = self._state_dimensions()
         self._complete_hyperparameters(checkpoint)
+        if self.is_global_zero:
+            _drop_unpicklable(checkpoint.get(SECTIONS["model"]))
         problem = None
         try:
             if self.writes_folders:
@@ -132,8 +136,7 @@ class PortableCheckpoints(MeshCollectives):
     def _complete_hyperparameters(self, checkpoint: dict[str, Any]) -> None:
         """A hyperparameter may be a network that has been split. It is stored whole, as in one process."""
         keys = [key for key in SECTIONS.values() if key in checkpoint]
-        if type(data := checkpoint.get(SECTIONS["data"])) is dict:
-            clean_namespace(data)  # Lightning drops what cannot be pickled only from a module's, and would then fail.
+        _drop_unpicklable(checkpoint.get(SECTIONS["data"]))
         stored, parts = [checkpoint[key] for key in keys], (*self.module.modules(), *self.module.parameters())
         if not (self.placed.layout.splits_model and refers_to(stored, parts)):
             return
@@ -245,6 +248,20 @@ class PortableCheckpoints(MeshCollectives):
                     "--trainer.gradient_clip_val."
                 )
         guards.require_equal_replicas(ranks, self.trainer.global_step)
+
+
+class _WithoutTensors(pickle.Pickler):
+    def persistent_id(self, obj: Any) -> str | None:
+        return "tensor" if isinstance(obj, Tensor) else None
+
+
+def _drop_unpicklable(hyperparameters: Any) -> None:
+    """Lightning does so only for a module's, and only before training, which may yet give a network a local hook."""
+    try:
+        _WithoutTensors(io.BytesIO()).dump(hyperparameters)
+    except Exception:
+        if type(hyperparameters) is dict:
+            clean_namespace(hyperparameters)
 
 
 def _explain(error: BaseException, filepath: Any) -> str:

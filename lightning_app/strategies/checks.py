@@ -183,7 +183,7 @@ def requiring_samples(trainer: Trainer, stage: str) -> Iterator[None]:
         if "num_samples=0" in str(error):  # From a loader that is to shuffle nothing.
             raise UserError(empty) from error
         raise
-    loaders = internals.training_loaders(trainer) if stage == "train" else internals.active_loaders(trainer)
+    loaders = internals.training_loaders(trainer) if stage == "train" else internals.running_loaders(trainer)
     unfilled = [loader for loader in loaders if sized_len(loader) == 0]
     # An empty validation loader is a usual way to train without validation.
     if not unfilled or stage == "val" or (stage != "train" and len(unfilled) < len(loaders)):

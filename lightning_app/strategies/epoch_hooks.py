@@ -29,7 +29,7 @@ from lightning_app.strategies.hooks import defined_hooks, package_of_hook
 HOOK = "on_train_epoch_start"
 _DEPTH, _MOST_ITEMS = 4, 64  # How far to look from the module, a callback or a loader, and into how long a container.
 _MOST_VALUES = 10_000
-_OPAQUE = (Tensor, nn.Module, Trainer, Callback, Optimizer, LRScheduler, type, ModuleType, FunctionType, MethodType)
+OPAQUE = (Tensor, nn.Module, Trainer, Callback, Optimizer, LRScheduler, type, ModuleType, FunctionType, MethodType)
 _SCALARS = (type(None), bool, int, float, str)
 _TRAINABLE = ("requires_grad",)
 
@@ -146,7 +146,7 @@ class EpochStartHooks:
         roots |= {("data",): trainer.datamodule} if trainer.datamodule else {}
         for number, loader in enumerate(internals.training_loaders(trainer)):
             for name in ("dataset", "sampler", "batch_sampler", "collate_fn"):
-                if hasattr(part := getattr(loader, name, None), "__dict__") and not isinstance(part, _OPAQUE):
+                if hasattr(part := getattr(loader, name, None), "__dict__") and not isinstance(part, OPAQUE):
                     roots[("loader", number, name)] = part
         yield ("trainer",), vars(trainer)
         seen = {id(root) for root in roots.values()}
@@ -176,7 +176,7 @@ def _walk(path: Path, holder: Any, seen: set[int], depth: int) -> Iterator[tuple
     yield path, holder
     for key, value in _items(holder) if depth else ():
         internal = isinstance(key, str) and key.startswith("_") and key != internals.HYPERPARAMETERS
-        if internal or isinstance(value, _SCALARS + _OPAQUE) or id(value) in seen:
+        if internal or isinstance(value, _SCALARS + OPAQUE) or id(value) in seen:
             continue
         seen.add(id(value))
         if isinstance(value, dict | list):

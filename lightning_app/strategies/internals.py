@@ -116,11 +116,6 @@ def before_reading_metrics(trainer: Trainer, patches: Patches, action: Callable[
     patches.on_undo(partial(setattr, connector, "__class__", base))
 
 
-def active_loaders(trainer: Trainer) -> list[Any]:
-    combined = getattr(trainer._active_loop, "_combined_loader", None)
-    return [] if combined is None else combined.flattened
-
-
 def training_loaders(trainer: Trainer) -> list[Any]:
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else combined.flattened
@@ -269,6 +264,11 @@ def saved_arguments(owner: Any) -> set[str] | None:
     if not hasattr(owner, "_hparams_initial"):
         return None
     return {*(owner.hparams if isinstance(owner.hparams, Mapping) else ()), getattr(owner, "_hparams_name", None)}  # type: ignore[arg-type]
+
+
+def all_hyperparameters(owner: Any) -> list[dict[str, Any]]:
+    """Those that checkpoints get, and the copy that loggers get."""
+    return [one for name in (HYPERPARAMETERS, "_hparams_initial") if isinstance(one := getattr(owner, name, 0), dict)]
 
 
 def draws_graph(logger: Any) -> bool:

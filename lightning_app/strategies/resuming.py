@@ -22,6 +22,7 @@ from lightning_app.parallel.trees import map_tensors
 from lightning_app.strategies import internals
 from lightning_app.strategies.early_end import EarlyEnd, take_back
 from lightning_app.strategies.epoch_hooks import EpochStartHooks
+from lightning_app.strategies.epoch_records import EpochRecords
 from lightning_app.strategies.internals import LoopPosition
 
 STOPPING_RULE = ("monitor", "mode", "patience", "min_delta", "stopping_threshold", "divergence_threshold")
@@ -35,7 +36,7 @@ class RunState:
 
     def __init__(self, trainer: Trainer, mesh: Mesh, patches: Patches) -> None:
         self.trainer, self.mesh, self.patches = trainer, mesh, patches
-        self.epoch_hooks = EpochStartHooks(trainer)
+        self.epoch_hooks, self.records = EpochStartHooks(trainer), EpochRecords(trainer)
         self.early_end: EarlyEnd | None = None
         self._stored: Mapping[str, Any] = {}
         self._resumed_at: LoopPosition | None = None
@@ -71,9 +72,13 @@ class RunState:
         pending = ""
         if internals.batches_processed(trainer) > self._batches_ended:
             pending = "schedulers" if self._in_validation and internals.is_validation_over(trainer) else "validation"
-        ranks = self.mesh.world.meet("saving a checkpoint", _metric_states(trainer))
+        position = internals.loop_position(trainer, pending)
+        own = _metric_states(trainer), self.records.state() if position.batches else {}
+        ranks, records = zip(*self.mesh.world.meet("saving a checkpoint", own), strict=True)
         state = {
-            "position": tuple(internals.loop_position(trainer, pending)),
+            "position": tuple(position),
+            "records": list(records),
+            "unstepped": 0 if position.is_last else position.batches % trainer.accumulate_grad_batches,
             "batch_sizes": _batch_sizes(trainer),
             "batches": trainer.num_training_batches,
             "loaded_in": internals.epochs_of_loading(trainer) | self._loaded_in,
@@ -94,6 +99,7 @@ class RunState:
 
     def validate(self, as_usual: Callable[[], Any]) -> Any:
         self._in_validation = True
+        self.records.begin_validation()
         result = as_usual()
         self._in_validation = False
         return result
@@ -162,6 +168,13 @@ class RunState:
             self._restore_metrics(stored["metrics"])
             if position.batches:
                 self._epoch_values = dict(stored["epoch_values"])
+                if records := stored.get("records"):
+                    self.records.stored = records[trainer.global_rank % len(records)]
+                if stored.get("unstepped"):
+                    say(
+                        f"Notice: {source} was saved between two optimizer steps, so the next step lacks the "
+                        f"gradients of {stored['unstepped']} of its batches. LastCheckpoint's last.ckpt never is."
+                    )
                 if not position.is_last:
                     self._follow_batch_size(stored, source)
             elif stored["epoch_end"] == "hooks":

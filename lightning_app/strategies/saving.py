@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import OnExceptionCheckpoint, StochasticWeightAveraging, Timer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_app.errors import UserError
 from lightning_app.parallel.group import Group
+from lightning_app.parallel.patches import Patches
 from lightning_app.strategies import internals, requeuing
+from lightning_app.strategies.epoch_records import EpochRecords
 from lightning_app.strategies.stopping import StopSignals
 
 SHORT_VALIDATION = 2.0
@@ -27,6 +31,7 @@ class Interrupted(SystemExit):
 class Saver(Protocol):
     def save(self, trainer: Trainer) -> Path: ...
     def is_due(self, trainer: Trainer) -> bool: ...
+    def save_final(self, trainer: Trainer) -> None: ...
 
 
 class SavePoints:
@@ -36,27 +41,52 @@ class SavePoints:
     for their average, so the run saves before it, and a signal then ends the validation without another save.
     """
 
-    def __init__(self, trainer: Trainer, world: Group, signals: StopSignals) -> None:
-        self.trainer, self.world, self.signals = trainer, world, signals
+    def __init__(self, trainer: Trainer, world: Group, signals: StopSignals, records: EpochRecords) -> None:
+        self.trainer, self.world, self.signals, self.records = trainer, world, signals, records
         self.saver: Saver | None = None
         """``LastCheckpoint`` puts itself here."""
         self._path: Path | None = None
         self._saved_step: int | None = None
         self._save_seconds = 0.0
         self._validation_is_long = True
+        self._step_before_batch = 0
+        self._waits_for_epoch_end = False
+        self._saves_on_exception = False
+
+    def follow_callbacks(self, patches: Patches) -> None:
+        def between_steps(check_time: Callable[..., None], *args: Any) -> None:
+            if not self._is_accumulating:
+                check_time(*args)
+
+        def then_save(average: Callable[..., None], *args: Any) -> None:
+            average(*args)
+            if self.saver:  # A later callback may fail.
+                self.saver.save_final(self.trainer)
+
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, Timer):
+                patches.wrap(callback, "on_train_batch_end", between_steps)
+            elif isinstance(callback, StochasticWeightAveraging) or hasattr(callback, "should_update"):
+                patches.wrap(callback, "on_train_end", then_save)
+            elif isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False):
+                self._saves_on_exception = True
+
+    def begin_batch(self) -> None:
+        self._step_before_batch, self._waits_for_epoch_end = self.trainer.global_step, False
 
     def end_batch(self, as_usual: Callable[..., None], *args: Any) -> None:
         """Around what follows a training batch: any validation, and plateau schedulers."""
         trainer = self.trainer
         if internals.is_last_batch(trainer):  # Much can fail from here on, and the epoch's work is to outlive that.
-            self._save()
+            self._waits_for_epoch_end = not all(self.world.meet("ending the last batch", self.records.is_complete()))
+            self._save_ahead()
         as_usual(*args)
-        if internals.is_accumulating(trainer) or internals.is_epoch_done(trainer):
+        if self._is_accumulating or internals.is_epoch_done(trainer):
             return
-        validates_soon = self._validation_is_long and internals.validates_before_next_step(trainer)
-        is_due = self.saver is not None and self.saver.is_due(trainer)
-        if is_due or validates_soon or self.signals.save_due or self.signals.signal:
+        if (self.saver and self.saver.is_due(trainer)) or self.signals.save_due or self.signals.signal:
             self._save()
+        elif self._validation_is_long and internals.validates_before_next_step(trainer):
+            self._save_ahead()
         if self.signals.signal:
             self._stop()
 
@@ -64,10 +94,10 @@ class SavePoints:
         trainer = self.trainer
         if trainer.sanity_checking:
             return as_usual()
-        if not internals.is_accumulating(trainer) and (self._validation_is_long or self.signals.signal):
+        if not self._is_accumulating and (self._validation_is_long or self.signals.signal):
             if not self._is_saved:
-                self._save()
-            if self.signals.signal:
+                self._save_ahead()
+            if self.signals.signal and self._loses_nothing:
                 self._stop()
         began, result = time.monotonic(), as_usual()
         is_long = time.monotonic() - began > max(SHORT_VALIDATION, self._save_seconds)
@@ -75,9 +105,9 @@ class SavePoints:
         return result
 
     def before_validation_batch(self) -> None:
+        """A callback that saves on an exception would store the weights of the validation as those of training."""
         self.signals.exchange(self.world)
-        has_nothing_to_save = self.trainer.sanity_checking or not (self.saver or self.signals.requeues)
-        if self.signals.signal and (self._is_saved or has_nothing_to_save):
+        if self.signals.signal and self._loses_nothing and not self._saves_on_exception:
             self._stop()
 
     def end_epoch(self, as_usual: Callable[[], None]) -> None:
@@ -96,6 +126,29 @@ class SavePoints:
     @property
     def _is_saved(self) -> bool:
         return self._saved_step == self.trainer.global_step
+
+    @property
+    def _loses_nothing(self) -> bool:
+        return self._is_saved or self.trainer.sanity_checking or not (self.saver or self.signals.requeues)
+
+    @property
+    def _is_accumulating(self) -> bool:
+        """Under manual optimization, that is a batch without a step. The steps of a bare optimizer are not counted."""
+        trainer = self.trainer
+        if trainer.lightning_module.automatic_optimization:
+            return internals.is_accumulating(trainer)
+        return 0 < trainer.global_step == self._step_before_batch
+
+    def _save_ahead(self) -> None:
+        """A save that nobody has asked for must not end the run, as by a hook that reads the validation's results."""
+        if self._waits_for_epoch_end:
+            return
+        try:
+            self._save()
+        except UserError:
+            raise
+        except Exception:  # If the cause remains, the save after the epoch's end reports it.
+            self._waits_for_epoch_end = True
 
     def _save(self) -> None:
         began, trainer = time.monotonic(), self.trainer

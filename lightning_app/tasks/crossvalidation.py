@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -12,6 +11,7 @@ from lightning_app.blood_pressure.results import Results, pool
 from lightning_app.callbacks.blood_pressure_report import BloodPressureReport
 from lightning_app.console import nothing_twice, say
 from lightning_app.errors import UserError
+from lightning_app.locations import location
 
 Fold = tuple[Trainer, LightningModule, LightningDataModule]
 
@@ -41,7 +41,7 @@ def cross_validate(build: Callable[[int], Fold], folds: int, folder: str | os.Pa
         tested.append(_run_fold(trainer, model, data))
     results = pool(tested)
     if trainer.is_global_zero:
-        say(write_report(results, Path(folder)))
+        say(write_report(results, location(folder)))
     return compute_metrics(results)
 
 

@@ -5,10 +5,15 @@ touched, so a kill loses nothing either.
 """
 
 import builtins
+import bz2
+import errno
 import hashlib
 import io
 import os
 import shutil
+import sqlite3
+import stat
+import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
@@ -22,9 +27,13 @@ from lightning.pytorch.core.hooks import DataHooks
 from lightning_app.parallel.patches import Patches
 from lightning_app.processes import scratch
 
+LARGEST_COPY = 256 * 2**20
+"""Bytes. A data set may be opened for update and only read, as by NumPy's ``memmap``, and be far too large to copy."""
+_stat = os.stat
+
 
 class Sandbox:
-    """Copy-on-write for Python's file functions, ``torch.save``, safetensors and h5py. New files are real ones."""
+    """Copy-on-write for the file functions of Python, torch, safetensors, h5py and SQLite. New files are real ones."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -32,6 +41,7 @@ class Sandbox:
         self._paused = False
         self._created: set[str] = set()
         self._removed: set[str] = set()
+        self._links: dict[Path, Path] = {}
 
     def unguarded(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         paused, self._paused = self._paused, True
@@ -52,13 +62,33 @@ class Sandbox:
         """A module that was imported meanwhile may have kept one of the guarded functions."""
         self._paused = True
         self._removed.clear()
+        for link, target in self._links.items():
+            with suppress(OSError):
+                link.unlink(missing_ok=True)
+                link.symlink_to(target)
 
     def _is_earlier(self, path: Any) -> bool:
         """An empty file, such as a lock, has nothing to lose."""
         real = Path(os.path.realpath(os.fsdecode(path)))
         if str(real) in self._created or real.is_relative_to(self.folder):
             return False
-        return real.is_dir() or (real.is_file() and real.stat().st_size > 0)
+        try:
+            status = _stat(real)
+        except OSError:
+            return False
+        return stat.S_ISDIR(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_size > 0)
+
+    def _is_removed(self, path: Any) -> bool:
+        if self._paused or not self._removed or not isinstance(path, str | bytes | os.PathLike):
+            return False
+        return os.path.realpath(os.fsdecode(path)) in self._removed
+
+    def _for_update(self, path: Any) -> Any:
+        try:
+            is_small = _stat(path).st_size <= LARGEST_COPY
+        except (OSError, TypeError):
+            is_small = False
+        return self._redirect(path, is_small, appends=True)
 
     def _copy_of(self, path: Any) -> Path:
         real = os.path.realpath(os.fsdecode(path))
@@ -71,18 +101,41 @@ class Sandbox:
             return str(copy)
         if not writes:
             return path
+        was_removed = self._is_removed(path)
+        self._removed.discard(os.path.realpath(os.fsdecode(path)))
         if not self._is_earlier(path):
             self._created.add(os.path.realpath(os.fsdecode(path)))
             return path
-        if appends and os.path.realpath(os.fsdecode(path)) not in self._removed:
+        if appends and not was_removed:
             self.unguarded(shutil.copyfile, path, copy)
         return str(copy)
 
     def open(self, as_usual: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("opener"):  # That decides what is opened.
             return as_usual(file, mode, *args, **kwargs)
-        # "r+" is NumPy's default for mapping a data set, which may be far too large to copy.
-        return as_usual(self._redirect(file, "r" not in mode, "a" in mode), mode, *args, **kwargs)
+        target = (
+            self._for_update(file) if {"r", "+"} <= set(mode) else self._redirect(file, "r" not in mode, "a" in mode)
+        )
+        return as_usual(target, mode, *args, **kwargs)
+
+    def connect(self, as_usual: Callable[..., Any], database: Any, *args: Any, **kwargs: Any) -> Any:
+        return as_usual(self._for_update(database), *args, **kwargs)
+
+    def stat(self, as_usual: Callable[..., Any], path: Any, **kwargs: Any) -> Any:
+        if self._is_removed(path):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        return as_usual(path, **kwargs)
+
+    def listdir(self, as_usual: Callable[..., Any], path: Any = ".") -> Any:
+        if not self._removed or not isinstance(path, str | os.PathLike):
+            return as_usual(path)
+        return [name for name in as_usual(path) if not self._is_removed(Path(path, name))]
+
+    def scandir(self, as_usual: Callable[..., Any], path: Any = ".") -> Any:
+        if not self._removed or isinstance(path, int):
+            return as_usual(path)
+        with as_usual(path) as entries:
+            return _Entries([entry for entry in entries if not self._is_removed(entry.path)])
 
     def os_open(self, as_usual: Callable[..., int], path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
         if kwargs.get("dir_fd") is None:
@@ -107,6 +160,8 @@ class Sandbox:
         return shutil.rmtree(src) if is_folder else os.unlink(src)  # noqa: PTH108
 
     def remove(self, as_usual: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._paused and kwargs.get("dir_fd") is None and (link := Path(os.fsdecode(path))).is_symlink():
+            self._links.setdefault(link.absolute(), link.readlink())
         if self._paused or kwargs.get("dir_fd") is not None or os.path.islink(path) or not self._is_earlier(path):  # noqa: PTH114
             return as_usual(path, *args, **kwargs)
         real = Path(os.path.realpath(os.fsdecode(path)))
@@ -120,6 +175,27 @@ class Sandbox:
         if (real := os.path.realpath(os.fsdecode(path))) not in self._removed:
             as_usual(path, *args, **kwargs)
             self._created.add(real)
+        self._removed.discard(real)
+
+
+class _Entries:
+    """What ``os.scandir`` returns, for a list."""
+
+    def __init__(self, entries: list[Any]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> "_Entries":
+        return self
+
+    __enter__ = __iter__
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def close(self, *error: object) -> None:
+        """Nothing is open."""
+
+    __exit__ = close
 
 
 _active: list[Sandbox] = []
@@ -140,7 +216,14 @@ def sandboxed() -> Iterator[Sandbox]:
             (io, ("open",), box.open),
             (os, ("open",), box.os_open),
             (os, ("rename", "replace"), box.rename),
-            (os, ("remove", "unlink"), box.remove),
+            (os, ("remove", "unlink", "rmdir"), box.remove),
+            (os, ("stat",), box.stat),
+            (os, ("listdir",), box.listdir),
+            (os, ("scandir",), box.scandir),
+            (bz2, ("_builtin_open",), box.open),
+            (tarfile, ("bltn_open",), box.open),
+            (sqlite3, ("connect",), box.connect),
+            (torch.jit, ("save",), box.save),
             (os, ("mkdir",), box.make_folder),
             (shutil, ("rmtree",), box.remove),
             (torch, ("save",), box.save),

@@ -1,11 +1,14 @@
 """No command destroys what an earlier one has made."""
 
+import bz2
 import errno
 import os
 import resource
 import signal
+import sqlite3
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -87,6 +90,41 @@ def test_under_verify_a_rank_reads_what_another_has_written(processes):
     meet(processes)
     assert verify(lambda: (names["Writes"](), names["Points"]()), DDPStrategy(), devices=2, accelerator="cpu").passed
     assert Path("history.csv").read_text() == "an earlier run's"
+
+
+def test_what_a_rehearsal_removes_is_gone_for_it_alone(folder):
+    Path("kept").mkdir()
+    for name in "abc":
+        Path("kept", name).write_text(name)
+    before = files()
+    with sandboxed():
+        for left in (2, 1, 0):
+            min(Path("kept").glob("*")).unlink()
+            assert len(list(Path("kept").iterdir())) == left and not Path("kept/a").exists()
+        Path("kept").rmdir()
+        assert not Path("kept").exists()
+        Path("kept").mkdir()
+        with Path("kept/a").open("a") as file:
+            file.write("new")
+        assert [path.read_text() for path in Path("kept").iterdir()] == ["new"]
+    assert files() == before
+
+
+def test_a_rehearsal_leaves_archives_databases_and_links(folder):
+    def write(text):
+        with bz2.open("log.bz2", "wt") as file, zipfile.ZipFile("all.zip", "a") as archive:
+            file.write(text)
+            archive.writestr(text, text)
+        (database := sqlite3.connect("runs.db")).execute(f"create table {text} (x)")
+        database.close()
+        Path("latest").unlink(missing_ok=True)
+        Path("latest").symlink_to(text)
+
+    write("earlier")
+    before = files()
+    with sandboxed():
+        write("rehearsed")
+    assert files() == before and Path("latest").readlink() == Path("earlier")
 
 
 def test_a_function_that_was_imported_in_a_rehearsal_writes_as_usual_afterwards(folder):

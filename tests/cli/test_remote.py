@@ -54,6 +54,15 @@ def no_url_became_a_folder():
     return not [path for path in Path().iterdir() if ":" in path.name]
 
 
+@pytest.mark.slow
+def test_the_blood_pressure_reports_go_to_a_url(cli, bucket):
+    config = Path(__file__).parents[2] / "configs/blood_pressure_simulated.yaml"
+    job = f"--config {config} --data.simulated 40 --data.cache_dir cache --trainer.max_steps 2"
+    cli(f"crossval {job} --folds 2 --trainer.default_root_dir {bucket}")
+    cli(f"test --ckpt_path {bucket}/{next(name for name in listed(bucket) if name.endswith('last.ckpt'))}")
+    assert sum(name.endswith("report.html") for name in listed(bucket)) == 2 and no_url_became_a_folder()
+
+
 @each_kind
 def test_a_run_trains_resumes_tests_predicts_and_exports_at_a_url(cli, bucket, sharded):
     job = f"--config own.yaml --trainer.default_root_dir {bucket} --trainer.strategy.sharded_checkpoints {sharded}"

@@ -97,7 +97,9 @@ def test_the_command_that_resumes_does_not_show_it(cli):
 
 def test_that_of_a_module_within_a_module_is_left_out_too(cli, refused):
     model = f"--model mine.Student --model.teacher mine.Teacher --model.teacher.key {SECRET} --model.teacher.depth 3"
-    cli(f"fit --name own {model} --data mine.Points --trainer.max_epochs 1")
+    logger = '{"class_path": "lightning.pytorch.loggers.CSVLogger", "init_args": {"save_dir": "tables"}}'
+    cli(f"fit --name own {model} --data mine.Points --trainer.max_epochs 1 --trainer.logger", logger)
+    assert "depth: 3" in next(Path("tables").rglob("hparams.yaml")).read_text()
     assert files_with_secret() == {"runs/own/version_0/config.yaml": 0o600}
     assert "cannot give --model.teacher.key:" in refused(f"test --ckpt_path {LAST}")
     assert "depth: 3" in cli(f"test --ckpt_path {LAST} --model.teacher.key other --print_config").out
@@ -171,3 +173,19 @@ def test_numpys_numbers_are_read_without_numpys_unpickling(tmp_path_factory, arr
     found = read_checkpoint(path)["own"]
     np.testing.assert_array_equal(found[0], array, strict=False)
     np.testing.assert_array_equal(found[1:], array.flat[:1])
+
+
+def test_a_network_among_the_hyperparameters_may_get_a_local_hook(folder):
+    class Hooked(Classifier):
+        def __init__(self, model, rate=0.1):
+            super().__init__(model)
+            self.hparams.update(network=model, rate=rate)
+
+        def on_fit_start(self):
+            self.hparams.network.register_forward_hook(lambda *args: None)
+
+    trainer = trainer_for("ddp", 1, max_steps=1)
+    trainer.fit(Hooked(MLP([3, 2])), DataLoader(TensorDataset(torch.ones(2, 3), torch.tensor([0, 1]))))
+    with pytest.warns(UserWarning, match="network"):
+        trainer.save_checkpoint("hooked.ckpt")
+    assert read_checkpoint("hooked.ckpt")["hyper_parameters"]["rate"] == 0.1

@@ -15,6 +15,9 @@ from lightning.pytorch.callbacks import (
     EarlyStopping,
     GradientAccumulationScheduler,
     ModelCheckpoint,
+    OnExceptionCheckpoint,
+    StochasticWeightAveraging,
+    Timer,
 )
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from torchmetrics import MaxMetric, MeanMetric
@@ -158,6 +161,49 @@ class StreamsWithPersistentWorkers(Model):
         return DataLoader(self.Stream(), batch_size=4, num_workers=1, persistent_workers=True)
 
 
+class GathersLosses(Model):
+    monitor = "mean"
+
+    def __init__(self):
+        super().__init__()
+        self.losses, self.count = [], 0
+
+    def training_step(self, batch, batch_idx):
+        self.losses.append(self.kept(loss := self.loss(batch)))
+        self.count += 1
+        return loss
+
+    def kept(self, loss):
+        return loss.detach()
+
+    def on_train_epoch_end(self):
+        self.log("mean", torch.stack([torch.as_tensor(loss) for loss in self.losses]).sum() / self.count)
+        self.losses.clear()
+        self.count = 0
+
+
+class GathersArrays(GathersLosses):
+    def kept(self, loss):
+        return loss.detach().numpy()
+
+
+class SavesValidationLoss(Model):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["val"] = float(self.trainer.callback_metrics["val"])
+
+
+class AccumulatesByHand(Model):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        if batch_idx % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
 class Stop(L.Callback):
     """Signals its own process during the steps ``steps``, and notes what it sees."""
 
@@ -208,6 +254,10 @@ def assert_resumes_exactly(kind, stops, **layout):
     ("kind", "stops"),
     [
         (DecaysInHook, [2, 4, 7]),
+        (GathersLosses, [4, 6, 7, 11]),
+        (GathersArrays, [4, 8]),
+        (SavesValidationLoss, [4, 6]),
+        (AccumulatesByHand, [2, 3]),
         (Finetunes, [4, 6, 10]),
         (SetsAttributesInHook, [2, 6, 8, 9]),
         (SetsInPlaceInHook, [6]),
@@ -378,3 +428,58 @@ def test_weights_that_an_early_end_of_the_epoch_changed_are_kept_apart_and_do_no
         trainer_for(layout, processes, max_epochs=3).fit(ShrinksAtEpochEnd(), ckpt_path="run/checkpoints/final.ckpt")
     assert_ends_as(run(ShrinksAtEpochEnd(), "run", layout=layout, processes=processes)[0], stock_fit(ShrinksAtEpochEnd))
     assert not Path("run/checkpoints/final.ckpt").exists()
+
+
+class FailsInValidation(L.Callback):
+    def on_validation_start(self, trainer, module):
+        if trainer.global_step == 8:
+            raise ZeroDivisionError
+
+
+@on_ranks(2)
+@each_layout
+def test_what_an_epoch_has_gathered_outlives_an_error_in_its_validation(processes, layout):
+    where = {"layout": layout, "processes": processes}
+    expected, _ = run(GathersLosses(), "whole", **where)
+    with pytest.raises(ZeroDivisionError):
+        run(GathersLosses(), "broken", FailsInValidation(), **where)
+    trainer, _ = run(GathersLosses(), "broken", Stop(), **where)
+    assert trainer.callback_metrics == expected.callback_metrics
+    assert trainer.lr_scheduler_configs[0].scheduler.best == expected.lr_scheduler_configs[0].scheduler.best
+
+
+@on_ranks(1)
+def test_max_time_waits_for_the_optimizer_step(processes):
+    expected, _ = run(Model(), "whole", accumulate_grad_batches=2)
+    assert run(Model(), "broken", Timer({"microseconds": 1}), accumulate_grad_batches=2)[0].global_step == 1
+    trainer, _ = run(Model(), "broken", accumulate_grad_batches=2)
+    assert_same_weights(trainer.lightning_module.state_dict(), expected.lightning_module.state_dict(), tolerance=0)
+
+
+@on_ranks(1)
+def test_a_signal_in_a_validation_waits_for_the_step_if_a_callback_saves_on_exceptions(processes):
+    class Signals(L.Callback):
+        def on_validation_start(self, trainer, module):
+            if not trainer.sanity_checking:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    options = {"max_epochs": 2, "accumulate_grad_batches": 2, "val_check_interval": 3}
+    trainer_for("ddp", 1, **options).fit(expected := Model())
+    callbacks = [Signals(), OnExceptionCheckpoint(".", "stopped")]
+    with pytest.raises(SystemExit):
+        trainer_for("ddp", 1, callbacks=callbacks, enable_checkpointing=True, **options).fit(Model())
+    trainer_for("ddp", 1, **options).fit(resumed := Model(), ckpt_path="stopped.ckpt")
+    assert_same_weights(resumed.state_dict(), expected.state_dict(), tolerance=0)
+
+
+@on_ranks(1)
+def test_averaged_weights_outlive_an_error_in_a_later_callback(processes):
+    class Uploads(L.Callback):
+        def on_train_end(self, trainer, module):
+            raise ZeroDivisionError
+
+    expected, _ = run(Model(), "whole", StochasticWeightAveraging(0.05, swa_epoch_start=1, device=None))
+    with pytest.raises(ZeroDivisionError):
+        run(Model(), "broken", averages := StochasticWeightAveraging(0.05, swa_epoch_start=1, device=None), Uploads())
+    assert_same_weights(read_weights("broken/checkpoints/final.ckpt"), expected.lightning_module.state_dict(), 0)
+    assert "on_train_end" not in vars(averages)

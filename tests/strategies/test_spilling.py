@@ -132,7 +132,7 @@ def test_equal_weights_share_a_file_and_change_apart(folder):
         student, teacher = with_teacher()
     before = teacher[0].weight.clone()
     student[0].weight.data.add_(1)
-    assert len(list(folder.glob("*/*"))) == 6 and teacher[0].weight.equal(before)
+    assert len(list(folder.glob("*/[!.]*"))) == 6 and teacher[0].weight.equal(before)
 
 
 def test_two_processes_store_the_same_bytes_once():

@@ -15,7 +15,6 @@ from contextlib import suppress
 from itertools import islice, zip_longest
 from pathlib import Path, PurePath
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
 
@@ -128,6 +127,8 @@ def _unpacked(path: Path) -> bytes:
 
 
 def _text_rows(path: Path, head: bool) -> Iterable[list[str]]:
+    import charset_normalizer
+
     text = str(charset_normalizer.from_bytes(_unpacked(path), threshold=np.inf, cp_isolation=ENCODINGS).best())
     if len(re.findall("[\1-\6]", text[:1000])) > 5:
         raise UserError("it is not text. Save it as CSV or xlsx")

@@ -62,7 +62,7 @@ def sharded_dimensions(optimizer: Optimizer) -> dict[tuple[Any, ...], int | str]
         if isinstance(parameter, DTensor) and parameter in optimizer.state:
             tensors: dict[tuple[Any, ...], Tensor] = {}
             map_with_paths(tensors.setdefault, optimizer.state[parameter], is_leaf=torch.is_tensor, path=(at,))
-            found |= {path: _dimension(t) for path, t in tensors.items() if _dimension(t) != _usual(parameter, t.shape)}
+            found |= {p: _dimension(t) for p, t in tensors.items() if _dimension(t) != _usual(parameter, t.shape, p)}
     return found
 
 
@@ -72,19 +72,21 @@ def _dimension(tensor: Tensor) -> int | str:
     return last.dim if isinstance(last := tensor.placements[-1], Shard) else REPLICATED
 
 
-def _usual(parameter: Tensor, shape: torch.Size) -> int | str:
+def _usual(parameter: Tensor, shape: torch.Size, path: tuple[Any, ...]) -> int | str:
     """State that is computed from a gradient is sharded as that is, if it still has the gradient's rows."""
-    if not shape:
+    if not shape and (parameter.shape or path[-1:] == ("step",)):
         return PLAIN
-    return _dimension(parameter) if shape[0] == parameter.shape[0] else REPLICATED
+    return _dimension(parameter) if shape[:1] == parameter.shape[:1] else REPLICATED
 
 
-def empty_state(parameter: Tensor, shape: torch.Size, dtype: torch.dtype, dimension: int | str | None = None) -> Tensor:
-    """Room for a tensor of ``parameter``'s state. ``dimension`` is from ``sharded_dimensions``, if that named it."""
+def empty_state(
+    parameter: Tensor, shape: torch.Size, dtype: torch.dtype, path: tuple[Any, ...], dimensions: Mapping[Any, Any]
+) -> Tensor:
+    """Room for the tensor at ``path`` of ``parameter``'s state. ``dimensions`` is from ``sharded_dimensions``."""
     is_alike = shape == parameter.shape and len(shape) > 0
     if not isinstance(parameter, DTensor):
         return torch.empty_like(parameter, dtype=dtype) if is_alike else torch.empty(shape, dtype=dtype)
-    dimension = _usual(parameter, shape) if dimension is None else dimension
+    dimension = dimensions.get(path, _usual(parameter, shape, path))
     if dimension == PLAIN:
         return torch.empty(shape, dtype=dtype)
     if is_alike and dimension == _dimension(parameter):
