@@ -58,8 +58,8 @@ def no_url_became_a_folder():
 def test_the_blood_pressure_reports_go_to_a_url(cli, bucket):
     config = Path(__file__).parents[2] / "configs/blood_pressure_simulated.yaml"
     job = f"--config {config} --data.simulated 40 --data.cache_dir cache --trainer.max_steps 2"
-    cli(f"crossval {job} --folds 2 --trainer.default_root_dir {bucket}")
-    cli(f"test --ckpt_path {bucket}/{next(name for name in listed(bucket) if name.endswith('last.ckpt'))}")
+    for command in ("fit", "test --ckpt_path last", "crossval --folds 2"):
+        cli(f"{command} {job} --trainer.default_root_dir {bucket}")
     assert sum(name.endswith("report.html") for name in listed(bucket)) == 2 and no_url_became_a_folder()
 
 
