@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,7 +38,7 @@ class SharedMemory:
         self.rank, self.size, self.timeout, self.turn = rank, size, timeout, 0
         self.busy_wait = _BUSY_WAIT if size <= available_cores() else 0.0
         self.others = [other for other in range(size) if other != rank]
-        with (folder / "slots").open("r+b") as file:
+        with FileIO(folder / "slots", "r+") as file:  # Under verify, open() would give each rank a copy.
             self.memory = mmap.mmap(file.fileno(), 0)
         self.slots = torch.frombuffer(self.memory, dtype=torch.uint8).view(2, size, CAPACITY)
         self.inbox = [os.open(folder / f"{other}-{self.rank}", os.O_RDONLY | os.O_NONBLOCK) for other in self.others]

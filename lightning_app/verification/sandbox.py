@@ -41,6 +41,7 @@ class Sandbox:
         self._paused = False
         self._created: set[str] = set()
         self._removed: set[str] = set()
+        self._copied: set[str] = set()
         self._links: dict[Path, Path] = {}
 
     def unguarded(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +92,9 @@ class Sandbox:
         return self._redirect(path, is_small, appends=True)
 
     def _copy_of(self, path: Any) -> Path:
-        real = os.path.realpath(os.fsdecode(path))
+        return self._copy_of_real(os.path.realpath(os.fsdecode(path)))
+
+    def _copy_of_real(self, real: str) -> Path:
         return self.folder / f"{hashlib.sha256(os.fsencode(real)).hexdigest()[:16]}-{Path(real).name[-100:]}"
 
     def _redirect(self, path: Any, writes: bool = True, appends: bool = False) -> Any:
@@ -108,6 +111,7 @@ class Sandbox:
             return path
         if appends and not was_removed:
             self.unguarded(shutil.copyfile, path, copy)
+        self._copied.add(os.path.realpath(os.fsdecode(path)))
         return str(copy)
 
     def open(self, as_usual: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -124,6 +128,14 @@ class Sandbox:
     def stat(self, as_usual: Callable[..., Any], path: Any, **kwargs: Any) -> Any:
         if self._is_removed(path):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        return self.lstat(as_usual, path, **kwargs)
+
+    def lstat(self, as_usual: Callable[..., Any], path: Any, **kwargs: Any) -> Any:
+        """A file has the size of its copy. ``realpath`` calls this, so links are not followed."""
+        is_name = self._copied and not self._paused and isinstance(path, str | os.PathLike)
+        if is_name and (real := os.path.abspath(path)) in self._copied:  # noqa: PTH100
+            with suppress(FileNotFoundError):
+                return as_usual(self._copy_of_real(real), **kwargs)
         return as_usual(path, **kwargs)
 
     def listdir(self, as_usual: Callable[..., Any], path: Any = ".") -> Any:
@@ -218,6 +230,7 @@ def sandboxed() -> Iterator[Sandbox]:
             (os, ("rename", "replace"), box.rename),
             (os, ("remove", "unlink", "rmdir"), box.remove),
             (os, ("stat",), box.stat),
+            (os, ("lstat",), box.lstat),
             (os, ("listdir",), box.listdir),
             (os, ("scandir",), box.scandir),
             (bz2, ("_builtin_open",), box.open),

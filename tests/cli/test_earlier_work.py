@@ -8,6 +8,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -117,6 +118,9 @@ def test_a_rehearsal_leaves_archives_databases_and_links(folder):
             archive.writestr(text, text)
         (database := sqlite3.connect("runs.db")).execute(f"create table {text} (x)")
         database.close()
+        with tarfile.open("all.tar", "w") as bundle:
+            Path("note.txt").write_text(text[-3:] * (20 - len(text)))
+            bundle.add("note.txt")
         Path("latest").unlink(missing_ok=True)
         Path("latest").symlink_to(text)
 
