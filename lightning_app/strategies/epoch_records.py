@@ -50,8 +50,8 @@ class EpochRecords:
         """A resumed run repeats a validation, so what that gathers is left out."""
         self._before_validation = self._current()
 
-    def state(self) -> Records:
-        return self._before_validation if self.trainer.evaluating else self._current()
+    def state(self, in_validation: bool) -> Records:
+        return self._before_validation if in_validation else self._current()
 
     def _current(self) -> Records:
         return {

@@ -73,7 +73,7 @@ class RunState:
         if internals.batches_processed(trainer) > self._batches_ended:
             pending = "schedulers" if self._in_validation and internals.is_validation_over(trainer) else "validation"
         position = internals.loop_position(trainer, pending)
-        own = _metric_states(trainer), self.records.state() if position.batches else {}
+        own = _metric_states(trainer), self.records.state(self._in_validation) if position.batches else {}
         ranks, records = zip(*self.mesh.world.meet("saving a checkpoint", own), strict=True)
         state = {
             "position": tuple(position),

@@ -333,7 +333,7 @@ def test_another_batch_size_goes_on_from_the_same_sample_or_says_so(processes, b
     run(Shuffled(), "broken", Stop(4 * epoch + 2))
     module.batch = batch
     _, printed = run(module, "broken", resumed)
-    assert resumed.samples == whole.samples[16 * epoch + first :]
+    assert resumed.samples == whole.samples[: 16 * epoch + 8] + whole.samples[16 * epoch + first :]
     assert f"is {batch} now" in printed and notice in printed
 
 
