@@ -167,7 +167,7 @@ def estimate_pressures(
 
 
 def known_people(
-    change: ChangeModel, windows: pd.DataFrame, records: pd.DataFrame, window_seconds: float
+    change: ChangeModel, windows: pd.DataFrame, records: pd.DataFrame, window_seconds: float, same_ids: bool = True
 ) -> dict[str, tuple[Person, float]]:
     """The ``known`` of ``Estimator.finish``. ``records`` has each ``record``'s ``subject`` and ``started``, or None."""
     known, rows = {}, windows.groupby("record").indices
@@ -175,7 +175,7 @@ def known_people(
         own = windows.iloc[rows[record]]
         if person := change.trained_on(own["digest"]):
             known[record] = person, -window_seconds - own["start_s"][own["digest"] == person.last].iloc[0]
-        elif person := change.named(subject):
+        elif same_ids and (person := change.named(subject)):
             since = started - person.end if person.end and started else np.nan
             known[record] = person, since if since > -window_seconds else np.nan
     return known

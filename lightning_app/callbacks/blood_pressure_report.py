@@ -214,7 +214,8 @@ def _predictions(outputs: np.ndarray, provenance: Provenance, data: Any) -> tupl
         windows.filter(["heart_rate", "quality"])
     )
     if change and change.people and hasattr(data, "recordings"):
-        known = known_people(change, windows, data.recordings, data.preparation.window_seconds)
+        same_ids = getattr(data, "same_subject_ids", True)
+        known = known_people(change, windows, data.recordings, data.preparation.window_seconds, same_ids)
     estimator = provenance.estimator(data.preparation)
     return estimator.finish(table, lambda rows: data.waves("predict", rows), getattr(data, "cuff", None), known)
 

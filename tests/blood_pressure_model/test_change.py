@@ -2,11 +2,14 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from lightning_app.blood_pressure.change_model import ChangeModel
+from lightning_app.blood_pressure.estimates import known_people
 from lightning_app.blood_pressure.report import compute_metrics, write_report
 from lightning_app.blood_pressure.simulation import simulate_cohort, write_cohort
 from lightning_app.blood_pressure.statistics import evaluate, flat_metrics
@@ -145,3 +148,13 @@ def test_later_recordings_are_judged_against_the_checkpoints_calibration(cohort,
     np.testing.assert_allclose(results.table["sbp_calibration_baseline"], expected, rtol=1e-6)
     assert sum(row.windows for row in evaluate(results.table, "sbp").change.by_size) == 3
     assert "Report:" in write_report(results, tmp_path)
+
+
+@pytest.mark.parametrize(("same_ids", "expected"), [(True, ["new"]), (False, [])])
+def test_an_equal_id_from_another_study_gets_nobodys_calibration(same_ids, expected):
+    person = SimpleNamespace(identified=True, last=1, end=None)
+    change = ChangeModel.__new__(ChangeModel)
+    vars(change)["people"] = {"1": person}
+    windows = pd.DataFrame({"record": ["new"], "digest": [2], "start_s": [0.0]})
+    records = pd.DataFrame({"record": ["new"], "subject": ["1"], "started": [None]})
+    assert list(known_people(change, windows, records, 10.0, same_ids)) == expected
