@@ -121,7 +121,9 @@ class _Run:
         with suppress(OSError):  # A live run renames what this looks at.
             partials = list(self.checkpoints.glob(".*partial"))
             files = [*partials, *(path for partial in partials for path in partial.glob("*/*"))]
-            return any(path.is_file() and path.stat().st_size for path in files)
+            # A folder gets its new tensors beside the old ones, which go once the index names the new.
+            tensors = [one for one in self.checkpoints.glob("last.ckpt/tensors-*") if any(one.iterdir())]
+            return len(tensors) > 1 or any(path.is_file() and path.stat().st_size for path in files)
         return False
 
     def _freeze_while_saving(self, process: subprocess.Popen[str], first: psutil.Process) -> None:
