@@ -34,6 +34,7 @@ COLUMNS = {
     "% of the calibration mean's": PERCENT,
     "Slope": "ChangeSlope",
     "Direction right, %": "ChangeDirection",
+    "With an interval, %": "WithInterval",
     "Coverage, %": COVERAGE,
     "Interval's width": "IntervalWidth",
 }

@@ -34,6 +34,7 @@ FOLDS, VALIDATION_BLOCKS = 5, 4
 SHARES = (1 / 3, 0.0, 2 / 3, 1.0)  # of the network
 SMOOTHED_WINDOWS = (5, 1)
 LEAST_FACTOR = 0.1  # A smaller one cannot lower the error noticeably, and only adds noise.
+LEAST_SPREAD = 0.05  # of a feature. In a short recording some never vary, and a beat's widths have steps of this size.
 FEWEST_READINGS, FEWEST_PAIRS = 20, 20  # for any interval, and at one lag
 SHORTEST_LAG = 30.0  # seconds. Lags are grouped by doublings of it.
 # Bounds on the work for large data: each person gives runs of windows, and some of those stand for cuff readings.
@@ -88,7 +89,7 @@ class Backtest:
             self.strangers = self._cuff_rule(scores, 0.0, self.series)
         elif self.by_time:
             means = group_means(self.features, self.series)
-            spread = (self._around(self.features) - means).std(axis=0) + 1e-6
+            spread = (self._around(self.features) - means).std(axis=0).clip(min=LEAST_SPREAD)
             self.familiar = [spread.tolist(), *np.unique(means, axis=0).tolist()]
 
     @classmethod

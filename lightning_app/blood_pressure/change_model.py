@@ -18,6 +18,7 @@ TREES, MOST_LEAVES = 30, 256
 NEAR_SECONDS = 60.0  # Within about this time of a window, all readings weigh alike.
 STRETCH = 2.0  # Intervals reach up to this many times the longest lag that was measured.
 FAMILIAR = 2.5  # the root mean square of the features' distance from a training person's, in standard deviations
+WIDEST = 0.5  # An interval that reaches further than this share of its estimate says nothing of the pressure.
 
 
 def running_mean(values: np.ndarray, groups: Any, times: Any, before: float, after: float = 0.0) -> np.ndarray:
@@ -168,7 +169,7 @@ class ChangeModel:
 
     def rule_for(self, features: np.ndarray) -> Rule | None:
         """The rule for a new calibration on windows with these features. None if they are like no training person's."""
-        return self.cuff if self._strangeness(features.mean(axis=0, keepdims=True))[0] <= 1 else None
+        return self.cuff if self._is_familiar(features.mean(axis=0, keepdims=True))[0] else None
 
     def follow(
         self,
@@ -179,18 +180,18 @@ class ChangeModel:
         origins: np.ndarray,
         lags: np.ndarray,
     ) -> np.ndarray:
-        """``Rule.follow`` for one person's ``windows``, with wider intervals where the pulse has become unfamiliar."""
+        """``Rule.follow`` for one person's ``windows``, without intervals that are too wide or of an unfamiliar pulse."""
         found = rule.follow(smooth(self.scores(features, outputs), windows, self.smoothing_s), origins, lags)
         around = running_mean(features, windows["record"], windows["start_s"], NEAR_SECONDS, NEAR_SECONDS)
-        found[:, 2:] *= np.maximum(self._strangeness(around), 1)[:, None]
+        found[~self._is_familiar(around) | (found[:, 2:] > WIDEST * found[:, :2]).any(axis=1), 2:] = np.nan
         return found
 
-    def _strangeness(self, features: np.ndarray) -> np.ndarray:
-        """Each row's distance from the nearest training person, where 1 is the limit of the familiar."""
+    def _is_familiar(self, features: np.ndarray) -> np.ndarray:
+        """Whether each row is near some training person's mean, so that the held-out errors apply to it."""
         if self.familiar is None:
-            return np.zeros(len(features))
+            return np.ones(len(features), bool)
         spread, *means = np.array(self.familiar)
-        return np.sqrt((((features[:, None] - means) / spread) ** 2).mean(axis=2)).min(axis=1) / FAMILIAR
+        return np.sqrt((((features[:, None] - means) / spread) ** 2).mean(axis=2)).min(axis=1) <= FAMILIAR
 
     def trained_on(self, digests: Collection[int]) -> Person | None:
         """The person whose calibration ended with one of these windows."""

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from lightning_app.blood_pressure.baselines import TARGETS
 from lightning_app.blood_pressure.change_model import ChangeModel, Person, Rule
 from lightning_app.blood_pressure.cuff import Cuff, Readings, parse_readings
-from lightning_app.blood_pressure.held_out import with_intervals
+from lightning_app.blood_pressure.held_out import WHY_NO_INTERVAL, with_intervals
 from lightning_app.blood_pressure.pulse_shape import Waves, features_of
 from lightning_app.blood_pressure.signals import Preparation
 from lightning_app.console import listing, say
@@ -32,10 +32,7 @@ NO_MODEL = KEPT + (
 UNFAMILIAR = KEPT + "the pulse is unlike that of the few people whom the model was trained on."
 NOT_FOLLOWED = KEPT + "on held-out data the model did not follow changes."
 NO_READING = "Warning: there is no cuff reading for {}."
-UNSUPPORTED = (
-    "Some estimates of {} have no interval: the time since calibration is unknown, or held-out data says too little "
-    "about so long a time."
-)
+UNSUPPORTED = "Some estimates of {} have no interval: " + WHY_NO_INTERVAL
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,13 @@ import pandas as pd
 from lightning_app.blood_pressure import baselines
 from lightning_app.blood_pressure.baselines import TARGETS, TREES, baseline_column
 from lightning_app.blood_pressure.calibration import calibrate
-from lightning_app.blood_pressure.held_out import NO_INTERVALS, HeldOut, with_demographics, with_intervals
+from lightning_app.blood_pressure.held_out import (
+    NO_INTERVALS,
+    WHY_NO_INTERVAL,
+    HeldOut,
+    with_demographics,
+    with_intervals,
+)
 from lightning_app.blood_pressure.provenance import (
     Network,
     Provenance,
@@ -61,9 +67,9 @@ class Results:
         if "sbp_low" not in self.table:
             return [NO_INTERVALS]
         if missing := int(self.table["sbp_low"].isna().sum()):
+            total = len(self.table)
             return [
-                f"{missing:,} of the {len(self.table):,} estimates have no interval: their time since calibration is "
-                "unknown, or held-out data says too little about so long a time."
+                f"{missing:,} of the {total:,} estimates have no interval ({missing / total:.1%}): {WHY_NO_INTERVAL}"
             ]
         return self.held_out.doubts if self.held_out else []
 

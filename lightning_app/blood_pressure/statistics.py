@@ -64,6 +64,7 @@ class Coverage:
 
     percent: float  # of the references that lie inside, among the estimates that have one
     width: float  # the mean, in mmHg
+    given: float  # the percentage of the estimates that have one
 
 
 @dataclass(frozen=True)
@@ -190,6 +191,7 @@ def flat_metrics(evaluation: Evaluation) -> dict[str, float]:
         "ChangeDirection": change and change.direction_percent,
         "IntervalCoverage": coverage and coverage.percent,
         "IntervalWidth": coverage and coverage.width,
+        "WithInterval": coverage.given if coverage else 0.0,
         "MeanError": model.mean_error,
         "ErrorSD": model.error_sd,
         "BeatsBestBaseline": int(evaluation.beats(evaluation.best_baseline)),
@@ -205,10 +207,11 @@ def _resampled_mae(errors: pd.DataFrame, people: np.ndarray | None) -> pd.DataFr
 
 
 def _coverage(table: pd.DataFrame, target: str) -> Coverage | None:
-    if f"{target}_low" not in table or not len(table := table.dropna(subset=f"{target}_low")):
+    if f"{target}_low" not in table or not len(bounded := table.dropna(subset=f"{target}_low")):
         return None
-    low, high = table[f"{target}_low"], table[f"{target}_high"]
-    return Coverage(100 * float(table[f"{target}_reference"].between(low, high).mean()), float((high - low).mean()))
+    low, high = bounded[f"{target}_low"], bounded[f"{target}_high"]
+    inside = bounded[f"{target}_reference"].between(low, high)
+    return Coverage(100 * float(inside.mean()), float((high - low).mean()), 100 * len(bounded) / len(table))
 
 
 def _deviation(values: pd.Series) -> float:

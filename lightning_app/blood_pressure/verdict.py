@@ -62,7 +62,11 @@ def _findings(evaluation: Evaluation) -> Iterator[str]:
         gain = "" if lead is None else f" Its lead over demographics alone is {_span(lead)}."
         yield f"The model together with demographics errs by {combined.mae:.2f} mmHg.{gain}"
     if (coverage := evaluation.coverage) is not None:
-        yield f"The 90% intervals, of ±{coverage.width / 2:.1f} mmHg, hold {coverage.percent:.1f}% of the references."
+        rest = f" That leaves out the {100 - coverage.given:.1f}% of the estimates that have none."
+        yield (
+            f"The 90% intervals, of ±{coverage.width / 2:.1f} mmHg, hold {coverage.percent:.1f}% of the references."
+            + (rest if coverage.given < 100 else "")
+        )
 
 
 def _span(lead: Interval) -> str:

@@ -79,6 +79,8 @@ def test_poor_coverage_and_better_trees_are_in_the_headline_of_any_verdict(insid
     headline = judge(evaluate(rows, "sbp")).headline
     assert "does not beat" in headline and "Trees on pulse shape have a lower error" in headline
     assert headline.endswith("intervals hold only 70% of the references.") == (inside == 7)
+    assert "the 16.7% of the estimates that have none" in judge(evaluate(rows, "sbp")).findings[-1]
+    assert flat_metrics(evaluate(rows, "sbp"))["WithInterval/test_sbp"] == pytest.approx(100 * 10 / 12)
 
 
 def test_records_without_ids_are_not_twelve_people(people):

@@ -103,12 +103,23 @@ def test_a_relation_that_ends_with_the_training_windows_is_not_trusted(follow):
     np.testing.assert_allclose(follow(sbp, np.c_[feature, feature], feature)[1], sbp[:240].mean())
 
 
-def test_an_interval_widens_where_the_pulse_has_become_unfamiliar(person):
+def test_an_unfamiliar_pulse_gets_no_interval_and_a_feature_that_never_varied_makes_none_unfamiliar(person):
     change = BloodPressureRegressor.load_from_checkpoint(person[1]).provenance.change
     spread, usual = np.array(change.familiar)
-    windows, features = pd.DataFrame({"record": ["a", "b", "c"], "start_s": 0}), usual + np.outer([0, 2, 5], spread)
-    found = change.follow(change.own, windows, features, np.zeros((3, 2)), np.zeros((1, 6)), np.full((3, 1), 99))
-    assert found[:, 2] / found[0, 2] == pytest.approx([1, 1, 2])
+    steps = [0 * spread, 2.4 * spread, 0.05 * (spread == spread.min()), 2.6 * spread, 1000 * spread]
+    windows = pd.DataFrame({"record": list("abcde"), "start_s": 0})
+    rule, origin = Rule(half_widths=[[9, 4]]), np.array([[120, 80, 0, 0, 0, 0]])
+    found = change.follow(rule, windows, usual + steps, np.zeros((5, 2)), origin, np.ones((5, 1)))
+    np.testing.assert_array_equal(found[:, 2:], [[9, 4]] * 3 + [[np.nan] * 2] * 2)
+
+
+@pytest.mark.parametrize(("reach", "given"), [([60, 40], True), ([61, 5], False), ([5, 90], False)])
+def test_an_interval_reaches_at_most_half_way_to_zero(person, reach, given):
+    change = BloodPressureRegressor.load_from_checkpoint(person[1]).provenance.change
+    windows, usual = pd.DataFrame({"record": ["a"], "start_s": 0}), np.array(change.familiar[1:])
+    origin = np.array([[120, 80, 0, 0, 0, 0]])
+    (found,) = change.follow(Rule(half_widths=[reach]), windows, usual, np.zeros((1, 2)), origin, np.ones((1, 1)))
+    np.testing.assert_array_equal(found, [120, 80, *(reach if given else [np.nan] * 2)])
 
 
 def test_too_few_readings_give_no_interval(follow):
