@@ -105,17 +105,18 @@ def _add_earlier(
 def _origins(
     change: ChangeModel, train: pd.DataFrame, means: dict[str, list[float]], data: WindowData, network: Network | None
 ) -> dict[str, tuple[Person, Rule]]:
-    """Each subject's calibration and rule. Someone new to the model is calibrated on this data's training windows."""
-    origins, waves, sampled = {}, waves_of(data, "train"), sample(train)
+    """Each subject's rule, and a calibration on this data's training windows, which may be more than the fit had."""
+    origins: dict[str, tuple[Person, Rule]] = {}
+    if not (waves := waves_of(data, "train")):
+        return origins
+    sampled = sample(train)
     for name, own in train.groupby(train["subject"].astype(str)):
-        if person := change.trained_on(own["digest"]):
-            origins[name] = person, change.own
-        elif waves and network:
-            rows = np.intersect1d(own.index, sampled)
-            features = features_of(waves, rows, data.preparation.rate)
-            scores = change.scores(features, network("train", rows)).mean(axis=0)
-            age = own["time_s"].max() + data.preparation.window_seconds - own["time_s"].mean()
-            origins[name] = Person([*means[name], *scores], age), change.rule_for(features) or Rule()
+        rows = np.intersect1d(own.index, sampled)
+        features = features_of(waves, rows, data.preparation.rate)
+        rule = change.own if change.trained_on(own["digest"]) else change.rule_for(features) or Rule()
+        outputs = network("train", rows) if network else np.zeros((len(rows), 2))
+        age = own["time_s"].max() + data.preparation.window_seconds - own["time_s"].mean()
+        origins[name] = Person([*means[name], *change.scores(features, outputs).mean(axis=0)], age), rule
     return origins
 
 

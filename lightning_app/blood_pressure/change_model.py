@@ -199,8 +199,7 @@ class ChangeModel:
         return next((person for person in self.people.values() if person.last in known), None)
 
     def named(self, subject: str | None) -> Person | None:
-        """The person with this ID. The model of a single person takes for theirs whatever no ID contradicts."""
-        if (person := self.people.get(subject or "")) and person.identified:
-            return person
-        only = next(iter(self.people.values())) if len(self.people) == 1 else None
-        return None if only and only.identified and subject else only
+        """The person with this ID. The model of a single person takes for theirs whatever has no ID."""
+        if subject:
+            return person if (person := self.people.get(subject)) and person.identified else None
+        return next(iter(self.people.values())) if len(self.people) == 1 else None

@@ -95,7 +95,7 @@ def assemble(
         references: The true pressures, likewise.
         provenance: What the model remembers of its training data.
         data: The data module, if it describes its windows.
-        network: Needed under a split by time, to calibrate people whom the model was not trained on.
+        network: Needed under a split by time, to calibrate people on their training windows.
     """
     for name, values in (("estimates", estimates), ("reference pressures", references)):
         if bad := int((~np.isfinite(values)).any(axis=1).sum()):

@@ -17,7 +17,7 @@ from lightning_app.blood_pressure.change_model import Rule, running_mean, smooth
 from lightning_app.blood_pressure.held_out import HeldOut
 from lightning_app.blood_pressure.provenance import Provenance
 from lightning_app.blood_pressure.simulation import simulate_recording, write_cohort
-from lightning_app.checkpoints import read_checkpoint
+from lightning_app.checkpoints import KEY, read_checkpoint
 from lightning_app.data import BloodPressureDataModule
 from lightning_app.tasks import BloodPressureRegressor
 from lightning_app.tasks.blood_pressure_export import stored_metadata
@@ -203,6 +203,36 @@ def test_another_person_is_calibrated_on_their_own_training_windows(person, tmp_
     folder = write_cohort(tmp_path / "new", [replace(other, name=ANNA.name, subject=ANNA.name, abp=other.abp + 40)])
     table = evaluated(person[1], BloodPressureDataModule(folder, split="time")).table
     assert (table["sbp"] - table["sbp_calibration_baseline"]).abs().max() < 15
+
+
+def test_a_recording_that_has_grown_has_one_calibration(person, tmp_path):
+    later = np.arange(len(ANNA.ppg)) > 50 * END_OF_TRAINING
+    more = simulate_recording(5, seconds=350, rate=50)
+    grown = replace(ANNA, ppg=np.r_[ANNA.ppg, more.ppg], abp=np.r_[ANNA.abp + 30 * later, more.abp])
+    data = BloodPressureDataModule(write_cohort(tmp_path / "grown", [grown]), split="time")
+    checkpoint = read_checkpoint(person[1])
+    own = checkpoint[KEY]["blood_pressure"]["change"]["own"]
+    own["factors"] = np.zeros_like(own["factors"]).tolist()  # so that an estimate is its calibration
+    torch.save(checkpoint, tmp_path / "still.ckpt")
+    results = evaluated(tmp_path / "still.ckpt", data)
+    for column in ("sbp", "sbp_calibration_baseline"):
+        np.testing.assert_allclose(results.table[column], data.table("train")["sbp"].mean(), rtol=1e-6)
+    assert "whom the model was trained on" in results.facts["Estimates"]
+
+
+def test_the_model_of_a_person_without_an_id_is_not_applied_to_someone_with_one(tmp_path):
+    np.savez(tmp_path / "anna", ppg=ANNA.ppg[:7000], abp=ANNA.abp[:7000], fs=50)
+    checkpoint = fitted(tmp_path, BloodPressureDataModule(tmp_path / "anna.npz", split="time"))
+    model = BloodPressureRegressor.load_from_checkpoint(checkpoint)
+    folder = write_cohort(tmp_path / "new", [replace(simulate_recording(4, seconds=21, rate=50), subject="bert")])
+    data = BloodPressureDataModule(folder, split="time", test_split=1)
+    table = evaluated(checkpoint, data).table
+    outputs = model.eval()(next(iter(data.test_dataloader()))[0])[0].detach()
+    np.testing.assert_allclose(table["sbp"], outputs, atol=1e-3)
+    trainer(tmp_path).predict(small_model(), BloodPressureDataModule(folder), ckpt_path=checkpoint)
+    predicted = pd.read_csv(tmp_path / "predictions.csv")
+    np.testing.assert_allclose(predicted["sbp"], outputs, atol=1e-3)
+    assert "sbp_calibration_baseline" not in table and "sbp_shift" not in predicted
 
 
 def test_a_later_file_is_followed_and_its_date_gives_the_intervals(tmp_path):
