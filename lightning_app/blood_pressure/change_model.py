@@ -180,7 +180,7 @@ class ChangeModel:
         origins: np.ndarray,
         lags: np.ndarray,
     ) -> np.ndarray:
-        """``Rule.follow`` for one person's ``windows``, without intervals that are too wide or of an unfamiliar pulse."""
+        """``Rule.follow`` for one person's ``windows``, less the intervals that held-out data cannot support."""
         found = rule.follow(smooth(self.scores(features, outputs), windows, self.smoothing_s), origins, lags)
         around = running_mean(features, windows["record"], windows["start_s"], NEAR_SECONDS, NEAR_SECONDS)
         found[~self._is_familiar(around) | (found[:, 2:] > WIDEST * found[:, :2]).any(axis=1), 2:] = np.nan

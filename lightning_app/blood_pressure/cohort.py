@@ -1,5 +1,6 @@
 """Prepared windows divided into their parts, with what a reader of the results must know about the division."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from lightning_app.blood_pressure.cache import PreparedWindows
-from lightning_app.blood_pressure.copies import find_copies
+from lightning_app.blood_pressure.copies import MOST_BEATS, Fingerprints, find_copies, source_of
+from lightning_app.blood_pressure.provenance import Provenance, training_mean
 from lightning_app.blood_pressure.recordings import FROM_TABLE
 from lightning_app.blood_pressure.splits import (
     NO_COPIES,
@@ -19,7 +21,10 @@ from lightning_app.blood_pressure.splits import (
     without_copies,
 )
 from lightning_app.blood_pressure.timeline import join_copies, place_in_time
+from lightning_app.console import listing
 from lightning_app.errors import UserError
+
+OTHER_PEOPLE = " If equal IDs there mean other people, set --data.same_subject_ids false."
 
 
 @dataclass(frozen=True)
@@ -74,14 +79,34 @@ def unit_of(windows: PreparedWindows) -> str:
 
 
 def divide(
-    windows: PreparedWindows, plan: SplitPlan, seed: int, test_windows: PreparedWindows | None = None
+    windows: PreparedWindows,
+    plan: SplitPlan,
+    seed: int,
+    test_windows: PreparedWindows | None = None,
+    *,
+    model: Provenance | None = None,
 ) -> tuple[dict[str, Part], list[str]]:
-    """The train, val and test parts, and notes on them. ``test_windows`` replaces the test split."""
+    """The train, val and test parts, and notes on them. ``test_windows`` replaces the test split.
+
+    Before a fit, the training data gives up what it shares with the test data. A trained ``model`` cannot forget, so
+    then the test data gives it up.
+    """
     if plan.test_split == 1:
         table, kept, notes = _table(windows, plan)
         parts = {name: Part(windows, table[kept] if name == "test" else table.head(0)) for name in PARTS}
+    elif model and test_windows:
+        parts, notes = _split_as_fitted(windows, plan, seed, test_windows, model)
     else:
         parts, notes = _split(windows, plan, seed, test_windows)
+    if model:
+        test = parts["test"]
+        repeated = model.repeated_in(source_of(test.windows, test.table), test.windows.preparation)
+        notes += _leave_out(test, repeated, plan, "the data that this model was trained or validated on")
+        if not all(cohort.get("fingerprints") for cohort in model.cohorts):
+            notes.append(
+                "These weights hold no fingerprints of their training windows, so a shifted copy of those in another "
+                "data_dir would go unnoticed. A new fit stores them."
+            )
     if plan.shuffle_labels:
         random = np.random.default_rng(seed)
         for part in parts.values():
@@ -89,6 +114,47 @@ def divide(
             part.table = part.table.assign(**{key: part.table[key].to_numpy()[order] for key in ("sbp", "dbp")})
         notes.append("The pressures were shuffled among the windows, as a control: there is nothing to learn.")
     return parts, notes
+
+
+def _split_as_fitted(
+    windows: PreparedWindows, plan: SplitPlan, seed: int, test_windows: PreparedWindows, model: Provenance
+) -> tuple[dict[str, Part], list[str]]:
+    """The parts for a trained model, whose fit may not have had these ``test_windows``."""
+
+    def is_the_fits(train: Part) -> bool:
+        return np.allclose(training_mean(train.table), model.mean or np.nan, rtol=1e-9, atol=0)
+
+    with suppress(UserError):
+        parts, notes = _split(windows, plan, seed, test_windows)
+        if is_the_fits(parts["train"]):
+            return parts, notes
+    parts, notes = _split(windows, plan, seed, None)
+    used = [parts[name].table for name in (("train", "val") if is_the_fits(parts["train"]) else PARTS)]
+    seen, (table, kept, _) = pd.concat(used), _table(test_windows, plan)
+    test = parts["test"] = Part(test_windows, table[kept])
+    same_ids = plan.same_subject_ids and has_subjects(windows) and has_subjects(test_windows)
+    leaks = leaking_rows(test.table, seen, plan.split == "subject", same_ids)
+    fingerprints = Fingerprints.of([source_of(windows, seen)], windows.preparation, MOST_BEATS)
+    leaks |= fingerprints.repeated_in(source_of(test_windows, test.table), test_windows.preparation)
+    remedy = OTHER_PEOPLE if same_ids and plan.split == "subject" else ""
+    return parts, notes + _leave_out(test, leaks, plan, "data_dir, which the fit did not keep from test_dir", remedy)
+
+
+def _leave_out(test: Part, leaks: np.ndarray, plan: SplitPlan, place: str, remedy: str = "") -> list[str]:
+    """Take the ``leaks`` out of ``test``, under a split by subject with all else of their subjects, and say so."""
+    if not leaks.any():
+        return []
+    subjects, by_subject = test.table["subject"], plan.split == "subject"
+    leaks = subjects.isin(subjects[leaks]).to_numpy() if by_subject else leaks
+    names = listing(sorted(map(str, test.table["record"][leaks].unique())))
+    cause = f"their {unit_of(test.windows) if by_subject else 'moments or cuff readings'} are also in {place}"
+    if leaks.all():
+        raise UserError(
+            f"No test window is left ({names}): {cause}. Give other recordings in --data.data_dir or --data.test_dir, "
+            f"or fit again without these.{remedy}"
+        )
+    test.table = test.table[~leaks]
+    return [f"{leaks.sum():,} test windows ({names}) were left out, because {cause}.{remedy}"]
 
 
 def _split(
@@ -105,7 +171,7 @@ def _split(
             table, test_table, plan.split == "subject", same_ids, copies if plan.joins_copies else NO_COPIES
         )
         cause = f"{'subjects' if plan.split == 'subject' else 'cuff readings'} or signals are also in test_dir"
-        remedy = " If equal IDs there mean other people, set --data.same_subject_ids false." if same_ids else ""
+        remedy = OTHER_PEOPLE if same_ids else ""
         if leaks.all():
             raise UserError(f"Nothing is left to train on: all of data_dir's {cause}. Give separate data.{remedy}")
         if leaks.any():

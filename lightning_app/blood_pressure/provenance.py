@@ -12,6 +12,7 @@ import pandas as pd
 
 from lightning_app.blood_pressure.baselines import TARGETS, calibration_means, fit_demographics
 from lightning_app.blood_pressure.change_model import ChangeModel
+from lightning_app.blood_pressure.copies import MOST_STORED, Fingerprints, Source
 from lightning_app.blood_pressure.estimates import Estimator
 from lightning_app.blood_pressure.held_out import NO_INTERVALS, HeldOut
 from lightning_app.blood_pressure.polarity import Polarity
@@ -21,7 +22,7 @@ from lightning_app.blood_pressure.subgroups import summarise
 from lightning_app.errors import UserError
 
 VERSION = 3  # Version 1 ends with `cohorts`, and version 2 with `polarity`.
-DIGESTS_PER_SUBJECT = 16  # enough to know a subject again, and a checkpoint stays small however much data there is
+DIGESTS_PER_SUBJECT = 16  # enough to know a subject again, also in data that is too large for all its fingerprints
 
 # Gives the network's (SBP, DBP) for some rows of "train" or "val".
 Network = Callable[[str, np.ndarray], np.ndarray]
@@ -63,8 +64,9 @@ class Provenance:
         mean: The mean SBP and DBP of the training windows.
         demographics: A regression from the training subjects' demographics.
         simulated: Whether the training data was simulated.
-        cohorts: For this data and for any that the model was pretrained on, a hash of its place as ``source``, and as
-            ``subjects`` each ID with digests of some of its windows.
+        cohorts: For this data and for any that the model was pretrained on, a hash of its place as ``source``, as
+            ``subjects`` each ID with digests of some of its windows, and since version 3 the ``fingerprints`` of
+            the training and validation windows.
         trees: The trees baseline, fitted to the training windows.
         calibration: After a split by time, each training subject's mean SBP and DBP.
         summary: The training data's column of the report's table of the cohort.
@@ -117,7 +119,7 @@ class Provenance:
         train = data.table("train")
         sample = _sample(train)
         subjects = {str(name): digests.tolist() for name, digests in sample.groupby("subject")["digest"]}
-        cohort = {"source": _source(data), "subjects": subjects}
+        cohort = {"source": _source(data), "subjects": subjects, "fingerprints": _fingerprints(data)}
         return Provenance(
             preparation=asdict(data.preparation),
             mean=training_mean(train),
@@ -130,6 +132,15 @@ class Provenance:
             validation=_sample(data.table("val"))["digest"].tolist(),
             polarity=getattr(data, "polarity", "auto"),
         )
+
+    def repeated_in(self, source: Source, preparation: Preparation) -> np.ndarray:
+        """Whether each of these windows shares a moment with one that trained or validated the model."""
+        digests = [digest for cohort in self.cohorts for own in cohort["subjects"].values() for digest in own]
+        repeated = np.isin(source[0]["digest"], np.array(digests + self.validation, np.int64))
+        for cohort in self.cohorts:
+            if stored := cohort.get("fingerprints"):
+                repeated |= Fingerprints.restore(stored).repeated_in(source, preparation)
+        return repeated
 
     def validated_on(self, data: WindowData) -> set[str]:
         """The test subjects with windows that validated the model."""
@@ -162,6 +173,14 @@ class Provenance:
 def _sample(windows: pd.DataFrame) -> pd.DataFrame:
     """Each subject's smallest digests, so that the choice does not depend on the windows' order."""
     return windows.sort_values("digest").groupby("subject").head(DIGESTS_PER_SUBJECT)
+
+
+def _fingerprints(data: WindowData) -> dict[str, Any] | None:
+    """Of evenly spread windows where there are many, so that a checkpoint stays small."""
+    sources = [(data.table(part), waves) for part in ("train", "val") if (waves := waves_of(data, part))]
+    step = sum(len(table) for table, _ in sources) // MOST_STORED + 1
+    sources = [(table.iloc[::step], waves) for table, waves in sources]
+    return Fingerprints.of(sources, data.preparation, MOST_STORED).stored() if sources else None
 
 
 def training_mean(train: pd.DataFrame) -> list[float]:

@@ -17,9 +17,10 @@ from lightning_app.blood_pressure.cohort import Part, SplitPlan
 from lightning_app.blood_pressure.cuff import Cuff, assign_readings, identify
 from lightning_app.blood_pressure.other_cohort import load_other_cohort, load_test_dir
 from lightning_app.blood_pressure.polarity import TRAINED_UNTURNED, Polarity, says_turned
+from lightning_app.blood_pressure.provenance import Provenance
 from lightning_app.blood_pressure.readers import Format, ReadOptions
 from lightning_app.blood_pressure.signals import Preparation
-from lightning_app.console import say
+from lightning_app.console import SayOnce, say
 from lightning_app.data.base import OptionalValidation
 from lightning_app.data.tensors import keep_batch
 from lightning_app.data.window_dataset import WindowDataset
@@ -42,7 +43,8 @@ class BloodPressureDataModule(OptionalValidation):
             None means 0.2, and with folds 0.
         test_split: The fraction of the subjects used for testing, unless test_dir or folds is given. With 1, a
             checkpoint is tested on all of data_dir.
-        test_dir: Separate test data. Subjects and signals that it shares with data_dir are not trained on.
+        test_dir: Separate test data. Subjects and signals that it shares with data_dir are not trained on, or if it is
+            given only after the fit, not tested.
         batch_size: Windows in a global batch.
         format: The files' format, where it is not recognised or a folder holds several.
         rate: The sampling rate in Hz, for files that do not state it.
@@ -142,9 +144,9 @@ class BloodPressureDataModule(OptionalValidation):
         self.simulated = bool(simulated) and data_dir is None
         self._simulated_subjects = simulated or 0
         val_split = (0 if folds else VAL_SPLIT) if val_split is None else val_split
-        self._plan = SplitPlan(
-            split, val_split, 0 if test_dir else test_split, folds, fold, shuffle_labels, same_subject_ids
-        )
+        # Beside test_dir, test_split only says how a checkpoint that did not have that folder divided data_dir.
+        tested = 0 if test_dir and val_split + test_split >= 1 else test_split
+        self._plan = SplitPlan(split, val_split, tested, folds, fold, shuffle_labels, same_subject_ids)
         self._test_split, self._calibration = test_split, _text(calibration)
         own = {"rate": test_rate, "ppg_channel": _text(test_channel), "abp_channel": _text(test_abp_channel)}
         self._test_options: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
@@ -178,6 +180,8 @@ class BloodPressureDataModule(OptionalValidation):
         self._request = ingest.Request(asked, adapt=True, choose_window=window_seconds is None)
         self._seed = seed
         self._trained: dict[str, Any] = {}
+        self._model: Provenance | None = None
+        self._say_once = SayOnce()
 
     # Everything is loaded on first use, because Lightning hands over a checkpoint's state only after `setup`.
 
@@ -199,6 +203,7 @@ class BloodPressureDataModule(OptionalValidation):
             raise UserError(
                 "--data.calibration is for predict. To train or test with calibration, use --data.split time."
             )
+        self._divide_for(None)
         if stage == "fit" or (self.trainer is None and stage != "predict"):
             self._division  # noqa: B018
         if stage == "fit" and not self._plan.val_split:
@@ -215,6 +220,8 @@ class BloodPressureDataModule(OptionalValidation):
         return self._evaluation_loader("val", "Set --data.val_split above 0.")
 
     def test_dataloader(self) -> DataLoader:
+        model = getattr(self.trainer and self.trainer.lightning_module, "provenance", None)
+        self._divide_for(model if isinstance(model, Provenance) and model.cohorts else None)
         return self._evaluation_loader("test", "Set --data.test_split above 0, or give --data.test_dir.")
 
     def predict_dataloader(self) -> DataLoader:
@@ -333,6 +340,12 @@ class BloodPressureDataModule(OptionalValidation):
         """Whether all of data_dir is test data. A test_dir that is stored in the checkpoint is then ignored."""
         return self._plan.test_split == 1 or self._is_other_cohort
 
+    def _divide_for(self, model: Provenance | None) -> None:
+        """Keep what ``model`` was trained on out of the test part."""
+        if model is not self._model:
+            self._model = model
+            self._forget("_division")
+
     def _forget(self, *properties: str) -> None:
         for name in properties:
             vars(self).pop(name, None)
@@ -400,7 +413,8 @@ class BloodPressureDataModule(OptionalValidation):
     def _division(self) -> tuple[dict[str, Part], list[str]]:
         main, *test = self._windows
         plan = replace(self._plan, by_position=self._by_position, joins_copies=self._labelled_options.screening > 1)
-        parts, notes = cohort.divide(main, replace(plan, test_split=1) if self._tests_all else plan, self.seed, *test)
+        plan = replace(plan, test_split=1) if self._tests_all else plan
+        parts, notes = cohort.divide(main, plan, self.seed, *test, model=self._model)
         notes = ingest.describe(main) + [f"test_dir: {line}" for each in test for line in ingest.describe(each)] + notes
         if self.simulated:
             notes.insert(0, "The data is simulated: results say nothing about real people.")
@@ -414,7 +428,7 @@ class BloodPressureDataModule(OptionalValidation):
         unit = "subjects" if self.has_subjects else "records"
         sizes = [f"{name} {len(part.table):,} ({part.table['subject'].nunique():,})" for name, part in parts.items()]
         for line in (*notes, f"Windows ({unit}): {', '.join(sizes)}"):
-            say(line)
+            self._say_once(line)
         return parts, notes
 
     @cached_property

@@ -24,7 +24,6 @@ from lightning_app.tasks.crossvalidation import cross_validate
 from tests.blood_pressure_model.helpers import trainer
 from tests.blood_pressure_model.networks import OwnNetwork
 
-WARNING = "were in the data that this model was trained on"
 SHAPE = {"window_seconds": 4, "derivatives": 1, "band": (0.5, 10)}
 
 
@@ -136,17 +135,20 @@ def unwritten(monkeypatch):
 
 
 @pytest.mark.usefixtures("unwritten")
-def test_known_subjects_are_warned_of_and_namesakes_are_not(tmp_path, home, data, checkpoint):
-    def warned(module, task=None):
+def test_known_subjects_are_not_tested_and_namesakes_are(tmp_path, home, data, checkpoint):
+    def tested(module, task=None):
         results = results_of(tmp_path, task or regressor(), module, ckpt_path=None if task else checkpoint)
-        return any(WARNING in warning for warning in results.warnings)
+        assert results.warnings == []
+        return set(results.table["subject"])
 
     redrawn = partial(data, seed=1, test_split=0.6)
-    assert warned(redrawn())
-    assert warned(redrawn(data_dir=shutil.copytree(home / "cohort", tmp_path / "moved")))
-    assert warned(redrawn(**SHAPE | {"window_seconds": 5}), regressor(pretrained=str(checkpoint)))
+    drawn = set(redrawn().table("test")["subject"])
+    new = drawn & set(data().table("test")["subject"])
+    assert new and tested(redrawn()) == new
+    assert tested(redrawn(data_dir=shutil.copytree(home / "cohort", tmp_path / "moved"))) == new
+    assert tested(redrawn(**SHAPE | {"window_seconds": 5}), regressor(pretrained=str(checkpoint))) == new
     strangers = numbered_cohort(tmp_path / "strangers", seed=1)
-    assert not warned(redrawn(data_dir=strangers))
+    assert tested(redrawn(data_dir=strangers)) == drawn
 
     tuned = regressor(pretrained=str(checkpoint), freeze=["convolutions"])
     fitting = trainer(tmp_path)
@@ -155,7 +157,7 @@ def test_known_subjects_are_warned_of_and_namesakes_are_not(tmp_path, home, data
     before, after = (
         BloodPressureRegressor.load_from_checkpoint(path) for path in (checkpoint, tmp_path / "tuned.ckpt")
     )
-    assert warned(redrawn(**SHAPE), after)
+    assert tested(redrawn(**SHAPE), after) == new
     assert after.provenance.mean != before.provenance.mean
     assert torch.equal(after.model.convolutions[0].weight, before.model.convolutions[0].weight)
     assert not torch.equal(after.model.sbp_head.weight, before.model.sbp_head.weight)

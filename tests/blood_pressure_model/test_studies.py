@@ -196,9 +196,10 @@ def test_another_cohort_has_its_own_labels_and_is_told_of_the_rate_that_it_inher
     assert any("as for the training files: --data.rate 50" in note for note in results.notes)
 
 
-def test_testing_all_of_the_training_data_is_warned_of_and_training_on_none_is_refused(trained, tmp_path):
+def test_testing_all_of_the_training_data_leaves_out_what_was_used_and_training_on_none_is_refused(trained, tmp_path):
     options, checkpoint, _ = trained
-    assert "trained on" in evaluated(checkpoint, BloodPressureDataModule(**options, test_split=1)).warnings[0]
+    tested = evaluated(checkpoint, BloodPressureDataModule(**options, test_split=1)).table
+    assert set(tested["subject"]) == set(BloodPressureDataModule(**options).table("test")["subject"])
     with pytest.raises(UserError, match="nothing to train on"):
         fitted(tmp_path, BloodPressureDataModule(**options, test_split=1))
 
@@ -218,12 +219,16 @@ def test_test_dir_has_a_rate_and_a_channel_of_its_own(trained, tmp_path):
 # What the test data must not share with the fit
 
 
-def test_a_test_on_the_validation_subjects_is_warned_of(tmp_path):
+def test_validation_subjects_are_not_tested_or_under_another_data_module_are_warned_of(tmp_path):
+    class Unaware(BloodPressureDataModule):
+        def test_dataloader(self):
+            return self._evaluation_loader("test", "")
+
     checkpoint = fitted(tmp_path, BloodPressureDataModule(simulated=5))
-    assert not any(
-        "validation" in each for each in evaluated(checkpoint, BloodPressureDataModule(simulated=5)).warnings
-    )
-    results = evaluated(checkpoint, BloodPressureDataModule(simulated=5, test_split=0.4))
+    own, wider = (evaluated(checkpoint, BloodPressureDataModule(simulated=5, test_split=share)) for share in (0.2, 0.4))
+    pd.testing.assert_frame_equal(own.table, wider.table)
+    assert not any("validation" in each for each in own.warnings + wider.warnings)
+    results = evaluated(checkpoint, Unaware(simulated=5, test_split=0.4))
     assert "were in this model's validation data" in results.warnings[-1]
     assert "Training, from the checkpoint" in results.cohort and "Training" not in results.cohort
 
