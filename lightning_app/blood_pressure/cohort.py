@@ -137,7 +137,7 @@ def _split_as_fitted(
     fingerprints = Fingerprints.of([source_of(windows, seen)], windows.preparation, MOST_BEATS)
     leaks |= fingerprints.repeated_in(source_of(test_windows, test.table), test_windows.preparation)
     remedy = OTHER_PEOPLE if same_ids and plan.split == "subject" else ""
-    return parts, notes + _leave_out(test, leaks, plan, "data_dir, which the fit did not keep from test_dir", remedy)
+    return parts, notes + _leave_out(test, leaks, plan, "data_dir, and the fit did not have this test_dir", remedy)
 
 
 def _leave_out(test: Part, leaks: np.ndarray, plan: SplitPlan, place: str, remedy: str = "") -> list[str]:

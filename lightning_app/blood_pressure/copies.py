@@ -66,7 +66,8 @@ class Fingerprints:
         for table, waves in sources:
             own = windows[before : before + len(table)]
             own["record"] = before + pd.factorize(table["record"])[0]
-            own["start_s"], own["seconds"], own["digest"] = table["start_s"], seconds, table["digest"]
+            own["start_s"], own["digest"] = table["start_s"], table["digest"]
+            own["seconds"] = seconds + table.get("beyond_s", 0)
             for first in range(0, len(table) if span_s < seconds else 0, CHUNK):
                 beats.append(_beats(waves(table.index[first : first + CHUNK].to_numpy()), rate, most, span_s, edge_hz))
                 beats[-1]["row"] += before + first
@@ -97,6 +98,12 @@ def source_of(entry: PreparedWindows, table: pd.DataFrame) -> Source:
     return table, lambda rows: entry.take(rows)[:, 0]
 
 
+def thinned(table: pd.DataFrame, step: int) -> pd.DataFrame:
+    """Every ``step``-th window, which stands for the skipped ones of its record: they end ``beyond_s`` after it."""
+    last = table.groupby([np.arange(len(table)) // step, "record"], observed=True)["start_s"].transform("max")
+    return table.assign(beyond_s=last - table["start_s"]).iloc[::step]
+
+
 def find_copies(*entries: PreparedWindows) -> np.ndarray:
     """The pairs of windows that overlap, as ``COPY``. A second entry's windows count on from the first's."""
     sources = [source_of(entry, entry.table()[["record", "start_s", "digest"]]) for entry in entries]
@@ -108,7 +115,8 @@ def _overlaps(found: Fingerprints, sought: int) -> np.ndarray:
     """The copies of the first ``sought`` windows, as ``COPY``."""
     windows, beats = found.windows, found.beats
     starts, records = windows["start_s"], windows["record"][beats["row"]]
-    times = starts[beats["row"]] + beats["at_s"]
+    times, lengths = starts[beats["row"]] + beats["at_s"], windows["seconds"].astype(float)
+    middles = (starts + lengths / 2)[:, None]
     # Windows that overlap within a record hold the same beats.
     order = np.lexsort((times, records))
     new = order[(np.diff(times[order], prepend=-np.inf) > 0.05) | (np.diff(records[order], prepend=-1) != 0)]
@@ -123,11 +131,10 @@ def _overlaps(found: Fingerprints, sought: int) -> np.ndarray:
         if _coherence(found, run.nsmallest(16, "at")) < SAME_DETAIL:
             continue
         ours, theirs, shift = rows_of[run["a"].iloc[0]], rows_of[run["b"].iloc[0]], run["shift"].median()
-        length, other = windows["seconds"][[ours[0], theirs[0]]].tolist()
-        # The copy may reach a little beyond its outermost beats that were found.
-        ours = ours[(starts[ours] > run["at"].min() - 3 * length) & (starts[ours] < run["at"].max() + 3 * length)]
-        middles = KDTree(starts[theirs, None] + other / 2)
-        near = middles.query_ball_point(starts[ours, None] + length / 2 + shift, (length + other) / 2 - 0.03)
+        margin = 3 * lengths[ours].max()  # The copy may reach a little beyond its outermost beats that were found.
+        ours = ours[(starts[ours] > run["at"].min() - margin) & (starts[ours] < run["at"].max() + margin)]
+        reach = (lengths[ours] + lengths[theirs[0]]) / 2 - 0.03
+        near = KDTree(middles[theirs]).query_ball_point(middles[ours] + shift, reach)
         pairs += [(row, theirs[each], shift) for row, others in zip(ours, near, strict=True) for each in others]
     copies = np.array(pairs, COPY)
     return copies[copies["first"] != copies["second"]]

@@ -12,7 +12,7 @@ import pandas as pd
 
 from lightning_app.blood_pressure.baselines import TARGETS, calibration_means, fit_demographics
 from lightning_app.blood_pressure.change_model import ChangeModel
-from lightning_app.blood_pressure.copies import MOST_STORED, Fingerprints, Source
+from lightning_app.blood_pressure.copies import MOST_STORED, Fingerprints, Source, thinned
 from lightning_app.blood_pressure.estimates import Estimator
 from lightning_app.blood_pressure.held_out import NO_INTERVALS, HeldOut
 from lightning_app.blood_pressure.polarity import Polarity
@@ -179,7 +179,7 @@ def _fingerprints(data: WindowData) -> dict[str, Any] | None:
     """Of evenly spread windows where there are many, so that a checkpoint stays small."""
     sources = [(data.table(part), waves) for part in ("train", "val") if (waves := waves_of(data, part))]
     step = sum(len(table) for table, _ in sources) // MOST_STORED + 1
-    sources = [(table.iloc[::step], waves) for table, waves in sources]
+    sources = [(thinned(table, step), waves) for table, waves in sources]
     return Fingerprints.of(sources, data.preparation, MOST_STORED).stored() if sources else None
 
 

@@ -1,9 +1,12 @@
 """A test of a checkpoint scores no moment that its fit has used, whichever files hold that moment now."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
+from lightning_app.blood_pressure import provenance
 from lightning_app.blood_pressure.simulation import simulate_cohort, simulate_recording, write_cohort
 from lightning_app.checkpoints import KEY, read_checkpoint
 from lightning_app.data import BloodPressureDataModule
@@ -74,3 +77,12 @@ def test_a_later_test_dir_loses_the_subjects_of_the_fit_and_keeps_its_test_subje
     write_cohort(folder, simulate_cohort(5, seconds=30, rate=100, seed=1))
     results = evaluated(checkpoint, BloodPressureDataModule(folder, test_split=1))
     assert len(results.table) == 20 and "were in the data that this model was trained on" in results.warnings[0]
+
+
+def test_the_windows_between_the_fingerprints_of_large_data_are_not_tested(person, tmp_path, monkeypatch):
+    monkeypatch.setattr(provenance, "MOST_STORED", 13)  # every second window, with one beat
+    model = provenance.Provenance().trained_on(BloodPressureDataModule(person[0], split="time", val_split=0))
+    data = BloodPressureDataModule(write(tmp_path / "copy.npz", 0.3), split="time", test_split=1)
+    table = data.table("test")
+    repeated = model.repeated_in((table, partial(data.waves, "test")), data.preparation)
+    assert repeated.tolist() == (table["start_s"] < 0.8 * FITTED).tolist()
