@@ -37,7 +37,7 @@ def commands(path):
 @contextmanager
 def readers_folder(processes, data=True):
     """Fill the current folder with what the pages take for granted, with or without data. Every rank enters it."""
-    from lightning_app.blood_pressure.simulation import simulate_cohort, write_cohort
+    from lightning_app.blood_pressure.simulation import simulate_cohort, simulate_recording, write_cohort
     from tests.jobs.fake_mnist import write_fake_mnist
     from tests.text.tiny import prose, write_model
 
@@ -54,8 +54,9 @@ def readers_folder(processes, data=True):
         write_model("MODEL")
         Path("TEXT").write_text(prose(1000), encoding="utf-8")
         shutil.copytree(cohort, "PPG_BP_FOLDER")
+        newcomer = write_cohort("newcomer", [simulate_recording(10, seconds=70, rate=250)])
         for name in ("recording.csv", "person.csv"):
-            shutil.copy(min(cohort.glob("simulated*.csv")), name)
+            shutil.copy(min(newcomer.glob("simulated*.csv")), name)
     dist.barrier()
     with (
         mock.patch.dict(os.environ, XDG_CACHE_HOME=str(Path("cache").resolve())),
