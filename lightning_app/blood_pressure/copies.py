@@ -77,7 +77,7 @@ class Fingerprints:
     @classmethod
     def restore(cls, stored: dict[str, Any]) -> Self:
         windows, beats = (base64.b64decode(stored[key]) for key in ("windows", "beats"))
-        return cls(**stored | {"windows": np.frombuffer(windows, WINDOW), "beats": np.frombuffer(beats, BEAT)})
+        return cls(np.frombuffer(windows, WINDOW), np.frombuffer(beats, BEAT), stored["span_s"], stored["edge_hz"])
 
     def stored(self) -> dict[str, Any]:
         return vars(self) | {key: base64.b64encode(vars(self)[key].tobytes()).decode() for key in ("windows", "beats")}
