@@ -14,7 +14,8 @@ def run(options: Namespace) -> None:
     job = ("--config", harness.ROOT / "configs" / "language_model.yaml", "--data.data_dir", text)
     contenders = {BEFORE: [harness.lightning_app(options, "validate", *job)]}
     for strategy in ("ddp", "fsdp", "pipeline"):
-        contenders[strategy] = [harness.lightning_app(options, "fit", *job, "--trainer.strategy", strategy)]
+        layout = ("--trainer.strategy", strategy, "--trainer.limit_train_batches", "20")
+        contenders[strategy] = [harness.lightning_app(options, "fit", *job, *layout)]
     results = harness.compare(contenders, options)
     columns = {"Validation perplexity": ("Perplexity/val", ".5f"), "Whole command, s": ("command_seconds", ".0f")}
     harness.print_medians(results, columns)

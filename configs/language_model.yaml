@@ -1,10 +1,10 @@
 # Fine-tunes SmolLM2-135M on your text. It needs the extra `text`, and downloads the model (270 MB).
 #
 #   lightning-app validate --config configs/language_model.yaml --data.data_dir TEXT
-#   lightning-app fit --config configs/language_model.yaml --data.data_dir TEXT
+#   lightning-app fit --config configs/language_model.yaml --data.data_dir TEXT --trainer.max_steps 20
 #
-# The first command gives the perplexity before training. The run is sized for a few minutes on two CPU cores: for all
-# of the text, add --trainer.limit_train_batches 1.0, and on GPUs raise --data.sequence_length and --data.batch_size.
+# The first command gives the perplexity before training. 20 steps take a few minutes on two CPU cores; without that
+# option the run trains on all of the text. On GPUs, raise --data.sequence_length and --data.batch_size.
 name: language_model
 seed_everything: 0
 
@@ -12,7 +12,6 @@ trainer:
   accelerator: auto
   devices: 2
   max_epochs: 1
-  limit_train_batches: 20
   gradient_clip_val: 1.0
   num_sanity_val_steps: 0
   log_every_n_steps: 1

@@ -13,31 +13,53 @@ from torch import nn
 
 from lightning_app.errors import UserError, is_out_of_memory
 
+ANSWER_MARK = "\ue000answer\ue001"
+"""Stands in for an answer, to show where a chat template puts it."""
+
 
 def require(package: str, purpose: str) -> None:
     """Refuse ``purpose`` unless ``package``, one of the extra ``text``, is installed."""
     if find_spec(package) is None:
         raise UserError(
             f"{purpose} needs {package}, which comes with the extra text. Run pip install '.[text]' in the project's "
-            "folder, or pip install transformers peft."
+            "folder, or pip install transformers peft datasets."
         )
 
 
-def load_causal_model(name: str | os.PathLike[str], option: str) -> Any:
-    """The model in torch's default dtype. Most are stored in bfloat16, in which small updates would be rounded away."""
-    from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
+def load_causal_model(
+    name: str | os.PathLike[str], option: str, dtype: torch.dtype, attention: str | None, from_scratch: bool
+) -> Any:
+    """Most models are stored in bfloat16, in which small updates would be rounded away. So ``dtype`` is not theirs."""
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
+    if attention and "/" in attention:
+        raise UserError(f"--model.attention {attention} would run code from the Hub. Name a kernel such as sdpa.")
+    options = {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": False}
     with _loading("a causal language model", name, option) as source:
-        # Kernels are code from the Hub too. On a GPU, train() and eval() would fetch them and replace layers' forwards.
-        network = AutoModelForCausalLM.from_pretrained(
-            source, dtype=torch.get_default_dtype(), trust_remote_code=False, use_kernels=False
-        )
+        if from_scratch:
+            config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+            network = AutoModelForCausalLM.from_config(config, **options)
+        else:  # Kernels are code from the Hub too. On a GPU, train() and eval() would fetch them.
+            network = AutoModelForCausalLM.from_pretrained(source, use_kernels=False, **options)
     if hasattr(network, "peft_config"):
         raise UserError(f"{option} {name} is an adapter, not a whole model. Export it with --merge, and name that.")
     # An encoder loads without an error, and would then learn to copy the next token.
     if type(network.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(network.config, "is_decoder", False):
         raise UserError(f"{option} {name} is an encoder, which sees the tokens that it is to predict. Name a decoder.")
     return network
+
+
+def add_tokens(network: Any, tokens: list[str]) -> tuple[Any, list[int]]:
+    """The network's tokenizer with ``tokens``, and the ids of the new ones, whose embeddings start as the mean."""
+    tokenizer = load_tokenizer(network.name_or_path, "--model.model")
+    known = len(tokenizer)
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    if len(tokenizer) > network.get_input_embeddings().num_embeddings:
+        network.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    with torch.no_grad():
+        for weight in {network.get_input_embeddings().weight, network.get_output_embeddings().weight}:
+            weight[known : len(tokenizer)] = weight[:known].mean(0)
+    return tokenizer, list(range(known, len(tokenizer)))
 
 
 def load_tokenizer(name: str | os.PathLike[str], option: str) -> Any:
@@ -51,6 +73,29 @@ def load_tokenizer(name: str | os.PathLike[str], option: str) -> Any:
         ):
             raise ValueError("it has no vocabulary")
     return tokenizer
+
+
+def end_tokens(tokenizer: Any) -> tuple[int | None, int | None]:
+    """The special tokens with which the chat template ends an answer in the middle of a conversation, and the last."""
+    turn = [{"role": "user", "content": "?"}, {"role": "assistant", "content": ANSWER_MARK}]
+    try:
+        _, middle, last = tokenizer.apply_chat_template(turn * 2, tokenize=False).split(ANSWER_MARK)
+    except Exception:  # There is no template, or it has its own ideas of a conversation.
+        return None, None
+    special = tokenizer.added_tokens_decoder.keys() - {tokenizer.unk_token_id}
+    following = (tokenizer.encode(text, add_special_tokens=False) for text in (middle.partition("?")[0], last))
+    first, second = (
+        next((t for t in tokens if t in special and tokenizer.decode(t).strip()), None) for tokens in following
+    )
+    return first, second
+
+
+def stop_tokens(network: Any, tokenizer: Any) -> list[int]:
+    """Those with which training ends a text or an answer. The model's own stay if ``tokenizer`` uses them."""
+    own = getattr(network.generation_config, "eos_token_id", None)
+    own = [own] if isinstance(own, int) else list(own or ())
+    stops = [*own * (tokenizer.eos_token_id in own), tokenizer.eos_token_id, *end_tokens(tokenizer)]
+    return [token for token in dict.fromkeys(stops) if token is not None]
 
 
 def models_in(module: nn.Module) -> dict[str, Any]:

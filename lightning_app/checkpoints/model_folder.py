@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from lightning_app.checkpoints.hugging_face import models_in, without_progress_bars
+from lightning_app.checkpoints.hugging_face import models_in, stop_tokens, without_progress_bars
 from lightning_app.errors import UserError
 from lightning_app.files import NoLocks, locked
 
@@ -65,6 +65,11 @@ def write_model_folder(network: Any, tokenizer: Any, output: Path, merge: bool) 
             "Adapters can be exported only from the model that peft's get_peft_model returns. Name that one with "
             "--submodule, or export to .safetensors."
         )
+    generates = tokenizer is not None and getattr(network, "generation_config", None) is not None
+    if generates and not network.config.is_encoder_decoder and (stops := stop_tokens(network, tokenizer)):
+        network.generation_config.eos_token_id = stops if len(stops) > 1 else stops[0]
+        if network.config.get_text_config().eos_token_id not in (stops, *stops):
+            network.config.get_text_config().eos_token_id = stops[0]
     try:
         with _replacing_model(output) as folder, without_progress_bars():
             if is_wrapped and not merge:
@@ -100,6 +105,8 @@ def _write_adapter(network: Any, folder: Path) -> None:
     if not inner.name_or_path:
         raise UserError(f"The adapter's base model was not loaded from a name or folder, {remedy}")
     network.save_pretrained(str(folder))
+    if getattr(inner, "generation_config", None) is not None:
+        inner.generation_config.save_pretrained(folder)
     (folder / "README.md").unlink(missing_ok=True)  # A model card with nothing filled in.
     saved: set[str] = set()
     for path in folder.rglob("adapter_model.safetensors"):

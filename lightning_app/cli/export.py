@@ -17,6 +17,7 @@ from lightning_app.checkpoints import exporting, hugging_face, model_folder, rea
 from lightning_app.cli import COMMANDS
 from lightning_app.cli.job import JobCLI
 from lightning_app.console import say
+from lightning_app.data.text import TextDataModule
 from lightning_app.errors import UserError
 from lightning_app.locations import local_path, location
 from lightning_app.tasks import blood_pressure_export
@@ -43,7 +44,7 @@ def main(argv: list[str]) -> None:
         exporting.require_onnx()
     checkpoint = location(options.ckpt_path)
     # Weights alone need none of the model's code, so the job is parsed only where there is a reason to.
-    if kind in (".onnx", _FOLDER) or options.ckpt_path == "last" or job_arguments:
+    if kind in (".onnx", _FOLDER) or options.ckpt_path in ("last", "best") or job_arguments:
         builds = ["model", "data"] if kind in (".onnx", _FOLDER) else []
         builds = builds[:1] if kind == ".onnx" and options.input_shape else builds
         cli = JobCLI("export", [*job_arguments, "--ckpt_path", options.ckpt_path], builds)
@@ -86,7 +87,10 @@ def _write_folder(cli: JobCLI, checkpoint: Path, options: argparse.Namespace) ->
         model, datamodule = cli.build_modules()
         cli.load_weights(model)
     network = model_folder.choose_model(*_network(model, checkpoint, options.submodule))
-    tokenizer = hugging_face.tokenizer_for(None, datamodule, model, option="The job's tokenizer")
+    if isinstance(datamodule, TextDataModule):
+        tokenizer = datamodule.load_tokenizer(model)
+    else:
+        tokenizer = hugging_face.tokenizer_for(None, datamodule, model, option="The job's tokenizer")
     if tokenizer is None:
         with suppress(UserError):  # A model of images has none.
             tokenizer = hugging_face.tokenizer_for(network, option="")
@@ -117,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Options of the job, such as --config or --data.data_dir, may follow as for test.",
         allow_abbrev=False,
     )
-    parser.add_argument("--ckpt_path", required=True, help="A checkpoint file or folder, or 'last'.")
+    parser.add_argument("--ckpt_path", required=True, help="A checkpoint file or folder, or 'last' or 'best'.")
     parser.add_argument(
         "--output", required=True, help="A file, whose extension is the format, or a folder for a Hugging Face model."
     )

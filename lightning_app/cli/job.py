@@ -106,7 +106,7 @@ class JobCLI(LightningCLI):
         parser.add_argument(
             "--ckpt_path",
             type=str | None,
-            help="A checkpoint, which brings its model and data settings, or 'last' for the job's newest one.",
+            help="A checkpoint, which brings its model and data settings, or the newest run's 'last' or 'best'.",
         )
         parser.add_lightning_class_args(LastCheckpoint, "last_checkpoint")
 
@@ -119,15 +119,17 @@ class JobCLI(LightningCLI):
         root = location(given.get("trainer.default_root_dir") or ROOT)
         if self.command == "fit":
             wanted = requeuing.checkpoint_of_job(root) or wanted
-        if wanted == "last":
+        if wanted in ("last", "best"):
             self.checkpoint, place = self._find_last(parser, root, given.get("name"), names_model)
+            if wanted == "best" and self.checkpoint:
+                self.checkpoint = runs.best_checkpoint(self.checkpoint)
         elif wanted:
             self.checkpoint = location(str(wanted))
         if self.command not in ("plan", "export"):
             machines.compare_checkpoints_early(self.checkpoint is not None and self.checkpoint.exists())
-        if wanted == "last" and self.checkpoint is None:
-            if not (self.training and names_model):
-                raise UserError(f"--ckpt_path last: there is no checkpoint in {place} yet. Run fit first.")
+        if wanted and self.checkpoint is None:
+            if not (self.training and names_model and wanted == "last"):
+                raise UserError(f"--ckpt_path {wanted}: there is no checkpoint in {place} yet. Run fit first.")
             say(f"There is no checkpoint in {place} yet: starting afresh.")
 
         defaults: dict[str, Any] = {}

@@ -54,6 +54,15 @@ def run(command: str, argv: list[str]) -> None:
             )
         _remove_unused_folder(job)
         raise
+    if (
+        command == "fit"
+        and job.trainer.current_epoch == job.trainer.max_epochs
+        and job.trainer.global_step < job.trainer.max_steps
+    ):
+        say(
+            f"max_epochs ended the run after {job.trainer.global_step} steps. "
+            "To reach max_steps, add --trainer.max_epochs -1."
+        )
     width = max(map(len, job.files.metrics), default=0)
     for name, value in sorted(job.files.metrics.items()):
         say(f"  {name:<{width}}  {format_number(value)}")

@@ -6,7 +6,9 @@ from pathlib import Path
 from lightning_app.callbacks.last_checkpoint import FINAL, LAST
 from lightning_app.callbacks.run_logger import versions
 from lightning_app.checkpoints.folder import INDEX, is_checkpoint
-from lightning_app.checkpoints.reading import step_of
+from lightning_app.checkpoints.reading import read_checkpoint, step_of
+from lightning_app.errors import UserError
+from lightning_app.locations import location
 
 _CHECKPOINTS = "checkpoints"
 
@@ -22,6 +24,23 @@ def newest_checkpoint(root: Path, name: str | None, final: bool = False) -> Path
         folders = (folder for _, folder in sorted(versions(root / name).items(), reverse=True))
         found = next(filter(is_checkpoint, (folder / _CHECKPOINTS / LAST for folder in folders)), None)
     return found.with_name(FINAL) if final and found and is_checkpoint(found.with_name(FINAL)) else found
+
+
+def best_checkpoint(last: Path) -> Path:
+    """That of the first ``ModelCheckpoint`` that monitors a value, in the run of the checkpoint ``last``."""
+    # After a kill, a later checkpoint than the last may have replaced the best one that the last knows.
+    for path in sorted(filter(is_checkpoint, last.parent.glob("*.ckpt")), key=_modified, reverse=True):
+        states = read_checkpoint(path, check_tensors=False).get("callbacks", {}).values()
+        state = next(
+            (one for one in states if isinstance(one, dict) and one.get("monitor") and "best_model_path" in one), {}
+        )
+        if best := state.get("best_model_path"):
+            for found in filter(is_checkpoint, (last.with_name(location(best).name), location(best))):
+                return found  # The first is there also if the run has been moved.
+    raise UserError(
+        f"--ckpt_path best: the run of {last} has kept no best checkpoint. Train with a ModelCheckpoint that has a "
+        "monitor, or use --ckpt_path last."
+    )
 
 
 def _modified(checkpoint: Path) -> float:

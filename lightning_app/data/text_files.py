@@ -1,47 +1,93 @@
-"""Finding text and JSON Lines files, and reading their documents without holding a file in memory."""
+"""Finding files of text or of rows, and reading them without holding a file in memory."""
 
 import codecs
+import csv
 import gzip
 import json
 import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn
 
+from lightning_app.checkpoints import hugging_face
 from lightning_app.errors import UserError
 
 TEXT_SUFFIXES = (".txt", ".text", ".md")
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+LINE_SUFFIXES = (".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow")
 _BLOCK = 1 << 15  # characters
 # UTF-32's mark begins with UTF-16's.
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The latter stand for bytes that could not be decoded.
 _PADDING = " \t\r\n\ufeff\x1a"  # With the marks that Windows tools put at a file's beginning and end.
+_SPLITS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test"}
 
 
-def find_files(source: str | os.PathLike[str], option: str) -> tuple[list[Path], list[Path]]:
-    """The file ``source``, or the files to read in that folder and below it, by name. Also those that are left out."""
+class Row(NamedTuple):
+    value: Any
+    place: str
+    """The file and the row's number, for messages."""
+
+
+def find_files(source: str | os.PathLike[str], option: str, split: str = "train") -> tuple[list[Path], list[Path]]:
+    """The file ``source``, or the files to read in that folder and below it, by name. Also those that are left out.
+
+    If some of a folder's files are named for ``split``, as ``train.jsonl`` is, those of other splits are left out.
+    """
     root = Path(source).expanduser()
     if root.is_file():
         return [root], []
     if not source or not root.is_dir():
-        raise UserError(f"{option}: there is no file or folder {str(source)!r}. Name a text or JSON Lines file.")
+        raise UserError(f"{option}: there is no file or folder {str(source)!r}. Name a file of text or of rows.")
 
     def refuse(error: OSError) -> NoReturn:
         raise UserError(f"{option}: {error.filename} cannot be read: {error.strerror}. Check its permissions.")
+
+    def split_of(path: Path) -> str | None:
+        name = path.relative_to(root).as_posix().lower()
+        return next((key for key, words in _SPLITS.items() if re.search(rf"(^|/)({words})([/.]|[-_]\d)", name)), None)
 
     found: dict[Path, Path] = {}
     for folder, folders, names in os.walk(root, onerror=refuse, followlinks=True):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
             found.setdefault(path.resolve(), path)  # Links may lead to a file twice.
-    files = [path for path in found.values() if _is_data(path)]
-    if not files:
-        raise UserError(f"{option}: {root} has no .txt, .md or .jsonl file. Name another folder, or a single file.")
-    return files, [path for path in found.values() if not _is_data(path)]
+    # Beside texts, a table or a .json file as a rule describes them.
+    kinds = (TEXT_SUFFIXES + LINE_SUFFIXES, TABLE_SUFFIXES, (".json",))
+    files = next(filter(None, ([path for path in found.values() if _is_data(path, kind)] for kind in kinds)), None)
+    if files is None:
+        raise UserError(
+            f"{option}: {root} has no .txt, .md, .jsonl, .json, .csv or .parquet file, and no saved data set. Name "
+            "another folder, or a single file."
+        )
+    if split in map(split_of, files):
+        files = [path for path in files if split_of(path) in (split, None)]
+    chosen = set(files)
+    return files, [path for path in found.values() if path not in chosen]
+
+
+def files_of_data_set(name: str, subset: str | None, split: str) -> list[Path]:
+    """The files into which Hugging Face's library has put a data set that it knows by name."""
+    hugging_face.require("datasets", "--data.dataset")
+    import datasets
+
+    if not re.fullmatch(r"[\w.]+", split):
+        raise UserError(f"--data.dataset_split must be the plain name of a split, such as train, not {split!r}.")
+    try:
+        return [Path(file["filename"]) for file in datasets.load_dataset(name, subset, split=split).cache_files]
+    except Exception as error:  # The Hub and each file format have their own.
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise UserError(
+            f"--data.dataset: {name} cannot be loaded: {cause}. Check the name, subset and split."
+        ) from None
+
+
+def has_rows(path: Path) -> bool:
+    return _suffix(path) in (*LINE_SUFFIXES, *TABLE_SUFFIXES, ".json")
 
 
 def read_documents(path: Path, text_key: str, encoding: str | None) -> Iterator[Iterable[str]]:
@@ -49,37 +95,122 @@ def read_documents(path: Path, text_key: str, encoding: str | None) -> Iterator[
 
     Args:
         path: The file, which may be compressed with gzip.
-        text_key: The key of the text in each object of a JSON Lines file.
+        text_key: The key of the text in each row.
         encoding: That of a file which neither is UTF-8 nor has a byte order mark.
     """
-    if _suffix(path) in (".csv", ".tsv", ".xlsx", ".parquet", ".arrow"):
-        raise UserError(f"{path} is a table. Save it as JSON Lines, such as with pandas' to_json(lines=True).")
+    if has_rows(path):
+        texts = (_text_of(row, text_key) for row in read_rows(path, encoding))
+        yield from ([text] for text in texts if text.strip())
+        return
+    if _suffix(path) in (".xlsx", ".xls"):
+        raise UserError(f"{path} is a workbook. Save its sheet as CSV.")
+    with _reading(path, encoding) as file:
+        if _is_object(file.readline(_BLOCK), text_key):
+            raise UserError(f"{path} holds JSON Lines, but is named like plain text. Rename it to .jsonl.")
+        file.seek(0)
+        if any(block.strip(_PADDING) for block in _blocks(file)):
+            file.seek(0)
+            yield _blocks(file)
+
+
+def read_rows(path: Path, encoding: str | None) -> Iterator[Row]:
+    if _suffix(path) in (".parquet", ".arrow"):
+        yield from _binary_rows(path)
+        return
+    with _reading(path, encoding) as file:
+        is_list = _suffix(path) == ".json" and file.read(_BLOCK).lstrip(_PADDING).startswith("[")
+        file.seek(0)
+        if _suffix(path) in (".csv", ".tsv"):
+            yield from _csv_rows(file, path)
+        elif is_list:
+            items = _parse(file.read().strip(_PADDING), path)
+            yield from (Row(item, f"{path}, item {number}") for number, item in enumerate(items, 1))
+        else:
+            lines = ((number, line.strip(_PADDING)) for number, line in enumerate(file, 1))
+            yield from (Row(_parse(line, path, number), f"{path}, line {number}") for number, line in lines if line)
+
+
+def require_text(value: Any, place: str) -> str:
+    if not isinstance(value, str):
+        shown = json.dumps(value, default=repr)
+        raise UserError(
+            f"{place} is {shown if len(shown) < 60 else f'{shown[:57]}...'}, which is no text. Mend or remove it."
+        )
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"{place} holds half of a character, {value[error.start]!a}. Mend or remove it.") from None
+    return value
+
+
+@contextmanager
+def _reading(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     try:
         with _open(path, "rt", encoding=_encoding_of(path, encoding)) as file:
-            if _suffix(path) in JSON_SUFFIXES:
-                lines = ((number, line.strip(_PADDING)) for number, line in enumerate(file, 1))
-                texts = (_text_of(line, text_key, f"{path}, line {number}") for number, line in lines if line)
-                yield from ([text] for text in texts if text.strip())
-            elif _is_object(file.readline(_BLOCK), text_key):
-                raise UserError(f"{path} holds JSON Lines, but is named like plain text. Rename it to .jsonl.")
-            else:
-                file.seek(0)
-                if any(block.strip(_PADDING) for block in _blocks(file)):
-                    file.seek(0)
-                    yield _blocks(file)
+            yield file
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"{path} cannot be read: {cause}. Check its permissions, or copy it again.") from None
+
+
+def _parse(text: str, path: Path, line: int | None = None) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        cause = re.sub(r"( at)?: line \d+ (column \d+).*", r" at \2", str(error))
+        place = f"{path}, line {line or getattr(error, 'lineno', 1)}"
+        raise UserError(
+            f"{place} is not JSON: {cause}. Write one object a line, or one list in a .json file."
+        ) from None
+
+
+def _csv_rows(file: IO[str], path: Path) -> Iterator[Row]:
+    """Rows are numbered as a spreadsheet shows them. The separator is the one that the header has."""
+    lines = (line.replace("\ufeff", "").replace("\x1a", "") for line in file)
+    header = next((line for line in lines if line.strip()), "")
+    file.seek(0)
+    csv.field_size_limit(2**31 - 1)
+    separator = max("\t,;" if _suffix(path) == ".tsv" else ",;\t", key=header.count)
+    names, number = list[str](), 0
+    try:
+        for number, cells in enumerate(csv.reader(lines, delimiter=separator, strict=True), 1):
+            if not any(map(str.strip, cells)):
+                continue
+            if not names:
+                names = [cell.strip() for cell in cells]
+            elif any(map(str.strip, cells[len(names) :])):
+                raise csv.Error(f"it has {len(cells)} cells, and the header {len(names)}")
+            else:
+                yield Row(dict(zip(names, cells + [""] * len(names), strict=False)), f"{path}, row {number}")
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, row {number + ('cells' not in str(error))} is not CSV: {error}. The first row names the columns, "
+            "and a cell with a separator, quote or line break must be in quotes."
+        ) from None
+
+
+def _binary_rows(path: Path) -> Iterator[Row]:
+    hugging_face.require("pyarrow", f"Reading {path}")
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with path.open("rb") as file:
+            batches = pa.ipc.open_stream(file) if _suffix(path) == ".arrow" else pq.ParquetFile(file).iter_batches(256)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from (Row(row, f"{path}, row {number}") for number, row in enumerate(rows, 1))
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(f"{path} cannot be read: {str(error).rstrip('.')}. Copy it again.") from None
 
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _is_data(path: Path) -> bool:
-    """In a folder, a .json file is as a rule a description of the data, and so are a README and a licence."""
-    is_about_data = path.name.lower().partition(".")[0] in ("readme", "license", "licence")
-    return _suffix(path) in (*TEXT_SUFFIXES, *JSON_SUFFIXES) and path.suffix.lower() != ".json" and not is_about_data
+def _is_data(path: Path, suffixes: tuple[str, ...]) -> bool:
+    """Hugging Face's library keeps what it has computed from a saved data set in files named cache-ID.arrow."""
+    is_other = re.fullmatch(r"(readme|licen[sc]e)(\..*)?|cache-\w+\.arrow", path.name.lower())
+    return _suffix(path) in suffixes and not is_other
 
 
 def _open(path: Path, mode: str, **options: Any) -> IO[Any]:
@@ -123,29 +254,16 @@ def _is_object(line: str, text_key: str) -> bool:
         value = json.loads(line.strip(_PADDING))
     except (ValueError, RecursionError):
         return False
-    return isinstance(value, dict) and text_key in value
+    return isinstance(value, dict) and bool({text_key, "messages", "completion", "instruction"} & value.keys())
 
 
-def _text_of(line: str, text_key: str, place: str) -> str:
-    try:
-        value = json.loads(line, strict=False)
-    except (ValueError, RecursionError) as error:
-        cause = re.sub(r"( at)?: line 1 (column \d+).*", r" at \2", str(error))
-        cause = "a list begins here and goes on over several lines" if line.rstrip("{ ") == "[" else cause
-        raise UserError(f'{place} is not JSON: {cause}. Write one object a line: {{"{text_key}": "..."}}') from None
-    if isinstance(value, dict):
-        if text_key not in value:
-            keys = ", ".join(value)[:200] or "none"
-            raise UserError(
-                f"{place} has no key {text_key!r}. Its keys are: {keys}. Set --data.text_key to the text's."
-            )
-        value, place = value[text_key], f"{place}: {text_key!r}"
-    if not isinstance(value, str):
-        shown = json.dumps(value)
-        shown = shown if len(shown) < 60 else f"{shown[:57]}..."
-        raise UserError(f'{place} is {shown}, which is no text. Write one object a line: {{"{text_key}": "..."}}')
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"{place} holds half of a character, {value[error.start]!a}. Mend or remove it.") from None
-    return value
+def _text_of(row: Row, text_key: str) -> str:
+    if not isinstance(row.value, dict):
+        return require_text(row.value, row.place)
+    if text_key not in row.value:
+        raise UserError(
+            f"{row.place} has no key {text_key!r}. Its keys are: {', '.join(row.value)[:200] or 'none'}. Set "
+            "--data.text_key to the text's. A conversation has messages, or prompt and completion, or instruction and "
+            "output."
+        )
+    return require_text(row.value[text_key], f"{row.place}: {text_key!r}")

@@ -7,22 +7,29 @@ only when it is complete, so a killed run leaves nothing that could be mistaken 
 import hashlib
 import json
 import mmap
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from filelock import FileLock
 
 from lightning_app.console import say
-from lightning_app.data import tokenizing
-from lightning_app.data.text_files import read_documents
+from lightning_app.data import conversations, tokenizing
+from lightning_app.data.text_files import has_rows, read_documents, read_rows
 from lightning_app.errors import UserError
 from lightning_app.files import file_state, write_atomically
 
 # Raise it whenever the same files and settings would give other bytes: it is part of every entry's name, so an entry of
 # another version is neither served nor touched.
-VERSION = 1
+VERSION = 2
+
+COUNTED, FIRST = 1 << 31, 1 << 30
+"""Flags of a conversation's tokens: the loss counts it, and it begins the conversation."""
+TOKEN = FIRST - 1
 
 
 class Tokens:
@@ -31,7 +38,7 @@ class Tokens:
     Attributes:
         digest: A checksum of the tokens.
         largest: The largest token.
-        sources: The sizes and times that the files had when they were read.
+        about: The whole description.
     """
 
     def __init__(self, path: Path, digest: str | None = None) -> None:
@@ -43,8 +50,8 @@ class Tokens:
             raise ValueError(f"{path} is damaged")
         about = json.loads(self._bytes[-8 - length : -8])
         self._dtype, self._count = np.dtype(about["dtype"]), int(about["count"])
-        self.digest, self.largest, self.sources = about["digest"], about["largest"], about["sources"]
-        if about["version"] != VERSION or self._count * self._dtype.itemsize + length + 8 != len(self._bytes):
+        self.about, self.digest, self.largest = about, about["digest"], about["largest"]
+        if about["version"] > VERSION or self._count * self._dtype.itemsize + length + 8 != len(self._bytes):
             raise ValueError(f"{path} is damaged")
         if digest not in (None, self.digest):
             raise UserError(f"The text behind {path} has changed during this run. Start the run again.")
@@ -57,26 +64,48 @@ class Tokens:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         tokens = np.frombuffer(self._bytes, self._dtype, self._count)[start:stop].astype(np.int64)
-        if hasattr(
-            mmap, "MADV_DONTNEED"
-        ):  # The pages would add up in this process. The kernel's file cache keeps them.
+        # The pages would add up in this process. The kernel's file cache keeps them.
+        if hasattr(mmap, "MADV_DONTNEED"):
             self._bytes.madvise(mmap.MADV_DONTNEED)
         return tokens
 
 
-def cached_tokens(cache_dir: Path, files: list[Path], tokenizer: Any, text_key: str, encoding: str | None) -> Tokens:
-    """The tokens of ``files``. The first process to need them writes them, and the others wait for it."""
-    settings = [[str(file.resolve()) for file in files], tokenizing.describe(tokenizer), text_key, encoding]
+class Reading(NamedTuple):
+    """How files are to be read."""
+
+    text_key: str
+    encoding: str | None
+    finds_conversations: bool
+
+
+def cached_tokens(cache_dir: Path, files: list[Path], tokenizer: Any, reading: Reading) -> Tokens:
+    """The tokens of ``files``. Those of conversations carry the flags ``FIRST`` and ``COUNTED``."""
+    settings = [
+        [str(file.resolve()) for file in files],
+        tokenizing.describe(tokenizer),
+        tokenizer.chat_template,
+        reading,
+    ]
+    return cached(cache_dir, settings, _states(files), partial(_write, files, tokenizer, reading))
+
+
+def cached(cache_dir: Path, settings: Any, sources: Any, write: Callable[[BinaryIO], dict[str, Any]]) -> Tokens:
+    """The entry for ``settings``, if its ``sources`` are still these. The first process to need it writes it.
+
+    ``write`` writes the numbers and returns their description.
+    """
     name = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:24]
     path = cache_dir / f"v{VERSION}-{name}.tokens"
-    if (tokens := _current(path, files)) is not None:
+    if (tokens := _current(path, sources)) is not None:
         return tokens
     try:
         cache_dir.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            if (tokens := _current(path, files)) is not None:
+            if (tokens := _current(path, sources)) is not None:
                 return tokens
-            _write(path, files, tokenizer, text_key, encoding)
+            with write_atomically(path) as output:
+                description = json.dumps({"version": VERSION, "sources": sources, **write(output)}).encode()
+                output.write(description + len(description).to_bytes(8, "little"))
             return Tokens(path)
     except OSError as error:
         raise UserError(
@@ -85,35 +114,49 @@ def cached_tokens(cache_dir: Path, files: list[Path], tokenizer: Any, text_key: 
         ) from error
 
 
-def _current(path: Path, files: list[Path]) -> Tokens | None:
+def _current(path: Path, sources: Any) -> Tokens | None:
     with suppress(OSError, ValueError, KeyError, TypeError):  # Missing or damaged.
-        if (tokens := Tokens(path)).sources == _states(files):
+        if (tokens := Tokens(path)).about["sources"] == sources:
             return tokens
     return None
 
 
-def _write(path: Path, files: list[Path], tokenizer: Any, text_key: str, encoding: str | None) -> None:
-    sources = _states(files)
+def _write(files: list[Path], tokenizer: Any, reading: Reading, output: BinaryIO) -> dict[str, Any]:
+    sources, (text_key, encoding, _) = _states(files), reading
+    firsts = (row for file in filter(has_rows, files) for row in islice(read_rows(file, encoding), 1))
+    is_chat = reading.finds_conversations and any(map(conversations.is_conversation, firsts))
+    if is_chat and (text := next((file for file in files if not has_rows(file)), None)):
+        raise UserError(f"{text} is plain text, and other files beside it hold conversations. Name only one kind.")
+
+    def read(file: Path) -> Iterator[Any]:
+        if is_chat:
+            return map(conversations.conversation_of, read_rows(file, encoding))
+        return read_documents(file, text_key, encoding)
+
     # Reading takes a small part of the time that tokenizing does, so a bad line is found first.
-    blank = [file for file in files if not sum(1 for _ in read_documents(file, text_key, encoding))]
+    blank = [file for file in files if not sum(1 for _ in read(file))]
     if blank == files:
         raise UserError(f"There is no text in {_named(files)}. Name other files.")
     say(f"Tokenizing {_named(files)}" + (f". There is no text in {_named(blank)}" if blank else ""))
-    documents = (document for file in files for document in read_documents(file, text_key, encoding))
-    dtype = "<u2" if max(tokenizer.get_vocab().values()) < 1 << 16 else "<u4"
+    items = (item for file in files for item in read(file))
+    runs = map(_flagged, conversations.tokenize(items, tokenizer)) if is_chat else tokenizing.tokenize(items, tokenizer)
+    dtype = "<u2" if max(tokenizer.get_vocab().values()) < 1 << 16 and not is_chat else "<u4"
     digest, count, largest = hashlib.sha256(), 0, 0
-    with write_atomically(path) as output:
-        for run in tokenizing.tokenize(documents, tokenizer):
-            tokens = np.array(run, dtype)
-            output.write(tokens.data)
-            digest.update(tokens.data)
-            count, largest = count + len(run), max(largest, int(tokens.max(initial=0)))
-        for file, before, after in zip(files, sources, _states(files), strict=True):
-            if before != after:
-                raise UserError(f"{file} changed while it was being read. Run the command again once it is complete.")
-        about = {"dtype": dtype, "count": count, "largest": largest, "digest": digest.hexdigest(), "sources": sources}
-        description = json.dumps({"version": VERSION, **about}).encode()
-        output.write(description + len(description).to_bytes(8, "little"))
+    for run in runs:
+        tokens = np.array(run, dtype)
+        output.write(tokens.data)
+        digest.update(tokens.data)
+        count, largest = count + len(tokens), max(largest, int((tokens.astype(np.int64) & TOKEN).max(initial=0)))
+    for file, before, after in zip(files, sources, _states(files), strict=True):
+        if before != after:
+            raise UserError(f"{file} changed while it was being read. Run the command again once it is complete.")
+    return {"dtype": dtype, "count": count, "largest": largest, "digest": digest.hexdigest(), "is_chat": is_chat}
+
+
+def _flagged(conversation: conversations.Tokenized) -> np.ndarray:
+    tokens = conversation.tokens | conversation.counted * COUNTED
+    tokens[0] |= FIRST
+    return tokens
 
 
 def _named(files: list[Path]) -> str:

@@ -25,7 +25,10 @@ def tokenize(documents: Iterable[Iterable[str]], tokenizer: Any) -> Iterator[lis
     for batch in _batches(pieces):
         run: list[int] = []
         for piece, tokens in zip(batch, _encode(tokenizer, [piece.text for piece in batch]), strict=True):
-            run += opening * piece.is_first + tokens[piece.known :] + closing * piece.is_last
+            # Text from a chat template has them already.
+            opens = piece.is_first and tokens[:1] != opening
+            closes = piece.is_last and not (closing and piece.text.rstrip().endswith(tokenizer.eos_token))
+            run += opening * opens + tokens[piece.known :] + closing * closes
         yield run
 
 

@@ -90,16 +90,22 @@ class Comparison:
 
     @property
     def reason(self) -> str:
-        """One sentence on the recommendation, or on why there is none."""
+        """The recommendation, or why there is none, and what takes most of the memory."""
         at_least, best = "at least " * self.is_lower_bound, self.recommended
         limit = f"{format_bytes(self.hardware.memory)} with a margin of {MARGIN:.0%}"
         if best is None:
             least = min(self.rows, key=lambda row: row.memory.total)
-            return f"Nothing fits in {limit}: the smallest layout ({least.name}) needs {at_least}{_peak(least)}."
+            return (
+                f"Nothing fits in {limit}: the smallest layout ({least.name}) needs {at_least}{_peak(least)}. "
+                f"{_largest_part(least)}"
+            )
         fits = "may fit" if self.is_lower_bound else "fits"
         others = "those that do" if self.is_lower_bound is False else "those that may"
         order = f"should be the fastest of {others}" if sum(row.fits for row in self.rows) > 1 else "is the only one"
-        return f"Recommended: {best.name}. It needs {at_least}{_peak(best)}, which {fits} in {limit}, and it {order}."
+        return (
+            f"Recommended: {best.name}. It needs {at_least}{_peak(best)}, which {fits} in {limit}, and it {order}. "
+            f"{_largest_part(best)}"
+        )
 
     def overlay(self) -> dict[str, Any]:
         """The recommended layout as a config, to be given after the job's own."""
@@ -145,6 +151,11 @@ class Comparison:
             "one rank and step.\nThe layouts are in the order of their expected speed."
         )
         return [*lines, "", legend]
+
+
+def _largest_part(row: Row) -> str:
+    size, name = max(zip(row.memory, Memory._fields, strict=True))
+    return f"The largest part of that peak is the {name}, with {size / row.memory.total:.0%}."
 
 
 def _peak(row: Row) -> str:

@@ -158,6 +158,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     def setup_distributed(self) -> None:
         self.set_world_ranks()
+        self.whole_batch = self.whole_batch or getattr(self.module, "needs_whole_batch", False)
         trainer, cluster, layout = self.trainer, self.cluster_environment, self.choose_layout().on(self.world_size)
         assert cluster is not None
         # Lightning would replace the layers, with ones that refuse CPUs.
@@ -409,6 +410,11 @@ class GlobalBatchStrategy(PortableCheckpoints):
         if self.feed.step.method == "predict_step":
             announce_doubt(doubt_about_joining(pieces, counts), self.say_once)
         return joined
+
+    def sum_over_shares(self, count: Tensor) -> Tensor:
+        """Add up a count of the current batch over all its samples. All ranks call it, in a hook."""
+        step = self.feed.step
+        return count if step.is_whole else self.placed.mesh.replicas.all_reduce(count * step.counts)
 
     def running_step(self) -> Step | None:
         return self.steps.logs.step if hasattr(self, "steps") else None

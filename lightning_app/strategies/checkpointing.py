@@ -92,6 +92,8 @@ class PortableCheckpoints(MeshCollectives):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         state = self.placed.state_dict()
+        for name in getattr(self.module, "unsaved_weights", ()):
+            state.pop(name, None)  # The module would drop them, after they had been gathered.
         own = self.placed.own_entries(state) if self.writes_folders else self.gather_named(state)
         if self.is_global_zero or self.writes_folders:
             state.clear()  # The dictionary itself is kept for the layer versions that torch attaches to it.

@@ -1,5 +1,8 @@
 """Data parallelism: every rank holds the whole model, and the ranks average their gradients."""
 
+from dataclasses import replace
+
+from lightning_app.parallel.layout import Layout
 from lightning_app.strategies.base import GlobalBatchStrategy
 
 
@@ -14,6 +17,7 @@ class DDPStrategy(GlobalBatchStrategy):
         whole_batch: Give the step the whole global batch on every rank, and divide only its networks' forward passes.
             Losses that compare samples, and BatchNorm, then give the result of one process.
         check_division: Check whether a step's results depend on how the batch is divided, and print a notice if so.
+        activation_checkpointing: Recompute each repeated layer's activations in the backward pass.
     """
 
     def __init__(
@@ -24,5 +28,10 @@ class DDPStrategy(GlobalBatchStrategy):
         compile: bool = False,
         whole_batch: bool = False,
         check_division: bool = True,
+        activation_checkpointing: bool = False,
     ) -> None:
+        self.activation_checkpointing = activation_checkpointing
         super().__init__(sharded_checkpoints, timeout, compile, whole_batch, check_division)
+
+    def choose_layout(self) -> Layout:
+        return replace(super().choose_layout(), recompute=self.activation_checkpointing)

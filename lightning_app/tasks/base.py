@@ -136,11 +136,11 @@ class Task(LightningModule):
         stored, overrides = settings.model_of(checkpoint, cls, overrides, checkpoint_path)
         if "pretrained" in stored["init_args"]:
             overrides.setdefault("pretrained", None)  # The checkpoint's weights would replace them.
-        task = build_to_fit(settings.builder(stored, cls, overrides, checkpoint_path), checkpoint_path, strict)
+        task = build_to_fit(settings.builder(stored, cls, overrides, checkpoint_path), checkpoint_path, strict and None)
         checkpoint["state_dict"] = checkpoints.load_whole(checkpoint["state_dict"])
         task.on_load_checkpoint(checkpoint)
         try:
-            task.load_state_dict(checkpoint["state_dict"], strict=strict)
+            task.load_state_dict(checkpoint["state_dict"], strict=strict and task.strict_loading)
         except RuntimeError as error:
             raise UserError(f"{checkpoint_path} holds the weights of another model. {error}") from error
         return task.to(map_location)

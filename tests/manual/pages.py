@@ -39,7 +39,7 @@ def readers_folder(processes, data=True):
     """Fill the current folder with what the pages take for granted, with or without data. Every rank enters it."""
     from lightning_app.blood_pressure.simulation import simulate_cohort, simulate_recording, write_cohort
     from tests.jobs.fake_mnist import write_fake_mnist
-    from tests.text.tiny import prose, write_model
+    from tests.text.tiny import chat, make_tokenizer, prose, write_model, write_rows
 
     meet(processes)
     if dist.get_rank() == 0:
@@ -52,6 +52,11 @@ def readers_folder(processes, data=True):
         cohort = write_cohort("RECORDINGS", simulate_cohort(10, seconds=70, rate=250))
         write_model("HuggingFaceTB/SmolLM2-135M")  # A folder of a model's name takes the place of its download.
         write_model("MODEL")
+        make_tokenizer(template=True).save_pretrained(
+            write_model("HuggingFaceTB/SmolLM2-135M-Instruct", max_position_embeddings=512)
+        )
+        Path("CONVERSATIONS").mkdir()
+        write_rows("CONVERSATIONS/chats.jsonl", ({"messages": chat(seed, 2)} for seed in range(60)))
         Path("TEXT").write_text(prose(1000), encoding="utf-8")
         shutil.copytree(cohort, "PPG_BP_FOLDER")
         newcomer = write_cohort("newcomer", [simulate_recording(10, seconds=70, rate=250)])

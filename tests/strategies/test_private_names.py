@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+from importlib import import_module
 from pathlib import Path
 
 import jsonargparse
@@ -97,6 +98,7 @@ SOURCES = {
     "strategies/internals.py": lightnings_source,
     "parallel/torch_internals.py": torchs_source,
     "parallel/metric_internals.py": lambda: source_of(Metric),
+    "tasks/causal/transformers_internals.py": lambda: " ".join(dir(import_module("transformers").PreTrainedConfig)),
     "checkpoints/parser_internals.py": lambda: " ".join(dir(jsonargparse)),
 }
 

@@ -48,15 +48,18 @@ def test_json_lines_may_be_strings_and_have_blank_lines_and_any_key(tmp_path):
         ("a.txt", "plain".encode("utf-16-le"), "line 1: this is not UTF-8"),
         ("a.txt", "cut".encode("utf-16")[:-1], "not UTF-16"),
         ("a.txt", b'{"text": "a"}\n', "Rename it to .jsonl"),
-        ("a.csv", b"text\na\n", "is a table"),
+        ("a.xlsx", b"PK", "is a workbook"),
+        ("a.csv", b"text,id\na,1\nb,c,2\n", "a.csv, row 3 is not CSV: it has 3 cells"),
+        ("a.csv", b'text\na\n"b', "a.csv, row 3 is not CSV"),
+        ("a.parquet", b"PAR1", "a.parquet cannot be read"),
         ("a.txt.gz", gzip.compress(b"words" * 100)[:-9], "a.txt.gz cannot be read"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3 is not JSON: Unterminated string starting at column 10"),
         ("a.jsonl", b'{"prompt": "a", "answer": "b"}', "line 1 has no key 'text'. Its keys are: prompt, answer"),
         ("a.jsonl", b'{"text": null}', "line 1: 'text' is null, which is no text"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "half of a character"),
         ("a.jsonl", b"[" * 100_000, "line 1 is not JSON"),
-        ("a.json", b'[{"text": "a"}]', "one object a line"),
-        ("a.json", b'[\n  {"text": "a"}\n]', "a list begins here"),
+        ("a.json", b'[{"text": "a"}, 5]', "item 2 is 5, which is no text"),
+        ("a.json", b'[\n  {"text": "a"},\n]', "line 3 is not JSON"),
         ("a.txt", b"one\ntwo\0", "line 2: .*NUL"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -92,7 +95,8 @@ PARTS = st.one_of(
 @given(texts=st.lists(st.lists(PARTS, min_size=1, max_size=8), min_size=1, max_size=3))
 def test_pieces_give_the_tokens_of_the_whole_document(kind, texts):
     tokenizer = tokenizer_of(kind)
-    expected = [token for parts in texts for token in (*tokenizer("".join(parts))["input_ids"], 2)]
+    ends = ([2] * (not "".join(parts).rstrip().endswith("</s>")) for parts in texts)
+    expected = [t for parts, end in zip(texts, ends, strict=True) for t in tokenizer("".join(parts))["input_ids"] + end]
     with mock.patch.multiple(tokenizing, _PIECE=250, _CONTEXT=64, _BATCH=700):
         assert [token for run in tokenizing.tokenize(texts, tokenizer) for token in run] == expected
 

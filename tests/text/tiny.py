@@ -1,5 +1,6 @@
 """A text, a tokenizer and a model that are made on the spot, and the stock code that results are compared with."""
 
+import json
 import random
 from pathlib import Path
 
@@ -7,12 +8,29 @@ import torch
 
 WORDS = "the king queen of and shall speak naïve 東京 love's 1601 O! thee, night.\n\n what?\n  ay"
 
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant{{ '\\n' }}{% endif %}"
+)
+
 
 def prose(words, seed=0):
     return " ".join(random.Random(seed).choices(WORDS.split(" "), k=words))
 
 
-def make_tokenizer(kind="bytes", size=300):
+def chat(seed, turns=1, words=6):
+    """A conversation's messages, of random lengths."""
+    lengths = random.Random(seed).choices(range(1, words + 1), k=2 * turns)
+    return [
+        {"role": ["user", "assistant"][n % 2], "content": prose(k, 9 * seed + n).strip()} for n, k in enumerate(lengths)
+    ]
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def make_tokenizer(kind="bytes", size=300, template=False):
     """Like GPT-2's, or with ``kind="pieces"`` like Llama 2's, which marks a text's beginning and has no word limits."""
     from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
     from transformers import PreTrainedTokenizerFast
@@ -30,7 +48,8 @@ def make_tokenizer(kind="bytes", size=300):
         show_progress=False,
     )
     tokenizer.train_from_iterator([prose(500)], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE if template else None, **special)
 
 
 def write_model(folder, family="Llama", **options):
