@@ -43,9 +43,7 @@ class Conversations(Dataset[Sample]):
         return self.counts["samples"]
 
     def __getitem__(self, index: int) -> Sample:
-        at = len(self.index) - len(self) - 1 + range(len(self))[index]
-        spans = self.index.read(*self.index.read(at, at + 2)).reshape(-1, 2).tolist()
-        parts = [torch.from_numpy(self.tokens.read(first, first + count)) for first, count in spans]
+        parts = [torch.from_numpy(self.tokens.read(first, first + count)) for first, count in self.spans_of(index)]
         if self.packs:  # The padding is a sequence of its own.
             parts.append(torch.zeros(self.length - sum(map(len, parts)), dtype=torch.int64))
         flagged = torch.cat(parts)
@@ -53,6 +51,10 @@ class Conversations(Dataset[Sample]):
         if self.packs:
             return sample | {"position_ids": torch.cat([torch.arange(len(part)) for part in parts])}
         return sample | {"attention_mask": torch.ones_like(flagged)}
+
+    def spans_of(self, index: int) -> list[Span]:
+        at = len(self.index) - len(self) - 1 + range(len(self))[index]
+        return self.index.read(*self.index.read(at, at + 2)).reshape(-1, 2).tolist()
 
     def describe(self) -> str:
         counts = self.counts

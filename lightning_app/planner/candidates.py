@@ -23,7 +23,7 @@ class Candidate(NamedTuple):
 
 def data_parallel(hardware: Hardware, given: Any) -> list[Candidate]:
     """``given`` is the job's own strategy, whose other options are kept."""
-    ddp = Candidate("ddp", DDPStrategy, _kept(given, DDPStrategy, "compile"))
+    ddp = Candidate("ddp", DDPStrategy, _kept(given, DDPStrategy, "compile") | {"activation_checkpointing": False})
     options = _kept(given, FSDP2Strategy, "gather_limit") | _sharding(given, None) | {"reshard_after_forward": True}
     fsdp = Candidate("fsdp", FSDP2Strategy, options)
     plain = [fsdp, Candidate("fsdp, offload", FSDP2Strategy, options | {"cpu_offload": True})]

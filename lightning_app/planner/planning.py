@@ -81,9 +81,8 @@ def _compare(job: Job, given: Any) -> Comparison:
             reason = f"The stages could not overlap, because {error}." if isinstance(error, Obstacle) else str(error)
             omitted.setdefault(reason, []).append(candidate.name)
         else:
-            if "stages" in candidate.options and not (
-                timed[-1][1].fits or candidate.options["activation_checkpointing"]
-            ):
+            is_new = not candidate.options["activation_checkpointing"] and candidate.recomputing() not in waiting
+            if is_new and not timed[-1][1].fits:
                 waiting.append(candidate.recomputing())
     if not timed:
         raise UserError(next(iter(omitted)))

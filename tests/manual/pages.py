@@ -26,6 +26,10 @@ def scripts(page):
     return [code for name, language, code in _BLOCK.findall(page.read_text()) if language == "python" and not name]
 
 
+def saved_files():
+    return {name: code for page in PAGES for name, _, code in _BLOCK.findall(page.read_text()) if name}
+
+
 def commands(path):
     """The arguments of each ``lightning-app`` command in a page's blocks, a config's comments or the Makefile."""
     text = path.read_text()
@@ -45,7 +49,7 @@ def readers_folder(processes, data=True):
     if dist.get_rank() == 0:
         shutil.copytree(ROOT / "configs", "configs")
         shutil.copy(Path(__file__).with_name("flowers.py"), ".")
-        for name, _, code in (block for page in PAGES for block in _BLOCK.findall(page.read_text()) if block[0]):
+        for name, code in saved_files().items():
             Path(name).write_text(code)
     if dist.get_rank() == 0 and data:
         write_fake_mnist(Path("data"), train=400, test=20)
@@ -57,6 +61,7 @@ def readers_folder(processes, data=True):
         )
         Path("CONVERSATIONS").mkdir()
         write_rows("CONVERSATIONS/chats.jsonl", ({"messages": chat(seed, 2)} for seed in range(60)))
+        write_rows("PAIRS", ({"prompt": prose(n), "chosen": prose(n + 1), "rejected": prose(9)} for n in range(1, 9)))
         Path("TEXT").write_text(prose(1000), encoding="utf-8")
         shutil.copytree(cohort, "PPG_BP_FOLDER")
         newcomer = write_cohort("newcomer", [simulate_recording(10, seconds=70, rate=250)])
