@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from lightning_app.data import TextDataModule, token_cache, tokenizing
 from lightning_app.data.shuffling import ComputedShuffle
 from lightning_app.data.text import Sequences
-from lightning_app.data.token_cache import cached_tokens
+from lightning_app.data.token_cache import Reading, cached_tokens
 from lightning_app.errors import UserError
 from tests.text.tiny import make_tokenizer, prose
 
@@ -47,7 +47,7 @@ def tokenized(monkeypatch):
 
 
 def cached(file, tokenizer, text_key="text"):
-    return cached_tokens(Path("cache"), [file], tokenizer, text_key, None)
+    return cached_tokens(Path("cache"), [file], tokenizer, Reading(text_key, None, True))
 
 
 def all_of(tokens):
@@ -129,7 +129,7 @@ def test_testing_on_text_that_was_trained_on_gets_a_notice(play, tokenizer, caps
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"source": None}, "Name the text with --data.data_dir"),
+        ({"source": None}, "Name the text or the conversations with --data.data_dir"),
         ({"source": "blank.txt"}, "no text in blank.txt"),
         ({"tokenizer": None}, "--data.tokenizer"),
         ({"tokenizer": "./absent"}, "is not a folder"),
@@ -196,7 +196,7 @@ def test_a_file_that_changes_meanwhile_or_an_unwritable_cache_leaves_no_entry(pl
         cached(play, tokenizer)
     assert {path.suffix for path in Path("cache").iterdir()} <= {".lock"}
     with pytest.raises(UserError, match=r"--data\.cache_dir"):
-        cached_tokens(play / "cache", [play], tokenizer, "text", None)
+        cached_tokens(play / "cache", [play], tokenizer, Reading("text", None, True))
 
 
 def test_after_a_kill_one_of_several_processes_tokenizes(play, tokenizer, tokenized, monkeypatch):

@@ -134,14 +134,15 @@ def test_merging_is_in_place_and_an_export_replaces_the_shards_of_the_last(job, 
 
 
 def test_a_failed_export_loses_nothing(job):
-    class FullDisk:
-        def save_pretrained(self, folder):
-            raise OSError(28, "No space left on device")
+    def fill_disk(folder):
+        raise OSError(28, "No space left on device")
 
+    tokenizer = AutoTokenizer.from_pretrained("tiny")
+    tokenizer.save_pretrained = fill_disk
     shutil.copytree("tiny", "earlier")
     for output in ("earlier", "new"):
         with pytest.raises(UserError, match=f"Cannot write {output}: No space left"):
-            write_model_folder(adapted(), FullDisk(), Path(output), merge=True)
+            write_model_folder(adapted(), tokenizer, Path(output), merge=True)
     assert names("earlier") == names("tiny") and not Path("new").exists()
     torch.testing.assert_close(stored("earlier"), stored("tiny"), rtol=0, atol=0)
 
