@@ -50,7 +50,7 @@ def load_causal_model(
 
 
 def add_tokens(network: Any, tokens: list[str]) -> tuple[Any, list[int]]:
-    """The network's tokenizer with ``tokens``, and the ids of the new ones, whose embeddings start as the mean."""
+    """The network's tokenizer with ``tokens``, and their ids. The embeddings of new ones start as the mean."""
     tokenizer = load_tokenizer(network.name_or_path, "--model.model")
     known = len(tokenizer)
     tokenizer.add_tokens(tokens, special_tokens=True)
@@ -59,7 +59,7 @@ def add_tokens(network: Any, tokens: list[str]) -> tuple[Any, list[int]]:
     with torch.no_grad():
         for weight in {network.get_input_embeddings().weight, network.get_output_embeddings().weight}:
             weight[known : len(tokenizer)] = weight[:known].mean(0)
-    return tokenizer, list(range(known, len(tokenizer)))
+    return tokenizer, sorted(set(tokenizer.convert_tokens_to_ids(tokens)))
 
 
 def load_tokenizer(name: str | os.PathLike[str], option: str) -> Any:
@@ -82,7 +82,7 @@ def end_tokens(tokenizer: Any) -> tuple[int | None, int | None]:
         _, middle, last = tokenizer.apply_chat_template(turn * 2, tokenize=False).split(ANSWER_MARK)
     except Exception:  # There is no template, or it has its own ideas of a conversation.
         return None, None
-    special = tokenizer.added_tokens_decoder.keys() - {tokenizer.unk_token_id}
+    special = tokenizer.added_tokens_decoder.keys() - ({tokenizer.unk_token_id} - {tokenizer.eos_token_id})
     following = (tokenizer.encode(text, add_special_tokens=False) for text in (middle.partition("?")[0], last))
     first, second = (
         next((t for t in tokens if t in special and tokenizer.decode(t).strip()), None) for tokens in following

@@ -43,6 +43,8 @@ def load_pretrained(model: nn.Module, path: Location, allow_partial: bool = Fals
     """
     weights, info = _read(location(path))
     wanted = own_entries(model)
+    if "base_model" in info:  # The checkpoint has only the adapters.
+        wanted = {name: one for name, one in wanted.items() if one.requires_grad or not isinstance(one, nn.Parameter)}
     weights = _match_names(weights, wanted)
     fitting = {name: weights[name] for name in wanted if name in weights and weights[name].shape == wanted[name].shape}
     # A tied weight has several names, and safetensors stores only one of them.

@@ -88,6 +88,8 @@ def _write_folder(cli: JobCLI, checkpoint: Path, options: argparse.Namespace) ->
         cli.load_weights(model)
     network = model_folder.choose_model(*_network(model, checkpoint, options.submodule))
     if isinstance(datamodule, TextDataModule):
+        trained = read_checkpoint(checkpoint, check_tensors=False).get(type(datamodule).__qualname__, {})
+        datamodule.chat_template = trained.get("chat_template", datamodule.chat_template)
         tokenizer = datamodule.load_tokenizer(model)
     else:
         tokenizer = hugging_face.tokenizer_for(None, datamodule, model, option="The job's tokenizer")

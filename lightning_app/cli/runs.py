@@ -7,6 +7,7 @@ from lightning_app.callbacks.last_checkpoint import FINAL, LAST
 from lightning_app.callbacks.run_logger import versions
 from lightning_app.checkpoints.folder import INDEX, is_checkpoint
 from lightning_app.checkpoints.reading import read_checkpoint, step_of
+from lightning_app.console import say
 from lightning_app.errors import UserError
 from lightning_app.locations import location
 
@@ -28,15 +29,20 @@ def newest_checkpoint(root: Path, name: str | None, final: bool = False) -> Path
 
 def best_checkpoint(last: Path) -> Path:
     """That of the first ``ModelCheckpoint`` that monitors a value, in the run of the checkpoint ``last``."""
+    awaits_a_value = False
     # After a kill, a later checkpoint than the last may have replaced the best one that the last knows.
     for path in sorted(filter(is_checkpoint, last.parent.glob("*.ckpt")), key=_modified, reverse=True):
         states = read_checkpoint(path, check_tensors=False).get("callbacks", {}).values()
         state = next(
             (one for one in states if isinstance(one, dict) and one.get("monitor") and "best_model_path" in one), {}
         )
+        awaits_a_value = awaits_a_value or (bool(state) and not state["best_model_path"])
         if best := state.get("best_model_path"):
             for found in filter(is_checkpoint, (last.with_name(location(best).name), location(best))):
                 return found  # The first is there also if the run has been moved.
+    if awaits_a_value:
+        say("The run ended before its first validation, so its best checkpoint is its last.")
+        return last
     raise UserError(
         f"--ckpt_path best: the run of {last} has kept no best checkpoint. Train with a ModelCheckpoint that has a "
         "monitor, or use --ckpt_path last."

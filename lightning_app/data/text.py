@@ -1,6 +1,7 @@
 """Text and conversations as batches for a causal language model."""
 
 import math
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_app.checkpoints import hugging_face
 from lightning_app.console import SayOnce, listing, say
+from lightning_app.data import conversations
 from lightning_app.data.base import OptionalValidation
 from lightning_app.data.packing import Conversations, Sample, pad_to_longest
 from lightning_app.data.shuffling import ComputedShuffle
-from lightning_app.data.text_files import files_of_data_set, find_files, read_documents
+from lightning_app.data.text_files import files_of_data_set, find_files, has_rows, read_documents
 from lightning_app.data.token_cache import Reading, Tokens, cached_tokens
 from lightning_app.errors import UserError
 from lightning_app.files import cache_folder
@@ -106,6 +108,8 @@ class TextDataModule(OptionalValidation):
             raise UserError(f"--data.encoding {encoding} is unknown. Give one of Python's, such as cp1252.") from None
         if dataset and data_dir:
             raise UserError("--data.dataset and --data.data_dir both name the data to train on. Give only one.")
+        if not dataset and (dataset_subset or dataset_split != "train"):
+            raise UserError("dataset_subset and dataset_split need --data.dataset. Of a folder, name the split's own.")
         self.dataset = (dataset, dataset_subset, dataset_split) if dataset else None
         self.tokenizer, self.chat_template, self.packing = tokenizer, chat_template, packing
         self.reading = Reading(text_key, encoding, conversations and text_key == "text")
@@ -128,6 +132,8 @@ class TextDataModule(OptionalValidation):
         self.splits = self._load(stage)
         if "train" in self.splits:
             self._trained = {"samples": self._identity("train"), "files": self._read["train"]}
+            if self.chat_template:  # Its file may change before the model is exported.
+                self._trained["chat_template"] = self.loaded_tokenizer.chat_template
         if self.trainer is not None:
             strategy, own = self.trainer.strategy, [self._identity(split) for split in self.splits]
             if not strategy.reduce_boolean_decision(own == strategy.broadcast(own)):
@@ -181,9 +187,9 @@ class TextDataModule(OptionalValidation):
         if "train" in self.splits and state_dict["samples"] != self._identity("train"):
             say(
                 "Notice: the training samples are not those that the checkpoint was trained on. The files, the "
-                "tokenizer, the splits or sequence_length have changed, so the run may repeat or skip text."
+                "tokenizer, the splits, packing or sequence_length have changed, so the run may repeat or skip text."
             )
-        digest, _, trained_until, _ = state_dict["samples"]
+        digest, _, trained_until, *_ = state_dict["samples"]
         for split, samples in self.splits.items():
             overlaps = samples.tokens.digest == digest and samples.start < min(trained_until, samples.stop)
             if split != "train" and (overlaps or set(self._read.get(split, ())) & set(state_dict["files"])):
@@ -199,7 +205,8 @@ class TextDataModule(OptionalValidation):
 
     def _identity(self, split: str) -> list[Any]:
         samples = self.splits[split]
-        return [samples.tokens.digest, samples.start, samples.stop, samples.length]
+        packing = [samples.packs] if isinstance(samples, Conversations) else []
+        return [samples.tokens.digest, samples.start, samples.stop, samples.length, *packing]
 
     def _load(self, stage: str | None) -> dict[str, Samples]:
         """The splits that ``stage`` needs: with None, all."""
@@ -217,6 +224,8 @@ class TextDataModule(OptionalValidation):
         for origin, paths in files.items():
             tokens = cached_tokens(self.cache_dir, paths, tokenizer, self.reading)
             _check_limit(network, "vocab_size", tokens.largest + 1, "The text's vocabulary", "Use its own tokenizer")
+            if (blank := tokens.about["unanswered"])["count"]:
+                self._say_once(f"Left out {blank['count']:,} rows without an answer. The first is {blank['first']}.")
             spans = self._spans(len(tokens)) if origin == "train" else {origin: (0, len(tokens))}
             kind = (
                 partial(Conversations, packs=packs, cache_dir=self.cache_dir) if tokens.about["is_chat"] else Sequences
@@ -244,10 +253,18 @@ class TextDataModule(OptionalValidation):
             files, others = ([path for path in paths if path.resolve() not in held_out] for paths in (files, others))
             if not files:
                 raise UserError(f"val_dir and test_dir hold out every file of {source}. Give them files of their own.")
+        if self.reading.finds_conversations and not any(map(has_rows, files)):
+            for other in filter(self._has_conversations, others):
+                raise UserError(f"{source} has plain text, and conversations in {other}. Give {option} only one kind.")
         if others:
             names = listing(path.name for path in others)
             self._say_once(f"Left out {len(others)} of the files in {source}, by their names: {names}")
         return files
+
+    def _has_conversations(self, file: Path) -> bool:
+        with suppress(UserError):  # It need not be data at all.
+            return conversations.are_in(file, self.reading.encoding)
+        return False
 
 
 def _network_of(module: Any) -> Any:

@@ -24,7 +24,7 @@ _BLOCK = 1 << 15  # characters
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The latter stand for bytes that could not be decoded.
 _PADDING = " \t\r\n\ufeff\x1a"  # With the marks that Windows tools put at a file's beginning and end.
-_SPLITS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test"}
+_SPLITS = {"train": "train|training", "val": "val|valid|validation|dev|eval", "test": "test|testing"}
 
 
 class Row(NamedTuple):
@@ -36,7 +36,7 @@ class Row(NamedTuple):
 def find_files(source: str | os.PathLike[str], option: str, split: str = "train") -> tuple[list[Path], list[Path]]:
     """The file ``source``, or the files to read in that folder and below it, by name. Also those that are left out.
 
-    If some of a folder's files are named for ``split``, as ``train.jsonl`` is, those of other splits are left out.
+    If some of a folder's files are named for ``split``, as ``chat_train.jsonl`` is, those of others are left out.
     """
     root = Path(source).expanduser()
     if root.is_file():
@@ -48,8 +48,8 @@ def find_files(source: str | os.PathLike[str], option: str, split: str = "train"
         raise UserError(f"{option}: {error.filename} cannot be read: {error.strerror}. Check its permissions.")
 
     def split_of(path: Path) -> str | None:
-        name = path.relative_to(root).as_posix().lower()
-        return next((key for key, words in _SPLITS.items() if re.search(rf"(^|/)({words})([/.]|[-_]\d)", name)), None)
+        words = reversed(re.findall("[a-z]+", path.relative_to(root).as_posix().lower()))
+        return next((split for word in words for split, names in _SPLITS.items() if word in names.split("|")), None)
 
     found: dict[Path, Path] = {}
     for folder, folders, names in os.walk(root, onerror=refuse, followlinks=True):
@@ -197,10 +197,25 @@ def _binary_rows(path: Path) -> Iterator[Row]:
     try:
         with path.open("rb") as file:
             batches = pa.ipc.open_stream(file) if _suffix(path) == ".arrow" else pq.ParquetFile(file).iter_batches(256)
-            rows = (row for batch in batches for row in batch.to_pylist())
+            rows = (
+                {field.name: _as_written(row[field.name], field.type) for field in batch.schema}
+                for batch in batches
+                for row in batch.to_pylist()
+            )
             yield from (Row(row, f"{path}, row {number}") for number, row in enumerate(rows, 1))
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, ValueError, pa.ArrowException) as error:
         raise UserError(f"{path} cannot be read: {str(error).rstrip('.')}. Copy it again.") from None
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """A column gives each of its objects the keys of all others, as nulls, or else holds them as JSON."""
+    if getattr(kind, "extension_name", None) == "arrow.json" and value is not None:
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {key: _as_written(entry, kind.field(key).type) for key, entry in value.items() if entry is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(item, kind.value_type) for item in value]
+    return value
 
 
 def _suffix(path: Path) -> str:

@@ -10,7 +10,6 @@ import mmap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -18,7 +17,7 @@ import numpy as np
 from filelock import FileLock
 
 from lightning_app.console import say
-from lightning_app.data import conversations, tokenizing
+from lightning_app.data import answers, conversations, tokenizing
 from lightning_app.data.text_files import has_rows, read_documents, read_rows
 from lightning_app.errors import UserError
 from lightning_app.files import file_state, write_atomically
@@ -123,8 +122,7 @@ def _current(path: Path, sources: Any) -> Tokens | None:
 
 def _write(files: list[Path], tokenizer: Any, reading: Reading, output: BinaryIO) -> dict[str, Any]:
     sources, (text_key, encoding, _) = _states(files), reading
-    firsts = (row for file in filter(has_rows, files) for row in islice(read_rows(file, encoding), 1))
-    is_chat = reading.finds_conversations and any(map(conversations.is_conversation, firsts))
+    is_chat = reading.finds_conversations and any(conversations.are_in(file, encoding) for file in files)
     if is_chat and (text := next((file for file in files if not has_rows(file)), None)):
         raise UserError(f"{text} is plain text, and other files beside it hold conversations. Name only one kind.")
 
@@ -139,7 +137,15 @@ def _write(files: list[Path], tokenizer: Any, reading: Reading, output: BinaryIO
         raise UserError(f"There is no text in {_named(files)}. Name other files.")
     say(f"Tokenizing {_named(files)}" + (f". There is no text in {_named(blank)}" if blank else ""))
     items = (item for file in files for item in read(file))
-    runs = map(_flagged, conversations.tokenize(items, tokenizer)) if is_chat else tokenizing.tokenize(items, tokenizer)
+    unanswered: dict[str, Any] = {"count": 0}
+
+    def has_answer(conversation: conversations.Conversation) -> bool:
+        if not conversation.answers:
+            unanswered.update(count=unanswered["count"] + 1, first=unanswered.get("first", conversation.place))
+        return bool(conversation.answers)
+
+    chats = map(_flagged, answers.tokenize(filter(has_answer, items), tokenizer))
+    runs = chats if is_chat else tokenizing.tokenize(items, tokenizer)
     dtype = "<u2" if max(tokenizer.get_vocab().values()) < 1 << 16 and not is_chat else "<u4"
     digest, count, largest = hashlib.sha256(), 0, 0
     for run in runs:
@@ -150,10 +156,13 @@ def _write(files: list[Path], tokenizer: Any, reading: Reading, output: BinaryIO
     for file, before, after in zip(files, sources, _states(files), strict=True):
         if before != after:
             raise UserError(f"{file} changed while it was being read. Run the command again once it is complete.")
-    return {"dtype": dtype, "count": count, "largest": largest, "digest": digest.hexdigest(), "is_chat": is_chat}
+    if not count and is_chat:
+        raise UserError(f"Every answer in {_named(files)} is blank. Name other files.")
+    about = {"dtype": dtype, "count": count, "largest": largest, "digest": digest.hexdigest()}
+    return about | {"is_chat": is_chat, "unanswered": unanswered}
 
 
-def _flagged(conversation: conversations.Tokenized) -> np.ndarray:
+def _flagged(conversation: answers.Tokenized) -> np.ndarray:
     tokens = conversation.tokens | conversation.counted * COUNTED
     tokens[0] |= FIRST
     return tokens

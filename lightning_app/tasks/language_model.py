@@ -19,10 +19,9 @@ from lightning_app.console import listing, say
 from lightning_app.errors import UserError
 from lightning_app.parallel.patches import Patches
 from lightning_app.schedules import WarmupCosine
-from lightning_app.strategies import GlobalBatchStrategy
 from lightning_app.tasks.base import Task
 from lightning_app.tasks.causal import lora, muon, packed_attention, token_losses
-from lightning_app.tasks.causal.accumulation import Window
+from lightning_app.tasks.causal.accumulation import ByTokens, Window
 from lightning_app.tasks.causal.token_losses import IGNORED, Losses
 
 Batch = Mapping[str, Tensor]
@@ -110,22 +109,26 @@ class LanguageModel(Task):
         self.accepts_packed_samples = packed_attention.separate_sequences(inner)
         self.needs_whole_batch = token_losses.balances_experts(inner)
         self._is_chunked = token_losses.add_targets_argument(inner)
-        self.unsaved_weights = frozenset(() if kwargs.get("pretrained") else frozen)
+        self.unsaved_weights = frozenset(frozen)
         self._base = {"name": str(model), "checksum": lora.identify(frozen)}
+        if kwargs.get("pretrained"):
+            self._accept_base(self.pretrained_info.get("base_model"))
         self.strict_loading = not frozen  # on_load_checkpoint checks the names instead.
         self.totals = _Totals()
-        self._window = Window()
+        self.window = Window()
         self._autocasts = False
         self._patches = Patches()
 
     def configure_callbacks(self) -> list[Callback]:
-        return [Completions(self.prompts, self.max_new_tokens)] if self.prompts else []
+        # A subclass's own step may compute any loss, so it is accumulated as Lightning does it.
+        weighting: list[Callback] = [ByTokens()] if type(self).training_step is LanguageModel.training_step else []
+        return weighting + ([Completions(self.prompts, self.max_new_tokens)] if self.prompts else [])
 
     # Precision
 
     def setup(self, stage: str) -> None:
         self._patches.undo()
-        self._window = Window()
+        self.window = Window()
         self._autocasts, plugin = False, self.trainer.precision_plugin
         if isinstance(plugin, HalfPrecision):
             if stage == "fit" and plugin.precision == "16-true":
@@ -166,18 +169,20 @@ class LanguageModel(Task):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.strict_loading:
             return
-        stored, base = checkpoint["state_dict"].keys(), checkpoint.get(KEY, {}).get("base_model")
-        if base is None:  # It has a base of its own, which need not be the model's.
+        self._accept_base(checkpoint.get(KEY, {}).get("base_model"))
+        if differing := sorted(checkpoint["state_dict"].keys() ^ (self.state_dict().keys() - self.unsaved_weights)):
+            raise UserError(
+                f"The checkpoint is of another model: only one of the two has {listing(differing, 3)}. Use the LoRA "
+                "options that it was trained with."
+            )
+
+    def _accept_base(self, base: dict[str, str] | None) -> None:
+        if base is None:  # The checkpoint has a base of its own, which need not be the model's.
             self.unsaved_weights = frozenset()
         elif base["checksum"] != self._base["checksum"]:
             raise UserError(
                 f"The checkpoint's adapters were trained on {base['name']}, whose weights were not those that "
                 f"{self._base['name']} has now. Give that model's name or folder as --model.model."
-            )
-        if differing := sorted(stored ^ (self.state_dict().keys() - self.unsaved_weights)):
-            raise UserError(
-                f"The checkpoint is of another model: only one of the two has {listing(differing, 3)}. Use the LoRA "
-                "options that it was trained with."
             )
 
     # Steps
@@ -186,24 +191,12 @@ class LanguageModel(Task):
         """The number of tokens to predict, which is what the loss divides by."""
         return (_targets(batch) != IGNORED).sum()
 
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        trainer, strategy = self.trainer, self.trainer.strategy
-        self._window.batches = trainer.accumulate_grad_batches
-        if self._window.batches > 1:
-            own = self.batch_weight(batch).float()
-            is_ours = isinstance(strategy, GlobalBatchStrategy)
-            tokens = strategy.sum_over_shares(own) if is_ours else strategy.reduce(own, reduce_op="sum")  # type: ignore[attr-defined]
-            self._window.add(tokens, trainer.callback_metrics["Loss/train"] if self._window.is_open else None)
-
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         losses = self._losses(batch)
         loss = losses.tokens.sum() / self.batch_weight(batch).clamp(min=1)
         loss = loss if losses.balancing is None else loss + losses.balancing
-        self.log("Loss/train", self._window.mean_with(loss), sync_dist=True)
-        return self._window.weighted(loss)
-
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._window.finish(parameter.grad for parameter in self.parameters() if parameter.grad is not None)
+        self.log("Loss/train", self.window.mean_with(loss), sync_dist=True)
+        return self.window.weighted(loss)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self.totals.update(self._losses(batch).tokens.sum(), self.batch_weight(batch))

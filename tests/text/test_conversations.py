@@ -11,7 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_app.data import TextDataModule, conversations, tokenizing
+from lightning_app.checkpoints.hugging_face import end_tokens
+from lightning_app.data import TextDataModule, answers, conversations, tokenizing
 from lightning_app.data.text_files import Row
 from lightning_app.errors import UserError
 from tests.text.tiny import TEMPLATE, chat, make_tokenizer, write_rows
@@ -44,6 +45,11 @@ def marked(tokenizer, tokens, counted):
     for is_counted, run in zip(runs[0], torch.as_tensor(tokens).split(runs[1].tolist()), strict=True):
         text += ("[{}]" if is_counted else "{}").format(tokenizer.decode(run))
     return text
+
+
+def shown(row, tokenizer):
+    [found] = answers.tokenize([conversations.conversation_of(Row(row, ""))], tokenizer)
+    return marked(tokenizer, *found)
 
 
 def write(rows, kind):
@@ -101,7 +107,7 @@ LOOP = "{%% for m in messages %%}%s{%% endfor %%}%s"
         ),
         (  # No special tokens at all
             LOOP % ("{{ m.role }}:{{ m.content }};", "{% if add_generation_prompt %}assistant:{% endif %}"),
-            "user:O;assistant:[ay];user:the;assistant:[king;</s>]",
+            "user:O;assistant:[ay;]user:the;assistant:[king;</s>]",
         ),
         (  # Its own end of a turn, and another token after the last, as in Phi-3's
             LOOP % ("{{ m.role }}:{{ m.content }}<end>", "{{ 'assistant:' if add_generation_prompt else eos_token }}"),
@@ -121,8 +127,112 @@ def test_an_answer_counts_from_its_first_token_to_the_end_of_its_turn(template, 
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["<end>"], special_tokens=True)
     tokenizer.chat_template = template
-    [found] = conversations.tokenize([conversations.conversation_of(Row({"messages": TALK}, ""))], tokenizer)
-    assert marked(tokenizer, *found) == expected
+    assert shown({"messages": TALK}, tokenizer) == expected
+
+
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "ask", "arguments": '{"who": 1}'}}]}
+WITH_TOOL = [TALK[0], CALL, {"role": "tool", "content": "queen"}, TALK[1]]
+CALLING = "{%% for c in m.tool_calls or [] %%}{{ c.function.name }}{{ c.function.arguments | tojson }}%s{%% endfor %%}"
+
+
+@pytest.mark.parametrize(
+    ("turn", "expected"),
+    [
+        (  # A call in place of the content, as in Mistral's
+            "{{ m.role }}:{% if m.tool_calls %}" + CALLING % "" + "{% else %}{{ m.content }}{% endif %}<end>",
+            'user:O<end>assistant:[ask{"who": 1}<end>]tool:queen<end>assistant:[ay<end>]',
+        ),
+        (  # A call has an end of its own, as in gpt-oss's
+            "{{ m.role }}:{{ m.content }}" + CALLING % "<s>" + "{{ '<end>' if not m.tool_calls }}",
+            'user:O<end>assistant:[ask{"who": 1}<s>]tool:queen<end>assistant:[ay<end>]',
+        ),
+        (  # A turn ends only as the next begins, as in GLM's
+            "{{ {'user': '<end>', 'tool': '<s>'}.get(m.role, 'assistant:') }}{{ m.content }}" + CALLING % "",
+            '<end>Oassistant:[ask{"who": 1}<s>]queenassistant:[ay</s>]',
+        ),
+    ],
+)
+def test_a_tool_call_counts_and_its_result_does_not(turn, expected):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["<end>"], special_tokens=True)
+    tokenizer.chat_template = LOOP % (turn, "{{ 'assistant:' if add_generation_prompt }}")
+    assert shown({"messages": WITH_TOOL}, tokenizer) == expected
+
+
+@pytest.mark.parametrize(
+    ("messages", "content", "message"),
+    [
+        (WITH_TOOL, "m.content", "a tool call of message 2"),
+        ([{"role": "system", "content": "O"}, *TALK], "m.content if m.role != 'system'", "message 1, whose role is sy"),
+        (TALK, "m.value", "message 1, whose role is user"),
+        ([TALK[0], TALK[1] | {"content": "<hm>the</hm>ay"}], "m.content.split('</hm>')[-1]", "a part of the last"),
+    ],
+)
+def test_a_template_that_would_lose_a_part_is_refused(messages, content, message):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = TEMPLATE.replace("m.content", content)
+    with pytest.raises(UserError, match=f"it leaves out {message}"):
+        shown({"messages": messages}, tokenizer)
+
+
+def test_an_end_token_that_also_stands_for_unknown_text_ends_an_answer():
+    tokenizer = make_tokenizer(template=True)
+    tokenizer.unk_token = tokenizer.eos_token
+    assert end_tokens(tokenizer) == (tokenizer.eos_token_id,) * 2
+
+
+@pytest.mark.parametrize("kind", ["parquet", "saved", "name"])
+def test_columns_add_no_keys_to_a_tool_call(chat_tokenizer, monkeypatch, kind):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("downloads").resolve())
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    calls = [{"function": {"name": "ask", "arguments": arguments}} for arguments in ({"who": "I"}, {"when": 1})]
+    rows = [{"messages": [TALK[0], {"role": "assistant", "content": "", "tool_calls": [call]}]} for call in calls]
+    Path("calls").mkdir()
+    write_rows("calls/train.jsonl", rows)
+    options = {"packs": False, "chat_template": TEMPLATE.replace("</s>", CALLING % "" + "</s>")}
+    found = samples(None, dataset="calls", **options) if kind == "name" else samples(write(rows, kind), **options)
+    labels = (row["labels"][row["labels"] != -100] for row in found["train"])
+    assert list(map(chat_tokenizer.decode, labels)) == ['ask{"who": "I"}</s>', 'ask{"when": 1}</s>']
+
+
+@pytest.mark.parametrize("form", [{"messages": TALK[:2]}, {"prompt": TALK[:1], "completion": TALK[1:2]}])
+@pytest.mark.parametrize("spell", [json.dumps, str])
+def test_a_cell_may_hold_messages_as_json_or_as_pandas_writes_them(chat_tokenizer, form, spell):
+    pd.DataFrame([form]).map(spell).to_csv("rows.csv", index=False)
+    [row] = samples("rows.csv", packs=False)["train"]
+    assert marked(chat_tokenizer, row["input_ids"], row["labels"] != -100) == "<s>user\nO</s>\n<s>assistant\n[ay</s>]"
+
+
+def test_a_blank_answer_is_not_learnt(chat_tokenizer, capsys):
+    Path("rows.csv").write_text("prompt,completion\nO,ay\nthe\nking, \n")
+    assert len(samples("rows.csv", packs=False)["train"]) == 1
+    assert "Left out 2 rows without an answer. The first is rows.csv, row 3." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("data/train_sft-00000-of-00001", "data/test_sft-00000-of-00001"),
+        ("chat_train", "chat_test"),
+        ("train", "eval"),
+        ("training/train_data", "training/val_data"),
+    ],
+)
+def test_files_of_other_splits_are_not_trained_on(chat_tokenizer, names):
+    for name, count in zip(names, (2, 1), strict=True):
+        (path := Path("rows", f"{name}.jsonl")).parent.mkdir(parents=True, exist_ok=True)
+        write_rows(path, [{"messages": TALK}] * count)
+    assert len(samples("rows", packs=False)["train"]) == 2
+
+
+def test_notes_beside_conversations_do_not_take_their_place(chat_tokenizer):
+    Path("rows").mkdir()
+    Path("rows/notes.md").write_text("About these rows")
+    Path("rows/chats.json").write_text(json.dumps([{"messages": TALK}]))
+    with pytest.raises(UserError, match=r"has plain text, and conversations in rows/chats\.json"):
+        samples("rows")
 
 
 @pytest.mark.parametrize(
@@ -132,12 +242,13 @@ def test_an_answer_counts_from_its_first_token_to_the_end_of_its_turn(template, 
         ({"instruction": "O", "input": "ay", "output": "king"}, True, "<s>user\nO\n\nay</s>\n<s>assistant\n[king</s>]"),
         ({"prompt": "O!", "completion": " the king"}, False, "O![ the king</s>]"),
         ({"prompt": "<s>O!", "completion": " ay</s>"}, True, "<s>O![ ay</s>]"),
+        ({"prompt": "<s>O!", "completion": " ay</s>\n"}, True, "<s>O![ ay</s>]"),
+        ({"messages": [TALK[0], TALK[1] | {"weight": 0}, *TALK[2:]]}, True, "the</s>\n<s>assistant\n[king</s>]"),
     ],
 )
 def test_prompts_do_not_count(row, template, expected):
     tokenizer = make_tokenizer(template=template)
-    [found] = conversations.tokenize([conversations.conversation_of(Row(row, ""))], tokenizer)
-    assert marked(tokenizer, *found).endswith(expected) and marked(tokenizer, *found).count("[") == 1
+    assert shown(row, tokenizer).endswith(expected) and shown(row, tokenizer).count("[") == 1
 
 
 @settings(max_examples=12, derandomize=True, deadline=None, database=None)

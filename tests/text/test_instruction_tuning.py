@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from lightning_app.checkpoints import read_weights
 from lightning_app.errors import UserError
@@ -93,6 +93,30 @@ def test_accumulated_packed_batches_in_chunks_give_the_steps_of_large_unpacked_o
     assert_same(trainer, network, stock_fit(network, (stock_loss(network, p) for p in (samples[:12], samples[12:]))))
 
 
+class OwnStep(LanguageModel):
+    def training_step(self, batch, batch_idx):
+        return self.model(**batch).loss
+
+
+class OwnHooks(LanguageModel):
+    def on_train_batch_start(self, batch, batch_idx):
+        pass
+
+    def on_before_optimizer_step(self, optimizer):
+        pass
+
+
+@pytest.mark.parametrize("kind", [OwnStep, OwnHooks])
+def test_only_a_subclass_with_its_own_step_accumulates_as_lightning_does(tiny, kind):
+    samples, network = [{key: one[key] for key in ("input_ids", "labels")} for one in packed(4)], stock_model(tiny)
+    (trainer := trainer_for("ddp", 1, max_steps=1, accumulate_grad_batches=4)).fit(
+        kind(tiny, SGD, CONSTANT), DataLoader(samples)
+    )
+    batches = DataLoader(samples, 1 if kind is OwnStep else 4)
+    stock_fit(network, [sum(network(**batch).loss for batch in batches) / len(batches)])
+    torch.testing.assert_close(trainer.lightning_module.model.state_dict(), network.state_dict(), rtol=0, atol=1e-5)
+
+
 HEADS = {"num_key_value_heads": 1, "head_dim": 8, "pad_token_id": None}
 
 
@@ -112,6 +136,30 @@ def test_other_families_keep_their_caps_scales_and_windows(tmp_path, family, opt
     assert task.accepts_packed_samples and task._is_chunked
     (trainer := trainer_for("ddp", 1, max_steps=1)).fit(task, DataLoader(samples, 3))
     assert_same(trainer, network, stock_fit(network, [stock_loss(network, samples)]))
+
+
+def test_a_mask_that_adds_to_the_scores_stays_in_a_packed_sample(tmp_path):
+    network, [sample] = stock_model(write_model(tmp_path, "Doge", **HEADS)), list(packed(3))[2:]
+    for layer in network.model.layers:
+        layer.self_attn.A.data.copy_(torch.linspace(1, 2, len(layer.self_attn.A)))
+    network.save_pretrained(tmp_path)
+    task, batch = LanguageModel(tmp_path), default_collate([sample])
+    loss = task._losses(batch).tokens.sum() / task.batch_weight(batch)
+    torch.testing.assert_close(loss, stock_loss(network, [sample]))
+
+
+def test_padding_is_no_part_of_the_balancing_loss(tmp_path):
+    write_model(tmp_path, "Mixtral", num_key_value_heads=2, output_router_logits=True, router_aux_loss_coef=1.0)
+    ids, pad = torch.arange(5, 25)[None], partial(torch.nn.functional.pad, pad=(0, 60))
+    positions = torch.cat([torch.arange(20), torch.arange(60)])[None]
+    batch = {"input_ids": pad(ids), "labels": pad(ids, value=-100), "position_ids": positions}
+    losses, stock = LanguageModel(tmp_path)._losses(batch), stock_model(tmp_path)(ids, labels=ids)
+    torch.testing.assert_close(losses.tokens.sum() / 19 + losses.balancing, stock.loss)
+
+
+def test_lora_trains_an_added_token_that_the_tokenizer_had_reserved(tiny):
+    task = LanguageModel(tiny, lora_rank=2, added_tokens=["<s>"])
+    assert [p.shape for n, p in task.named_parameters() if p.requires_grad and "lora_" not in n] == [(1, 16)]
 
 
 def test_a_recurrent_model_gets_no_packed_samples(tmp_path):
@@ -140,6 +188,15 @@ def test_a_mixture_of_experts_keeps_its_balancing_loss(processes, layout):
     )
     trainer.fit(LanguageModel("tiny", SGD, CONSTANT), DataLoader([{"input_ids": row} for row in ids], 4))
     assert_same(trainer, network, stock_fit(network, (network(rows, labels=rows).loss for rows in ids.split(4))))
+
+
+@on_ranks(2)
+def test_the_eager_kernel_serves_a_sharded_attention_layer(processes):
+    shared_model(processes)
+    samples, network = list(packed(4)), stock_model("tiny")
+    trainer = trainer_for("fsdp", processes, {"layer_classes": ["LlamaAttention"]}, max_steps=1)
+    trainer.fit(LanguageModel("tiny", SGD, CONSTANT, attention="eager"), DataLoader(samples, 4))
+    assert_same(trainer, network, stock_fit(network, [stock_loss(network, samples)]))
 
 
 @on_ranks(2)
@@ -203,6 +260,8 @@ def test_a_lora_checkpoint_has_the_adapters_and_knows_its_base(cli, chats, shard
     cli("export --name text --ckpt_path last --output merged --merge")
     task, ids = LanguageModel.load_from_checkpoint(LAST).eval(), torch.tensor([[1, 7, 300, 9]])
     torch.testing.assert_close(stock_model("merged")(ids).logits, task(input_ids=ids).logits, rtol=0, atol=1e-4)
+    started = LanguageModel("tiny", lora_rank=2, added_tokens=["<end>"], pretrained=LAST).eval()
+    torch.testing.assert_close(started(input_ids=ids).logits, task(input_ids=ids).logits)
     assert "LoRA options" in cli(f"validate --ckpt_path {LAST} --model.lora_targets [q_proj]", status=1).err
     (network := stock_model("tiny")).model.norm.weight.data.mul_(2)
     network.save_pretrained("tiny")
@@ -217,6 +276,7 @@ def test_the_best_export_follows_the_template_and_stops_by_itself(cli, chats):
     fit = f"fit {chats} --model.from_scratch true --model.prompts [O!] --data.batch_size 1 --model.optimizer.lr 0.03"
     said = cli(f"{fit} --trainer.max_epochs 3 --trainer.callbacks+", keeper).out
     assert said.count("'O!' -> ") == 3 and "'O!' -> 'the king'" in said
+    Path("template.jinja").unlink()
     cli("export --name text --ckpt_path best --output tuned")
     tokenizer = AutoTokenizer.from_pretrained("tuned")
     prompt = tokenizer.apply_chat_template(
@@ -224,6 +284,8 @@ def test_the_best_export_follows_the_template_and_stops_by_itself(cli, chats):
     )
     answer = stock_model("tuned").generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :]
     assert tokenizer.decode(answer) == "the king<end>"
+    cli("fit --config text.yaml --trainer.max_steps 1 --trainer.callbacks+", keeper)
+    assert "its best checkpoint is its last" in cli("validate --name text --ckpt_path best").out
     cli("fit --config text.yaml --trainer.max_steps 1")
     assert "has kept no best checkpoint" in cli("test --name text --ckpt_path best", status=1).err
 

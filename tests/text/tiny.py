@@ -22,7 +22,8 @@ def chat(seed, turns=1, words=6):
     """A conversation's messages, of random lengths."""
     lengths = random.Random(seed).choices(range(1, words + 1), k=2 * turns)
     return [
-        {"role": ["user", "assistant"][n % 2], "content": prose(k, 9 * seed + n).strip()} for n, k in enumerate(lengths)
+        {"role": ["user", "assistant"][n % 2], "content": prose(k, 9 * seed + n).strip() or "ay"}
+        for n, k in enumerate(lengths)
     ]
 
 

@@ -1,11 +1,14 @@
 """Gradient accumulation that gives the step of one large batch, although the batches have unequal numbers of tokens."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
+from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from lightning_app.parallel.group import local
+from lightning_app.strategies import GlobalBatchStrategy
 
 
 class Window:
@@ -42,3 +45,19 @@ class Window:
         factor = self.batches * self._first.double() / self._total.clamp(min=1)
         for gradient in map(local, gradients) if self.batches > 1 else ():
             gradient.mul_(factor.to(gradient.device))
+
+
+class ByTokens(Callback):
+    """Keeps a module's ``window``. As a callback, it leaves the module's own hooks free for subclasses."""
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        window, strategy = pl_module.window, trainer.strategy
+        window.batches = trainer.accumulate_grad_batches
+        if window.batches > 1:
+            own = pl_module.batch_weight(batch).float()
+            is_ours = isinstance(strategy, GlobalBatchStrategy)
+            tokens = strategy.sum_over_shares(own) if is_ours else strategy.reduce(own, reduce_op="sum")  # type: ignore[attr-defined]
+            window.add(tokens, trainer.callback_metrics["Loss/train"] if window.is_open else None)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
+        pl_module.window.finish(one.grad for one in pl_module.parameters() if one.grad is not None)

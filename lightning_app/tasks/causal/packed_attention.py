@@ -56,11 +56,7 @@ def _attend(
 ) -> tuple[Tensor, Any]:
     from transformers import AttentionInterface
 
-    attend = (
-        AttentionInterface()[kernel]
-        if kernel != "eager"
-        else sys.modules[type(layer).__module__].eager_attention_forward
-    )
+    attend = AttentionInterface()[kernel] if kernel != "eager" else _eager_kernel(type(layer))
     if packed_positions is None:
         return attend(layer, query, key, value, attention_mask, *args, **kwargs)
     window = getattr(layer.config, "sliding_window", None) or query.shape[2]
@@ -70,13 +66,19 @@ def _attend(
     outputs, first = [], 0
     for length, *states in zip(lengths, *parts, strict=True):
         mask, (sample, start) = None, divmod(first, query.shape[2])
-        if attention_mask is not None and (kernel == "eager" or length > window):
+        if attention_mask is not None and (attention_mask.is_floating_point() or length > window):
             mask = attention_mask.expand(len(query), -1, -1, -1)[
                 sample : sample + 1, :, start : start + length, start : start + length
             ]
         outputs.append(attend(layer, *(one[None].transpose(1, 2) for one in states), mask, *args, **kwargs)[0][0])
         first += length
     return torch.cat(outputs).unflatten(0, packed_positions.shape), None  # (B, T, heads, head size)
+
+
+def _eager_kernel(kind: type) -> Any:
+    """Each model's file has its own. FSDP derives a class of its own from the layer's."""
+    found = (getattr(sys.modules[base.__module__], "eager_attention_forward", None) for base in kind.__mro__)
+    return next(filter(None, found))
 
 
 def _lengths_of(positions: Tensor) -> list[list[int]]:

@@ -94,7 +94,16 @@ class _ModelForward(_Forward):
         if not balances_experts(model):
             return Losses(model.get_output_embeddings()(model.base_model(**inputs)[0], targets=targets), None)
         hidden: list[Tensor] = []  # Only the model's own forward knows its formula for the balancing loss.
-        with model.base_model.register_forward_hook(lambda layer, arguments, output: hidden.append(output[0])):
+        mask = inputs.get("attention_mask")
+        if "packed_positions" in inputs:  # That formula leaves out padding by a mask, which the decoder must not get.
+            sequences = (inputs["packed_positions"] == 0).cumsum(1)
+            inputs["attention_mask"] = sequences <= (sequences * (targets != IGNORED)).amax(1, keepdim=True)
+        with (
+            model.base_model.register_forward_pre_hook(
+                lambda layer, arguments, named: (arguments, named | {"attention_mask": mask}), with_kwargs=True
+            ),
+            model.base_model.register_forward_hook(lambda layer, arguments, output: hidden.append(output[0])),
+        ):
             output = self.__wrapped__(**inputs, logits_to_keep=1)
         return Losses(model.get_output_embeddings()(hidden[-1], targets=targets), _balancing(model, output))
 
