@@ -83,7 +83,9 @@ def end_tokens(tokenizer: Any) -> tuple[int | None, int | None]:
     except Exception:  # There is no template, or it has its own ideas of a conversation.
         return None, None
     special = tokenizer.added_tokens_decoder.keys() - ({tokenizer.unk_token_id} - {tokenizer.eos_token_id})
-    following = (tokenizer.encode(text, add_special_tokens=False) for text in (middle.partition("?")[0], last))
+    following = [tokenizer.encode(text, add_special_tokens=False) for text in (middle.partition("?")[0], last)]
+    if all(tokenizer.eos_token_id in tokens for tokens in following):  # Other special tokens may come before it.
+        return tokenizer.eos_token_id, tokenizer.eos_token_id
     first, second = (
         next((t for t in tokens if t in special and tokenizer.decode(t).strip()), None) for tokens in following
     )

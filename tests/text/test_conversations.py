@@ -113,6 +113,10 @@ LOOP = "{%% for m in messages %%}%s{%% endfor %%}%s"
             LOOP % ("{{ m.role }}:{{ m.content }}<end>", "{{ 'assistant:' if add_generation_prompt else eos_token }}"),
             "user:O<end>assistant:[ay<end>]user:the<end>assistant:[king<end>]",
         ),
+        (  # Two tokens close each turn, as in Command R7B's
+            LOOP % ("{{ m.role }}:{{ m.content }}<end></s>", "{{ 'assistant:' if add_generation_prompt }}"),
+            "user:O<end></s>assistant:[ay<end></s>]user:the<end></s>assistant:[king<end></s>]",
+        ),
         (  # Only the last answer shows its reasoning, as in Qwen3's
             LOOP
             % (
