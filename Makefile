@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
+# Two workers with one thread each. More would slow down the tests that start several ranks.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
 .PHONY: demo test test-all check-gpu install install-dev venv
 
 # Train and test LeNet-5 on two processes, with no download.
@@ -11,11 +14,11 @@ demo: install
 
 # Each run lists its slowest tests. PYTEST_ARGS=--durations=0 gives the time of every one.
 test: install-dev
-	$(BIN)/python -m pytest -m 'not slow' $(PYTEST_ARGS)
+	$(PYTEST) -m 'not slow' $(PYTEST_ARGS)
 
 # Also the notebooks, the docs' commands, torchrun, kills and the long combinations.
 test-all: install-dev
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
 
 # The shipped jobs on this machine's GPUs. A Python that has torch and Lightning is used as it is, with no download.
 HAS_TORCH := import sys, importlib.util as u; sys.exit(not (u.find_spec("torch") and u.find_spec("lightning")))

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from lightning_app.checkpoints.hugging_face import models_in, stop_tokens, without_progress_bars
+from lightning_app.console import say
 from lightning_app.errors import UserError
 from lightning_app.files import NoLocks, locked
 
@@ -67,6 +68,11 @@ def write_model_folder(network: Any, tokenizer: Any, output: Path, merge: bool) 
         )
     generates = tokenizer is not None and getattr(network, "generation_config", None) is not None
     if generates and not network.config.is_encoder_decoder and (stops := stop_tokens(network, tokenizer)):
+        own = network.generation_config.eos_token_id
+        if is_wrapped and not merge and not set(stops) <= set(own if isinstance(own, list) else [own]):
+            say(
+                f"peft takes the stop tokens from the base. Give generate eos_token_id={stops}, or export with --merge."
+            )
         network.generation_config.eos_token_id = stops if len(stops) > 1 else stops[0]
         if network.config.get_text_config().eos_token_id not in (stops, *stops):
             network.config.get_text_config().eos_token_id = stops[0]

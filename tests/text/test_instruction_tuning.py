@@ -258,6 +258,7 @@ def test_a_lora_checkpoint_has_the_adapters_and_knows_its_base(cli, chats, shard
     torch.testing.assert_close(weights, read_weights(LAST.replace("text", "unbroken")), rtol=0, atol=0)
     assert all("lora_" in name or "trainable_tokens" in name for name in weights)
     cli("export --name text --ckpt_path last --output merged --merge")
+    assert "Give generate eos_token_id=[2, 300]" in cli("export --name text --ckpt_path last --output adapter").out
     task, ids = LanguageModel.load_from_checkpoint(LAST).eval(), torch.tensor([[1, 7, 300, 9]])
     torch.testing.assert_close(stock_model("merged")(ids).logits, task(input_ids=ids).logits, rtol=0, atol=1e-4)
     started = LanguageModel("tiny", lora_rank=2, added_tokens=["<end>"], pretrained=LAST).eval()
