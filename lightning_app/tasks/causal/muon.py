@@ -17,7 +17,7 @@ class MuonAndAdamW(Optimizer):
         super().__init__([*muon.param_groups, *adamw.param_groups], {"lr": muon.defaults["lr"]})
         self.parts = muon, adamw
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         for part, groups in zip(self.parts, (self.param_groups[:1], self.param_groups[1:]), strict=True):

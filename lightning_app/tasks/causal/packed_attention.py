@@ -30,7 +30,7 @@ def separate_sequences(model: Any) -> bool:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     config = model.config.get_text_config()
-    has_other_layers = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
+    has_other_layers = not set(getattr(config, "layer_types", None) or ()) <= _LAYER_TYPES
     has_other_layers = has_other_layers or any(isinstance(layer, nn.Conv1d) for layer in model.modules())
     if has_other_layers or not model.is_backend_compatible():
         return False

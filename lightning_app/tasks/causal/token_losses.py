@@ -62,7 +62,7 @@ class _HeadForward(_Forward):
         super().__init__(layer)
         self.tail, self.chunk = tail, chunk
 
-    def losses(self, targets: Tensor, hidden: Tensor) -> Tensor:  # type: ignore[override]
+    def losses(self, targets: Tensor, hidden: Tensor) -> Tensor:
         rows, wanted = hidden.flatten(0, 1), targets.flatten()  # (B * T, H) and (B * T)
         # Prompts need no logits. On a GPU, the host would have to wait to learn how many tokens remain.
         kept = (wanted != IGNORED).nonzero()[:, 0] if wanted.is_cpu else None
