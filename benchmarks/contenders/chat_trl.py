@@ -54,7 +54,12 @@ def main(run: Run) -> None:
     trainer = SFTTrainer(load(run.model), settings, train_dataset=rows, processing_class=tokenizer, callbacks=[ends])
     tokenized, collate = trainer.train_dataset, trainer.data_collator
     trainer.train_dataset = json.loads(run.order.read_text())["conversations"]
-    trainer.data_collator = lambda samples: collate([tokenized[number] for sample in samples for number in sample])
+
+    def cut(number: int) -> dict[str, list[int]]:
+        """As ``max_length`` would. That also drops rows, which would change their numbers."""
+        return {name: values[: run.length] for name, values in tokenized[number].items()}
+
+    trainer.data_collator = lambda samples: collate([cut(number) for sample in samples for number in sample])
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     run.report(ends.times, losses, measures.memory.value)
