@@ -96,14 +96,14 @@ class Comparison:
         if best is None:
             least = min(self.rows, key=lambda row: row.memory.total)
             return (
-                f"Nothing fits in {limit}: the smallest layout ({least.name}) needs {at_least}{_peak(least)}.\n"
+                f"Nothing fits in {limit}: the smallest layout ({least.name}) needs {at_least}{_peak(least)}. "
                 f"{_largest_part(least)}"
             )
         fits = "may fit" if self.is_lower_bound else "fits"
         others = "those that do" if self.is_lower_bound is False else "those that may"
         order = f"should be the fastest of {others}" if sum(row.fits for row in self.rows) > 1 else "is the only one"
         return (
-            f"Recommended: {best.name}. It needs {at_least}{_peak(best)}, which {fits} in {limit}, and it {order}.\n"
+            f"Recommended: {best.name}. It needs {at_least}{_peak(best)}, which {fits} in {limit}, and it {order}. "
             f"{_largest_part(best)}"
         )
 
