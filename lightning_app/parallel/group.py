@@ -135,6 +135,13 @@ class Group:
         if self.size > 1:
             _in_buckets(tensors, lambda flat: dist.broadcast(flat, group=self.process_group, group_src=source))
 
+    def send(self, tensor: Tensor, source: int, target: int) -> None:
+        """Overwrite the ``tensor`` of ``target`` with that of ``source``. Only those two ranks call it."""
+        if self.rank == source:
+            dist.send(tensor, group=self.process_group, group_dst=target)
+        else:
+            dist.recv(tensor, group=self.process_group, group_src=source)
+
     def all_reduce(self, tensor: Tensor, operation: str = "sum") -> Tensor:
         """In place. ``operation`` is the name of one of torch's, such as sum or max."""
         if self.transport and operation in ("sum", "max") and tensor.numel() and self.transport.carries(tensor):
@@ -152,6 +159,23 @@ class Group:
         if self.size > 1:
             dist.all_gather(list(rows), vector, self.process_group)
         return rows
+
+    def concatenate(self, own: Tensor, sizes: Sequence[int]) -> Tensor:
+        """All ranks' tensors, which have ``sizes`` rows, as a new contiguous one."""
+        whole, start = own.new_empty(sum(sizes), *own.shape[1:]), 0
+        if not whole.numel():
+            return whole
+        length = own.shape[1:].numel() * own.element_size()
+        parts = whole.view(-1).view(torch.uint8).split([size * length for size in sizes])
+        whole.split(list(sizes))[self.rank].copy_(own)
+        while start < (longest := max(sizes) * length):  # In pieces, since each is padded and copied once more.
+            padded = parts[0].new_empty(min(longest - start, BUCKET))
+            pieces = [part[start : start + len(padded)] for part in parts]
+            padded[: len(pieces[self.rank])] = pieces[self.rank]
+            for piece, row in zip(pieces, self.all_gather(padded), strict=True):
+                piece.copy_(row[: len(piece)])
+            start += len(padded)
+        return whole
 
     def all_gather_into(self, rows: Tensor, vector: Tensor) -> None:
         """For a group with a transport, and a vector of any size. It may be this rank's own row."""

@@ -65,6 +65,10 @@ class Mesh:
         """Of a value for each rank, those of the ranks that hold this rank's stage."""
         return [value for rank, value in enumerate(values) if self.coordinates(rank)[1] == self.stage_rank]
 
+    def by_pipeline(self, values: Sequence[Any]) -> list[Any]:
+        """Of a value for each rank, those of this rank's pipeline."""
+        return [value for rank, value in enumerate(values) if self.coordinates(rank)[0] == self.replica]
+
     def part_of_pipeline(self, stage_ranks: Sequence[int]) -> Group | None:
         """The group of some ranks of this pipeline, such as those that hold a tied weight. All ranks ask together."""
         if len(stage_ranks) == self.pipeline.size:

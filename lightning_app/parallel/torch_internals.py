@@ -96,9 +96,26 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_in_autograd_function() -> bool:
+    """Whether the forward pass of a custom function is running, such as that of reentrant checkpointing."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def without_modes() -> Any:
     """A context in which no ``TorchFunctionMode`` sees any operation."""
     return torch._C.DisableTorchFunction()
+
+
+def without_subclasses() -> Any:
+    """A context in which no tensor subclass's ``__torch_function__`` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def without_storage(kind: Any, like: Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has the form of ``like``, and no values of its own."""
+    return Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
 
 
 def without_dispatch_modes() -> Any:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lightning_app.parallel.batches.microbatches import count_microbatches
 from lightning_app.parallel.execution.batch_norm import training_batch_norms
-from lightning_app.parallel.execution.pipelined import lasting_change
+from lightning_app.parallel.execution.route_finding import lasting_change
 from lightning_app.parallel.execution.routes import Route
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.planning.blocks import ancestors, is_within

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from lightning_app import UserError
+from lightning_app.parallel.batches.rows import Scope
 from lightning_app.strategies import DDPStrategy, FSDP2Strategy, PipelineStrategy
 from tests.corpus import habits, loaders, logged, losses, networks, optimization, surprises, weights  # noqa: F401
 from tests.corpus.case import ALL, CASES
@@ -37,10 +38,11 @@ def in_layout(case, layout, processes, device, whole_batch=False):
     """The result and the output of this rank, or its refusal."""
     kind = {"ddp": DDPStrategy, "fsdp": FSDP2Strategy, "pipeline": PipelineStrategy}[layout]
     options = {"balance": "memory"} if layout == "pipeline" else {}  # Cuts by time would change from run to run.
-    strategy = kind(timeout=90, whole_batch=whole_batch, **options, **case.strategy_options.get(layout, {}))
+    strategy = kind(timeout=90, whole_batch=bool(whole_batch), **options, **case.strategy_options.get(layout, {}))
     accelerator = PretendAccelerator() if device == "pretend" else device
     try:
-        return observe(case, strategy=strategy, accelerator=accelerator, devices=processes)[:2]
+        with mock.patch.object(Scope, "smallest", 0 if whole_batch == "shards" else Scope.smallest):
+            return observe(case, strategy=strategy, accelerator=accelerator, devices=processes)[:2]
     except UserError as error:
         if layout not in case.refused:
             raise
@@ -61,9 +63,9 @@ def cases():
         is_spare = is_extra and layout == ("ddp", "fsdp")[len(case.__name__) % 2]
         places = [(2, "cpu", False, [] if quick else EXHAUSTIVE if is_spare else SLOW)]
         needs_option = layout in case.announced or refusal_of(case, layout, True) != case.refused.get(layout)
-        places.append(
-            (2, "cpu", True, SLOW if (needs_option and not is_spare) or (case.core and layout == "ddp") else EXHAUSTIVE)
-        )
+        places.append((2, "cpu", "whole", SLOW if needs_option and not is_spare else EXHAUSTIVE))
+        if layout != "pipeline":  # Every output stays divided, however small.
+            places.append((2, "cpu", "shards", SLOW if case.core and layout == "ddp" else EXHAUSTIVE))
         if case.core:
             places.append((2, "pretend", False, [] if layout == "fsdp" else SLOW))
         if case in (
@@ -73,9 +75,9 @@ def cases():
             networks.ClassToken,
             networks.Experts,
         ):
-            places += [(3, "cpu", False, SLOW), (2, "pretend", True, SLOW)]
+            places += [(3, "cpu", False, SLOW), (2, "pretend", "shards", SLOW)]
         for processes, device, whole_batch, marks in places:
-            name = f"{case.__name__}-{layout}-{processes}-{device}" + "-whole" * whole_batch
+            name = f"{case.__name__}-{layout}-{processes}-{device}" + f"-{whole_batch}" * bool(whole_batch)
             yield pytest.param(case, layout, processes, device, whole_batch, id=name, marks=marks)
 
 

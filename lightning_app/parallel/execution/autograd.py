@@ -65,18 +65,8 @@ class _Concatenate(torch.autograd.Function):
     def forward(ctx: Any, own: Tensor, dimension: int, sizes: tuple[int, ...], group: Group) -> Tensor:
         ctx.part, ctx.group = (dimension, sum(sizes[: group.rank]), sizes[group.rank]), group
         ctx.save_for_backward(own.new_empty(0))
-        front = own.movedim(dimension, 0)
-        padded = front.new_zeros(max(sizes), *front.shape[1:])
-        padded[: len(front)] = front
-        rows = (
-            group.all_gather(padded.view(-1).view(torch.uint8))
-            if padded.numel()
-            else padded.expand(len(sizes), *padded.shape)
-        )
-        parts = rows.view(own.dtype).view(len(sizes), *padded.shape) if padded.numel() else rows
-        return torch.cat(
-            [part[:size].movedim(0, dimension) for part, size in zip(parts, sizes, strict=True)], dimension
-        )
+        whole = group.concatenate(own.movedim(dimension, 0), sizes)
+        return whole.movedim(0, dimension).clone(memory_format=torch.contiguous_format) if dimension else whole
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -36,10 +36,12 @@ class DirectExecutor:
         self._synchronised = self._batch_norms_to_synchronise(step) if is_divided else {}
         reseed(*step.own_seed, Draw.STEP)
         before = None if step.counts else StepSnapshot(self.module)
+        self._divider.begin_step()
         with self._prepared(step, for_backward=False):
             output = self._call(
                 partial(self._targets.run, step, call) if step.counts_targets and is_divided else call, batch
             )
+        self._divider.scope.close()
         self._wait_for_replicas()
         if not (step.trains and self.module.automatic_optimization):
             placed.free()
@@ -106,7 +108,7 @@ class DirectExecutor:
             is_divided = self._divider.is_divided if step.is_whole else lambda layer: True
             batch_norm.synchronise(self._synchronised, self.mesh.replicas, step.share.rows > 0, is_divided, patches)
             self._intercept_blocks(patches, for_backward)
-            if step.is_whole and self.mesh.replicas.size > 1:
+            if step.is_whole and self.mesh.world.size > 1:
                 self._divider.install(patches, for_backward)
             may_ask = step.is_whole and step.trains and not (for_backward or self.placed.layout.splits_model)
             with WholeWeightGradients(self._divider) if may_ask else nullcontext():

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_app.parallel.batches.batch_shard import BatchShard
+from lightning_app.parallel.batches.rows import LARGE
 from lightning_app.parallel.packing import Packed, pack
 from lightning_app.parallel.snapshot import same
 from lightning_app.parallel.trials import tolerance_for, trial
 
-_SAMPLES, _GUESSES = 5, 12
+_SAMPLES, _GUESSES, _PIECE = 5, 12, 1 << 18
 
 Dimensions = tuple[int | None, ...]
 """For each tensor, the dimension in which its samples lie, or None if it serves all samples."""
@@ -21,11 +23,20 @@ class Rule(NamedTuple):
     inputs: Dimensions
     outputs: Dimensions
     output_ranks: tuple[int, ...]
+    is_self_contained: bool = True
+    """Whether all its gradients go to its arguments and its weights, and none to a tensor in an attribute."""
 
     def samples(self, tensors: Sequence[Tensor]) -> int | None:
         """How many there are in a call's tensors, or None if the rule does not fit them."""
         sizes = {tensor.shape[at] for tensor, at in zip(tensors, self.inputs, strict=True) if at is not None}
         return sizes.pop() if len(sizes) == 1 else None
+
+    def fits(self, shapes: Sequence[Sequence[int]], first: Sequence[Sequence[int]]) -> bool:
+        """Whether one part's outputs have the shapes of the first part's, but for their samples."""
+        if tuple(map(len, shapes)) != self.output_ranks or tuple(map(len, first)) != self.output_ranks:
+            return False
+        triples = zip(shapes, first, self.outputs, strict=True)
+        return all(size == other[i] for own, other, at in triples for i, size in enumerate(own) if i != at)
 
 
 class NoRule(NamedTuple):
@@ -37,19 +48,36 @@ class _Run(NamedTuple):
     output: Packed
     changes: dict[str, Any]
     has_other_effect: bool
+    has_hidden_inputs: bool
 
 
-def find_rule(layer: nn.Module, forward: Callable[..., Any], inputs: Packed) -> Rule | NoRule:
-    """A guess holds if the call gives for two parts of some samples what it gives for those samples together."""
+def find_rule(layer: nn.Module, forward: Callable[..., Any], inputs: Packed, parts: int) -> Rule | NoRule:
+    """A guess holds if the call gives for two parts of some samples what it gives for those samples together.
+
+    The call is to be divided into ``parts``. If its tensors are large, it is tried on no more than two such parts.
+    """
     verdict: Rule | NoRule = NoRule(None)
-    for number, guess in enumerate(islice(_guesses(inputs.tensors), _GUESSES)):
-        found = _try(layer, forward, inputs, guess, _SAMPLES)
-        if isinstance(found, Rule) and (samples := found.samples(inputs.tensors) or 0) > _SAMPLES:
-            found = _try(layer, forward, inputs, guess, samples)  # Few may not share a group, or fill an expert.
+    divided = {n: tensor for n, tensor in enumerate(inputs.tensors) if isinstance(tensor, BatchShard)}
+    firsts = {n: tensor.rows.first(_most(len(tensor), parts)) for n, tensor in divided.items()}
+    at_hand = inputs._replace(tensors=[firsts.get(n, tensor) for n, tensor in enumerate(inputs.tensors)])
+    guesses = (guess for guess in _guesses(inputs.tensors) if all(guess[n] == 0 for n in divided))
+    for number, guess in enumerate(islice(guesses, _GUESSES)):
+        samples = Rule(guess, (), ()).samples(inputs.tensors) or 0
+        few = min(_SAMPLES, _most(samples, parts))
+        found, size = _try(layer, forward, at_hand, guess, few)
+        is_large = divided or max(size * samples / few, *(tensor.numel() for tensor in inputs.tensors)) >= LARGE
+        if isinstance(found, Rule) and (more := _most(samples, parts) if is_large else samples) > few:
+            found, _ = _try(layer, forward, at_hand, guess, more)  # Few may not share a group, or fill an expert.
         if isinstance(found, Rule) or found.reason is None:
             return found
         verdict = verdict if number else found
     return verdict
+
+
+def _most(samples: int, parts: int) -> int:
+    """One part's samples, or those of two if the parts are very small."""
+    part = -(-samples // parts)
+    return min(samples, max(part, min(2 * part, _SAMPLES)))
 
 
 def _guesses(tensors: Sequence[Tensor]) -> Iterator[Dimensions]:
@@ -69,14 +97,15 @@ def _guesses(tensors: Sequence[Tensor]) -> Iterator[Dimensions]:
 
 def _may_index(tensor: Tensor, size: int) -> bool:
     """Such as the edges of a graph. An index beyond a few samples would be fatal on a GPU."""
-    return (
-        tensor.dtype in (torch.int32, torch.int64) and not tensor.is_cpu and 1 < int(tensor.max()) < size
-        if tensor.numel()
-        else False
-    )
+    is_index = tensor.dtype in (torch.int32, torch.int64) and not (tensor.is_cpu or isinstance(tensor, BatchShard))
+    return is_index and tensor.numel() > 0 and 1 < int(tensor.max()) < size
 
 
-def _try(layer: nn.Module, forward: Callable[..., Any], inputs: Packed, guess: Dimensions, most: int) -> Rule | NoRule:
+def _try(
+    layer: nn.Module, forward: Callable[..., Any], inputs: Packed, guess: Dimensions, count: int
+) -> tuple[Rule | NoRule, int]:
+    """The verdict on the first ``count`` samples, and the elements of their largest output."""
+
     def run(start: int, length: int) -> _Run | None:
         parts = [t if at is None else t.narrow(at, start, length) for t, at in zip(inputs.tensors, guess, strict=True)]
         args, kwargs = inputs.unpack([part.detach().clone() for part in parts])
@@ -85,13 +114,18 @@ def _try(layer: nn.Module, forward: Callable[..., Any], inputs: Packed, guess: D
             changes = {change.place.path: change.after for change in watch.state.changes()}
         # A divided call gets a copy of its arguments.
         writes_arguments = any(path.startswith(("tuple[1]", "dict[2]")) for path in changes)
-        return output and _Run(output, changes, watch.writes_weights or watch.couples_gradients or writes_arguments)
+        has_other_effect = watch.writes_weights or watch.couples_gradients or writes_arguments
+        return output and _Run(output, changes, has_other_effect, watch.has_hidden_inputs)
 
-    count = min(Rule(guess, (), ()).samples(inputs.tensors) or 0, most)
     try:
         whole, first, second = run(0, count), run(0, count // 2), run(count // 2, count - count // 2)
     except Exception as error:
-        return NoRule(f"it fails on a part of its input ({type(error).__name__})")
+        return NoRule(f"it fails on a part of its input ({type(error).__name__})"), 0
+    size = max((tensor.numel() for tensor in whole.output.tensors), default=0) if whole else 0
+    return _compare(guess, whole, first, second), size
+
+
+def _compare(guess: Dimensions, whole: _Run | None, first: _Run | None, second: _Run | None) -> Rule | NoRule:
     if not (whole and first and second) or not whole.output.form == first.output.form == second.output.form:
         return NoRule("its outputs cannot be joined")
     if whole.has_other_effect or not (
@@ -110,18 +144,27 @@ def _try(layer: nn.Module, forward: Callable[..., Any], inputs: Packed, guess: D
             outputs.append(None)
         elif expected.numel() == 1:
             return NoRule(None)
-        elif (
-            len(differing) == 1
-            and _can_join(one, other, differing[0])
-            and same(torch.cat([one, other], differing[0]), expected, tolerance)
-        ):
+        elif len(differing) == 1 and _add_up_to(expected, one, other, differing[0], tolerance):
             outputs.append(differing[0])
         else:
             return NoRule("its output for one sample depends on the others")
     if all(at is None for at in outputs):
         return NoRule(None)
-    return Rule(guess, tuple(outputs), tuple(tensor.ndim for tensor in whole.output.tensors))
+    return Rule(guess, tuple(outputs), tuple(t.ndim for t in whole.output.tensors), not whole.has_hidden_inputs)
 
 
-def _can_join(one: Tensor, other: Tensor, dimension: int) -> bool:
-    return all(one.shape[at] == other.shape[at] for at in range(one.ndim) if at != dimension)
+def _add_up_to(whole: Tensor, one: Tensor, other: Tensor, at: int, tolerance: float) -> bool:
+    """Whether ``whole`` is the two joined. They are compared in pieces, which need little memory."""
+    if one.shape[at] + other.shape[at] != whole.shape[at]:
+        return False
+    pairs = list(zip((one, other), whole.split([one.shape[at], other.shape[at]], at), strict=True))
+    if any(part.shape != expected.shape for part, expected in pairs):
+        return False
+    if not (whole.is_floating_point() or whole.is_complex()) or not whole.numel():
+        return all(part.equal(expected) for part, expected in pairs)
+    largest = max(float(piece.abs().nan_to_num(0, 0, 0).max()) for piece in whole.flatten().split(_PIECE))
+    return all(
+        torch.allclose(*pieces, rtol=0, atol=tolerance * largest, equal_nan=True)
+        for pair in pairs
+        for pieces in zip(*(tensor.to(whole.dtype).flatten().split(_PIECE) for tensor in pair), strict=True)
+    )

@@ -19,6 +19,7 @@ from lightning_app.parallel.execution.calls import CallHandler, call_with
 from lightning_app.parallel.execution.direct import DirectExecutor
 from lightning_app.parallel.execution.executor import Call
 from lightning_app.parallel.execution.handover import Handover
+from lightning_app.parallel.execution.overlapped import Overlap
 from lightning_app.parallel.operations import has_users_hooks_inside
 from lightning_app.parallel.packing import Packed, pack
 from lightning_app.parallel.patches import Patches
@@ -33,6 +34,8 @@ class LockStepExecutor(DirectExecutor):
     def __init__(self, placed: PlacedModel, say_once: SayOnce) -> None:
         super().__init__(placed, say_once)
         self._blocks = _Blocks(placed)
+        if placed.layout.whole_batch and placed.mesh.pipeline.size > 1:
+            self._divider.overlap = Overlap(placed, self._blocks.anchor, self._blocks.inside, say_once)
 
     def _call(self, call: Call, batch: Any) -> Any:
         placed, borrowing = self.placed, self.placed.borrowing

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule
+from torch import Tensor
 
 from lightning_app.parallel.planning.blocks import Output, Slot
 from lightning_app.parallel.planning.plan import Obstacle, Plan
@@ -56,6 +57,11 @@ class Route:
 
     def size(self, stage: int) -> int:
         return sum(slot.shape.numel() for slot in self.crossing[stage].values())
+
+    def unflatten(self, stage: int, received: Tensor) -> dict[Output, Tensor]:
+        slots = self.crossing[stage]
+        pieces = received[: self.size(stage)].split([slot.shape.numel() for slot in slots.values()]) if slots else ()
+        return {key: slot.unflatten(piece) for (key, slot), piece in zip(slots.items(), pieces, strict=True)}
 
     def dtype(self, stage: int) -> torch.dtype:
         """A type that holds all that ``stage`` receives exactly. float64 serves for indices and masks."""

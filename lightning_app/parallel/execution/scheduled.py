@@ -9,8 +9,8 @@ Nothing is compiled into a graph. Every stage runs the module's own step on each
 The code between blocks, such as preparing inputs or adding a residual, is cheap and runs on each stage that reaches it.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
@@ -31,7 +31,7 @@ from lightning_app.parallel.execution.backward import without_nan_gradients
 from lightning_app.parallel.execution.executor import Call, returned_loss
 from lightning_app.parallel.execution.routes import Route
 from lightning_app.parallel.execution.schedules import Buffer, Event, Runner
-from lightning_app.parallel.execution.stage import StageEnded, StageRun
+from lightning_app.parallel.execution.stage import StageEnded, StageRun, without_fused_encoder
 from lightning_app.parallel.execution.stand_ins import StandIns
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placement.elsewhere import NotHere, View
@@ -160,7 +160,7 @@ class ScheduledExecutor:
             entry = entry_of(name, value, *args, **options)._replace(is_weighed=id(value) in stand_ins.weighed)
             entries.append(results.frozen(self.module, entry))
 
-        run = StageRun(route, stage, received, (*step.own_seed, index), stand_ins)
+        run = StageRun(route, stage, route.unflatten(stage, received), (*step.own_seed, index), stand_ins)
         output = self._call(
             attempt, run, index, log, over_batch if stage == self.last and step.counts_targets else None
         )
@@ -257,17 +257,6 @@ class ScheduledExecutor:
         own = [p for name, p in named if stage in self.plan.holders.get(name, ()) and p.requires_grad]
         gathered: list[Any] = list(map(self.placed.root.weights.copies.gathered, own)) if self.placed.root else []
         return own + [parameter for parameter in gathered if parameter is not None]
-
-
-@contextmanager
-def without_fused_encoder() -> Iterator[None]:
-    """In evaluation, torch's TransformerEncoderLayer would run as one kernel and call none of its submodules."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
 
 
 def _cached(cache: dict[Hashable, Any], key: Hashable, build: Callable[[], Any], size: int) -> Any:

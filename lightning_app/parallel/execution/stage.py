@@ -1,6 +1,7 @@
 """One stage's part of a step: what it receives, which blocks it runs, and what it sends on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,14 +26,16 @@ class StageRun:
     """Runs the module's step on one microbatch as ``stage`` sees it. With nothing ``received``, only its losses."""
 
     def __init__(
-        self, route: Route, stage: int, received: Tensor | None, seed: tuple[int, ...], stand_ins: StandIns
+        self,
+        route: Route,
+        stage: int,
+        received: dict[Output, Tensor] | None,
+        seed: tuple[int, ...],
+        stand_ins: StandIns,
     ) -> None:
         self.route, self.stage, self.seed, self.stand_ins = route, stage, seed, stand_ins
         self.is_dry = received is None
-        slots = {} if received is None else route.crossing[stage]
-        sizes = [slot.shape.numel() for slot in slots.values()]
-        pieces = received[: sum(sizes)].split(sizes) if received is not None and slots else ()
-        self.values = {key: slot.unflatten(piece) for (key, slot), piece in zip(slots.items(), pieces, strict=True)}
+        self.values = received or {}
         self._next, self._inside = 0, False
 
     def __call__(self, step: Callable[[], Any]) -> Any:
@@ -114,3 +117,14 @@ class StageRun:
             if len(tensors) != len(call.slots) or tensors[slot.number].shape != slot.shape:
                 raise Obstacle(f"the shape of the output of {call.name} depends on the values of its input")
             self.values[Output(index, slot.number)] = tensors[slot.number].clone()  # The step may change it in place.
+
+
+@contextmanager
+def without_fused_encoder() -> Iterator[None]:
+    """In evaluation, torch's TransformerEncoderLayer would run as one kernel and call none of its submodules."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
