@@ -111,6 +111,11 @@ def without_subclasses() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def call_with_subclasses(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch._C._EnableTorchFunction():
+        return function(*args, **kwargs)
+
+
 def without_storage(kind: Any, like: Tensor, device: torch.device) -> Any:
     """An instance of a tensor subclass that has the form of ``like``, and no values of its own."""
     return Tensor._make_wrapper_subclass(

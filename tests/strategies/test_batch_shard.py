@@ -55,7 +55,9 @@ STAY_DIVIDED = {
     "gather": lambda a: a.x.log_softmax(-1).gather(-1, a.y[..., None]).squeeze(-1) * a.m,
     "mask": lambda a: F.cross_entropy(a.x[a.m], a.y[a.m], reduction="sum") + a.x[a.m[:, 0]].sum(),
     "linear": lambda a: F.linear(a.x, a.w, a.w[0]) + a.x @ a.w,
-    "slices": lambda a: a.x[:, 1:, ::2].sum(1) + a.x[:, -1, :3] + a.x[..., 0:3][:, None, 0].squeeze(1) + a.x[:].sum(),
+    "slices": lambda a: (
+        a.x[:, 1:, ::2].sum(1) + a.x[:, -1, :3] + a.x[..., 0:3][:, None, 0].squeeze(1) + a.x[:][...].sum()
+    ),
     "reshapes": lambda a: a.x.view(-1, V).exp().view(a.x.shape) + a.x.flatten(1).unflatten(1, (-1, V)),
     "transposes": lambda a: a.x.transpose(1, 2).contiguous().flatten() + a.x.permute(0, 2, 1).reshape(-1),
     "copies": lambda a: a.x.clone() + a.x.detach() + a.x.float().double() + a.x.new_ones(V) + a.t.type_as(a.x),
@@ -184,14 +186,15 @@ def plain(tensor):
 @pytest.mark.parametrize("kind", ["divided", "others"])
 def test_values_and_gradients_are_those_of_the_whole_tensor(processes, kind):
     meet(processes)
+    assert_close = partial(torch.testing.assert_close, equal_nan=True)  # A mean over no targets is NaN.
     for name, operation in (STAY_DIVIDED if kind == "divided" else OTHERS).items():
         for seed, smallest in enumerate((0, 0, 20, 10**6)):
             expected = values_and_gradients(operation, Arguments(seed, processes))
             found = values_and_gradients(operation, Arguments(seed, processes).divide(smallest))
-            torch.testing.assert_close(list(map(plain, found)), expected, msg=partial("{} {}: {}".format, name, seed))
+            assert_close(list(map(plain, found)), expected, msg=partial("{} {}: {}".format, name, seed))
             with torch.inference_mode():
                 found = plain(operation(Arguments(seed, processes).divide(smallest)))
-            torch.testing.assert_close(found, expected[0], msg=partial("{} without autograd: {}".format, name))
+            assert_close(found, expected[0], msg=partial("{} without autograd: {}".format, name))
 
 
 @on_ranks(2)
@@ -213,7 +216,8 @@ def test_each_rule_is_used_and_gathers_nothing(processes):
             output = operation(arguments := Arguments(1, processes).divide(0))
             if output.requires_grad:
                 torch.autograd.grad(output.sum(), arguments.x, allow_unused=True)
-    assert gathered == [] and {*shard_rules.RULES, *shard_views.RULES} - used == set()
+    assert gathered == []
+    assert [name for name in (*shard_rules.RULES, *shard_views.RULES) if name not in used] == []
 
 
 @on_ranks(2)

@@ -21,6 +21,7 @@ from lightning_app.parallel import torch_internals
 from lightning_app.parallel.batches import shard_rules, shard_views
 from lightning_app.parallel.batches.rows import Rows, Scope, key_of, own_rows
 from lightning_app.parallel.operations import name_of_operation
+from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.trees import map_instances, map_tensors, tensors_in
 
 # These hand the memory to Python or to another library, or torch refuses them for a subclass.
@@ -65,7 +66,11 @@ class BatchShard(Tensor):
                     ranks = Ranks(first.scope, first.counts, key_of(name, *(one.rows.key for one in shards)))
                     if (result := rule(shard_rules.Call(func, args, kwargs, shards, ranks))) is not None:
                         return result
-            return func(*args, **kwargs)
+            if name not in ("backward", "grad"):
+                return func(*args, **kwargs)
+            with Patches() as patches:  # Hooks and recomputation run inside, and are to get the rules again.
+                patches.wrap(torch.autograd, torch_internals.RUN_BACKWARD, torch_internals.call_with_subclasses)
+                return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

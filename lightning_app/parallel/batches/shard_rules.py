@@ -163,7 +163,7 @@ def _class_loss(call: Call) -> Any:
 
 
 _ELEMENTWISE = """
-    add sub rsub mul div rdiv truediv neg pow rpow square sqrt rsqrt abs exp expm1 log log1p log2 sigmoid tanh relu gelu
+    add sub rsub mul div rdiv neg pow rpow square sqrt rsqrt abs exp expm1 log log1p log2 sigmoid tanh relu gelu
     silu softplus log_sigmoid clamp clamp_min clamp_max clip maximum minimum where masked_fill nan_to_num
     eq ne lt le gt ge isnan isfinite zeros_like ones_like
 """

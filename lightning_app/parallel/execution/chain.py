@@ -105,7 +105,8 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Any, *gradients: Tensor | None) -> Any:
-        return None, None, None, None, *ctx.chain.add(*ctx.moves, gradients)
+        moved = zip(ctx.chain.add(*ctx.moves, gradients), ctx.needs_input_grad[4:], strict=True)
+        return None, None, None, None, *(gradient if is_needed else None for gradient, is_needed in moved)
 
 
 def _keep(tensors: Tensors) -> _Moved:

@@ -8,8 +8,8 @@ from torch import Tensor
 from lightning_app.parallel.batches.seeds import remember_random_state
 from lightning_app.parallel.packing import Packed
 from lightning_app.parallel.placement.placed_model import PlacedModel
-from lightning_app.parallel.planning.blocks import ancestors
-from lightning_app.parallel.planning.plan import Obstacle
+from lightning_app.parallel.planning.blocks import ancestors, count_parameters
+from lightning_app.parallel.planning.plan import Obstacle, stage_after
 from lightning_app.parallel.planning.tracing import Call, Tracer
 
 
@@ -28,7 +28,12 @@ class SharedTracer(Tracer):
         return super().is_users_code() and not self.placed.is_gathering
 
     def compute(self, call: Call, run: Callable[[], Packed], arguments: tuple[Any, Any]) -> Packed:
-        self.stages.append(self.plan.stage_of(call.name, self.stages[-1] if self.stages else 0))
+        current = self.stages[-1] if self.stages else 0
+        # A plan without a trace has only guessed where a layer such as a rotary embedding runs. All ranks have buffers.
+        is_free = self.plan.obstacle and not count_parameters(self.modules[call.name])
+        self.stages.append(
+            stage_after(self.plan.cuts, call.name, current) if is_free else self.plan.stage_of(call.name, current)
+        )
 
         def answer() -> Any:
             restore = remember_random_state()  # Draws between blocks must stay the same on all ranks.
