@@ -1,0 +1,41 @@
+"""Losses of the user's own under ``whole_batch``, beside a stock Trainer on one process with one thread.
+
+Memory is how far the fullest rank's anonymous pages rise during training, its first step included. Time is that of the
+fastest step. The loss is that of the last step, which follows from all the updates before it.
+"""
+
+from argparse import Namespace
+
+from benchmarks import harness
+
+REPEATS = 1
+_ONE = ("one process", 1, 16)
+# A layout, its processes, and the samples in a batch.
+_JOBS = {
+    **dict.fromkeys(("Llama", "Dice"), (_ONE, ("ddp", 4, 16), ("ddp", 2, 4), ("ddp", 8, 16))),
+    **dict.fromkeys(("Preference", "T5", "RetinaNet"), (_ONE, ("ddp", 4, 16))),
+    **dict.fromkeys(("Contrastive", "DeepLlama"), (_ONE, ("pipeline", 2, 16))),
+}
+
+
+def run(options: Namespace) -> None:
+    contenders = {
+        _name(job, *setup): [harness.python("benchmarks.contenders.large_outputs", job, *setup)]
+        for job, setups in _JOBS.items()
+        for setup in setups
+    }
+    results = harness.compare(contenders, options)
+    columns = {"Peak MB": ("peak_mb", ".0f"), "Seconds a step": ("step_seconds", ".2f"), "Last loss": ("loss", ".6f")}
+    harness.print_medians(results, columns)
+    peaks = harness.medians(results, "peak_mb")
+    harness.print_targets(
+        *(
+            (f"{job}: a rank of 4 over one process, in memory", ratio, "at most", 0.5)
+            for job in ("Llama", "Preference", "T5", "Dice")
+            for ratio in [harness.ratio(peaks, _name(job, "ddp", 4, 16), _name(job, *_ONE))]
+        )
+    )
+
+
+def _name(job: str, layout: str, processes: int, samples: int) -> str:
+    return f"{job}, {layout}" + f" on {processes}" * (processes > 1) + f", {samples} samples"
