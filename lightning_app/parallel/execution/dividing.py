@@ -31,7 +31,7 @@ from lightning_app.parallel.torch_internals import is_in_backward, is_in_transfo
 class Divider(CallHandler):
     def __init__(self, module: nn.Module, mesh: Mesh, notice: Callable[[str, str], None]) -> None:
         super().__init__(module)
-        self.group, self.parts, self.notice = mesh.replicas, mesh.world.size, notice
+        self.group, self.notice = mesh.replicas, notice
         self._rules = KnownRules(mesh.world, notice)
         self.overlap: Overlap | None = None
         """Under a pipeline, it divides each share once more."""
@@ -59,7 +59,7 @@ class Divider(CallHandler):
             return None
         inputs = inputs._replace(tensors=[t if _is_divided(t) else _plain(t) for t in inputs.tensors])
         with self.inside():
-            rule = self._rules.find(name, layer, forward, inputs, (kind, *map(_is_divided, inputs.tensors)), self.parts)
+            rule = self._rules.find(name, layer, forward, inputs, (kind, *map(_is_divided, inputs.tensors)))
             if isinstance(rule, NoRule):
                 return None
             samples = rule.samples(inputs.tensors) or 0

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_app.parallel.batches.batch_shard import BatchShard
 from lightning_app.parallel.batches.rows import LARGE
+from lightning_app.parallel.group import Group
 from lightning_app.parallel.packing import Packed, pack
 from lightning_app.parallel.snapshot import same
 from lightning_app.parallel.trials import tolerance_for, trial
@@ -51,11 +52,18 @@ class _Run(NamedTuple):
     has_hidden_inputs: bool
 
 
-def find_rule(layer: nn.Module, forward: Callable[..., Any], inputs: Packed, parts: int) -> Rule | NoRule:
+def find_rule(name: str, layer: nn.Module, forward: Callable[..., Any], inputs: Packed, group: Group) -> Rule | NoRule:
     """A guess holds if the call gives for two parts of some samples what it gives for those samples together.
 
-    The call is to be divided into ``parts``. If its tensors are large, it is tried on no more than two such parts.
+    The ranks of ``group`` try it together. If its tensors are large, that is on the samples of at most two ranks.
     """
+
+    def attempt(guess: Dimensions, count: int) -> tuple[Rule | NoRule, int]:
+        # Under a pipeline, each rank has seen only what its own layers do.
+        ranks = group.meet(f"finding out how to divide {name}", _try(layer, forward, at_hand, guess, count))
+        return min(ranks, key=lambda one: 1 + one[0].is_self_contained if isinstance(one[0], Rule) else 0)
+
+    parts = group.size
     verdict: Rule | NoRule = NoRule(None)
     divided = {n: tensor for n, tensor in enumerate(inputs.tensors) if isinstance(tensor, BatchShard)}
     firsts = {n: tensor.rows.first(_most(len(tensor), parts)) for n, tensor in divided.items()}
@@ -64,10 +72,10 @@ def find_rule(layer: nn.Module, forward: Callable[..., Any], inputs: Packed, par
     for number, guess in enumerate(islice(guesses, _GUESSES)):
         samples = Rule(guess, (), ()).samples(inputs.tensors) or 0
         few = min(_SAMPLES, _most(samples, parts))
-        found, size = _try(layer, forward, at_hand, guess, few)
+        found, size = attempt(guess, few)
         is_large = divided or max(size * samples / few, *(tensor.numel() for tensor in inputs.tensors)) >= LARGE
         if isinstance(found, Rule) and (more := _most(samples, parts) if is_large else samples) > few:
-            found, _ = _try(layer, forward, at_hand, guess, more)  # Few may not share a group, or fill an expert.
+            found, _ = attempt(guess, more)  # Few may not share a group, or fill an expert.
         if isinstance(found, Rule) or found.reason is None:
             return found
         verdict = verdict if number else found

@@ -25,7 +25,7 @@ class KnownRules:
         self._calls: Counter[Hashable] = Counter()
 
     def find(
-        self, name: str, layer: nn.Module, forward: Callable[..., Any], inputs: Packed, kind: Hashable, parts: int
+        self, name: str, layer: nn.Module, forward: Callable[..., Any], inputs: Packed, kind: Hashable
     ) -> Rule | NoRule:
         rule = self._rules.get(kind)
         if rule is not None and is_in_backward():
@@ -39,9 +39,8 @@ class KnownRules:
         self._calls[kind] += 1
         if rule is not None and not is_due:
             return rule
-        found = self.group.meet(f"finding out how to divide {name}", find_rule(layer, forward, inputs, parts))
         was_divided = isinstance(rule, Rule) and self._calls[kind] - 1 in _TRIED_AT
-        self._rules[kind] = rule = next((one for one in found if isinstance(one, NoRule)), found[0])
+        self._rules[kind] = rule = find_rule(name, layer, forward, inputs, self.group)
         if isinstance(rule, NoRule) and rule.reason and was_divided:
             self.notice(
                 f"Notice: the call of {name} runs whole from now on, because {rule.reason}. Earlier batches did not "
