@@ -1,7 +1,7 @@
 """Losses of the user's own under ``whole_batch``, beside a stock Trainer on one process with one thread.
 
 Memory is how far the fullest rank's anonymous pages rise during training, its first step included. Time is that of the
-fastest step. The loss is that of the last step, which follows from all the updates before it.
+fastest step. How far the weights have moved shows whether the result is the same.
 """
 
 from argparse import Namespace
@@ -12,8 +12,8 @@ REPEATS = 1
 _ONE = ("one process", 1, 16)
 # A layout, its processes, and the samples in a batch.
 _JOBS = {
-    **dict.fromkeys(("Llama", "Dice"), (_ONE, ("ddp", 4, 16), ("ddp", 2, 4), ("ddp", 8, 16))),
-    **dict.fromkeys(("Preference", "T5", "RetinaNet"), (_ONE, ("ddp", 4, 16))),
+    "Llama": (_ONE, ("ddp", 4, 16), ("ddp", 2, 4), ("ddp", 8, 16)),
+    **dict.fromkeys(("Preference", "T5", "Dice", "RetinaNet"), (_ONE, ("ddp", 4, 16))),
     **dict.fromkeys(("Contrastive", "DeepLlama"), (_ONE, ("pipeline", 2, 16))),
 }
 
@@ -25,7 +25,7 @@ def run(options: Namespace) -> None:
         for setup in setups
     }
     results = harness.compare(contenders, options)
-    columns = {"Peak MB": ("peak_mb", ".0f"), "Seconds a step": ("step_seconds", ".2f"), "Last loss": ("loss", ".6f")}
+    columns = {"Peak MB": ("peak_mb", ".0f"), "Seconds a step": ("step_seconds", ".2f"), "Moved": ("moved", ".6g")}
     harness.print_medians(results, columns)
     peaks = harness.medians(results, "peak_mb")
     harness.print_targets(

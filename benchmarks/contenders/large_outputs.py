@@ -7,22 +7,25 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.contenders.figures import Peak, private_mb, report, step_seconds
 from benchmarks.contenders.probe import StepEnds
 from lightning_app.strategies import DDPStrategy, PipelineStrategy
 
-STEPS, TOKENS, VOCABULARY, CLASSES, PIXELS = 5, 256, 32_000, 64, 192
+STEPS, TOKENS, VOCABULARY, CLASSES, PIXELS = 4, 256, 32_000, 64, 192
 
 
 class Job(LightningModule):
     def on_train_start(self) -> None:
         self.before, self.memory = private_mb(), Peak(private_mb, interval=0.002)
 
+    def on_train_end(self) -> None:
+        self.peak = self.memory.value
+
     def training_step(self, batch: list[Tensor]) -> Tensor:
-        self.log("loss", loss := self.loss(*batch))  # type: ignore[operator]
-        return loss
+        return self.loss(*batch)  # type: ignore[operator]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.01)
@@ -128,9 +131,10 @@ def main(name: str, layout: str, devices: str, samples: str) -> None:
     trainer = Trainer(
         strategy=strategy, accelerator="cpu", devices=int(devices), max_epochs=1, callbacks=[ends], **quiet
     )
+    before = parameters_to_vector(job.parameters()).detach()
     trainer.fit(job, DataLoader(rows, len(rows), sampler=list(range(len(rows))) * STEPS))
-    loss = trainer.callback_metrics["loss"].item()
-    report(step_seconds=step_seconds(ends.times), peak_mb=job.memory.value - job.before, loss=loss)
+    report(step_seconds=step_seconds(ends.times), peak_mb=job.peak - job.before)
+    report(moved=(parameters_to_vector(job.parameters()).detach() - before).double().norm().item())
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ class BatchShard(Tensor):
                 return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
         with torch_internals.without_subclasses():
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # Autograd has, unless it is off.

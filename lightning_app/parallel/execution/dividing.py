@@ -65,8 +65,8 @@ class Divider(CallHandler):
             samples = rule.samples(inputs.tensors) or 0
 
             def run(own: list[Tensor]) -> Any:
-                overlaps = overlap and rule.is_self_contained and samples >= 2 * self.group.size
-                output = overlap.run(name, layer, inputs._replace(tensors=own), rule, kind) if overlaps else None
+                is_suitable = rule.is_self_contained and samples >= 2 * self.group.size
+                output = is_suitable and overlap and overlap.run(name, layer, inputs._replace(tensors=own), rule, kind)
                 return output[0] if output else call_with(forward, inputs, own)
 
             if self.group.size == 1:

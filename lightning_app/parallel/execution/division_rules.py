@@ -172,7 +172,7 @@ def _add_up_to(whole: Tensor, one: Tensor, other: Tensor, at: int, tolerance: fl
         return all(part.equal(expected) for part, expected in pairs)
     largest = max(float(piece.abs().nan_to_num(0, 0, 0).max()) for piece in whole.flatten().split(_PIECE))
     return all(
-        torch.allclose(*pieces, rtol=0, atol=tolerance * largest, equal_nan=True)
+        torch.allclose(found, wanted, rtol=0, atol=tolerance * largest, equal_nan=True)
         for pair in pairs
-        for pieces in zip(*(tensor.to(whole.dtype).flatten().split(_PIECE) for tensor in pair), strict=True)
+        for found, wanted in zip(*(tensor.to(whole.dtype).flatten().split(_PIECE) for tensor in pair), strict=True)
     )
