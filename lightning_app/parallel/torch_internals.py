@@ -12,6 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 BatchNorm = _BatchNorm
 """The base of the BatchNorm layers of all dimensions."""
 
+never_compiled = torch._disable_dynamo
+"""A decorator like ``torch.compiler.disable``, which imports the compiler only at the first call."""
+
 BOOKKEEPING = frozenset({"_flat_weights", "_flat_weight_refs"})
 """Attributes in which an RNN lists its own parameters."""
 

@@ -68,7 +68,8 @@ class SharedMemory:
         return None if failed else shared
 
     def carries(self, vector: Tensor) -> bool:
-        return vector.is_cpu and vector.nbytes <= CAPACITY
+        # Reading a subclass may take a collective of its own.
+        return type(vector) is Tensor and vector.is_cpu and vector.nbytes <= CAPACITY
 
     def gather(self, vector: Tensor) -> Tensor:
         """Every rank's ``vector`` or matrix, stacked. The result is valid until the next call."""

@@ -117,14 +117,32 @@ def change_shape_in_place(a):
     return x.transpose_(0, 1).unsqueeze_(1).softmax(0) * a.t[0, 0]
 
 
-def hook_and_retain(a):
+def hook(a):
     x = a.x * 2
     if x.requires_grad:
         x.register_hook(lambda gradient: gradient.clamp(-0.3, 0.3) + gradient.mean(0))
     return x.tanh() * a.t + x[:, :1]
 
 
+def set_data(a):
+    x, kept = a.x * 2, torch.zeros(0, dtype=torch.float64)
+    kept.data, x.data = a.x.detach(), x.data.clamp(-1, 1)
+    return x * x * kept
+
+
+def perturb(a):
+    if torch.is_inference_mode_enabled():
+        return a.x.clone() + a.x.detach().exp()
+    change = torch.zeros_like(a.x, requires_grad=True)
+    (a.x.detach() + change).exp().sum().backward()
+    return a.x + change.grad
+
+
 OTHERS = {
+    "order in memory": lambda a: a.x.transpose(1, 2).sigmoid().float().clone().transpose(1, 2).view(-1, V).double(),
+    "vmap": lambda a: torch.vmap(lambda row: (row * a.x).sum())(a.w),
+    "shared": lambda a: a.x * a.x.detach().clone().share_memory_(),
+    "bytes as classes": lambda a: F.cross_entropy(a.x[:, 0], a.y[:, 0].byte(), a.w[0].detach().exp()),
     "contrastive": lambda a: a.x[:, 0] @ a.x[:, 1].T,
     "across rows": lambda a: a.x.softmax(0) + a.x.roll(1, 0) + a.x.amax(0) + a.x.max() + a.x[0] + a.x[1:].sum(),
     "numpy's names": lambda a: a.x.sum(axis=1, keepdims=True) + a.x.sum(dim=()) + torch.max(a.x, a.t),
@@ -140,7 +158,7 @@ OTHERS = {
     "python": lambda a: a.x * torch.tensor(a.x.tolist(), dtype=a.x.dtype) + torch.from_numpy(a.x.detach().numpy()),
     "copied": lambda a: a.x * pickle.loads(pickle.dumps(a.x.detach())) * copy.deepcopy(a.x.detach()),
     "inplace": lambda a: F.relu(a.x * 2, inplace=True) + torch.add(a.x.detach(), 1, out=torch.empty_like(a.t.detach())),
-    **{one.__name__: one for one in (write_through_a_view, change_shape_in_place, hook_and_retain)},
+    **{one.__name__: one for one in (write_through_a_view, change_shape_in_place, hook, set_data, perturb)},
 }
 
 

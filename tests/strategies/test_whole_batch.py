@@ -127,7 +127,68 @@ class UnusedOutput(Job):
         return F.cross_entropy(self.net(x)[1], y)
 
 
-def fit_and_compare(kind, layout, processes, **options):
+class Switching(nn.Sequential):
+    def __init__(self, change):
+        super().__init__(nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 4))
+        self.change, self.is_on, self.term = change, False, torch.zeros(())
+        self.register_buffer("mean", torch.zeros(8))
+
+    def forward(self, x):
+        hidden = self[1](self[0](x).tanh())
+        return self[2](self.change(self, hidden) - self.mean)
+
+
+def mix(net, hidden):
+    return hidden + hidden.flip(0) if net.is_on else hidden
+
+
+def average(net, hidden):
+    if net.is_on:
+        net.mean.lerp_(hidden.detach().mean(0), 0.5)
+    return hidden
+
+
+def store_in_training(net, hidden):
+    if torch.is_grad_enabled():
+        net.term = hidden.square().mean()
+    return hidden
+
+
+def normalise_gradient(net, hidden):
+    if hidden.requires_grad:
+        hidden.register_hook(lambda gradient: gradient / gradient.norm())
+    return hidden
+
+
+class Late(Job):
+    """The network's behaviour begins at the third step, which no trial is due at, or shows only with gradients."""
+
+    change = None
+
+    def build(self):
+        return Switching(type(self).change)
+
+    def loss(self, x, y):
+        self.net.is_on = len(x) < 8
+        return F.cross_entropy(self.net(x), y) + self.net.term
+
+
+class Compiled(Contrastive):
+    def loss(self, x, y):
+        return torch.compile(lambda output: (output.sin() * output).sum(1), backend="aot_eager")(self.net(x)).mean()
+
+
+class RetainsGradient(Contrastive):
+    def loss(self, x, y):
+        self.output = self.net(x)
+        self.output.retain_grad()
+        return F.cross_entropy(self.output, y)
+
+    def on_after_backward(self):
+        assert self.global_rank or self.output.grad.norm() > 0
+
+
+def fit_and_compare(kind, layout, processes, is_silent=True, **options):
     job, plain = kind(), kind()
     trainer = trainer_for(layout, processes, {"whole_batch": True, **options}, max_epochs=1)
     with redirect_stdout(StringIO()) as said:
@@ -138,7 +199,7 @@ def fit_and_compare(kind, layout, processes, **options):
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(dict(weights_of(trainer)), dict(plain.state_dict()), rtol=0, atol=1e-5)
-    assert job.steps == 3 and "Notice" not in said.getvalue()
+    assert job.steps == 3 and not (is_silent and "Notice" in said.getvalue())
 
 
 @on_ranks(2, 3)
@@ -163,6 +224,27 @@ def test_a_pipeline_divides_each_call_into_microbatches(processes, kind):
         patch.setattr(Overlap, "run", lambda *args, run=Overlap.run: outputs.append(run(*args)) or outputs[-1])
         fit_and_compare(kind, "pipeline", processes, stages=2)
     assert len(outputs) >= 3 and all(outputs)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("layout", "change"),
+    [
+        ("ddp", mix),
+        ("ddp", average),
+        *(("pipeline", one) for one in (mix, average, store_in_training, normalise_gradient)),
+    ],
+)
+def test_a_call_is_not_divided_once_it_needs_all_samples(processes, layout, change):
+    fit_and_compare(type("Late", (Late,), {"change": change}), layout, processes, is_silent=False)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", [pytest.param(Compiled, marks=pytest.mark.slow), RetainsGradient])
+def test_other_uses_of_a_divided_output(processes, kind):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Scope, "smallest", 0)
+        fit_and_compare(kind, "ddp", processes)
 
 
 class Waiting(nn.Linear):

@@ -10,6 +10,7 @@ So a missing rule costs memory and never changes a result. Every rank has the tr
 its own rows of the true gradient of a divided one.
 """
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
@@ -17,9 +18,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from lightning_app.errors import UserError
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.batches import shard_rules, shard_views
-from lightning_app.parallel.batches.rows import Rows, Scope, key_of, own_rows
+from lightning_app.parallel.batches.rows import Order, Rows, Scope, in_order, key_of, order_of, own_rows
 from lightning_app.parallel.operations import name_of_operation
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.trees import map_instances, map_tensors, tensors_in
@@ -27,6 +29,7 @@ from lightning_app.parallel.trees import map_instances, map_tensors, tensors_in
 # These hand the memory to Python or to another library, or torch refuses them for a subclass.
 _NEED_A_PLAIN_TENSOR = {"cpu", "numpy", "tolist", "data_ptr", "untyped_storage", "storage", "apply_", "as_subclass"}
 _NEED_A_PLAIN_TENSOR |= {"__array__", "__dlpack__", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__"}
+_NEED_A_PLAIN_TENSOR |= {"share_memory_", "is_shared", "__cuda_array_interface____get__"}
 
 
 class BatchShard(Tensor):
@@ -35,9 +38,11 @@ class BatchShard(Tensor):
     """False once an operation such as ``squeeze_`` has changed its shape in place."""
 
     def __new__(cls, rows: Rows, like: Tensor) -> Self:
-        """``like`` has the whole's sizes and strides. The rows are contiguous on all ranks, or are a view of such."""
+        """``like`` has the whole's sizes and strides. They are the same on all ranks."""
         self = torch_internals.without_storage(cls, like, rows.device)
         self.rows, self.has_own_layout = rows, True
+        if "__setattr__" not in vars(Tensor):  # For good, since such a tensor can outlive its run.
+            Tensor.__setattr__ = _set_attribute  # type: ignore[assignment]
         return self
 
     @property
@@ -50,7 +55,19 @@ class BatchShard(Tensor):
         with torch_internals.without_subclasses():
             return self.as_strided(self.shape, self.stride(), self.storage_offset())
 
+    def replace_values(self, values: Tensor) -> None:
+        """What ``self.data = values`` does, but as a copy."""
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise UserError(
+                "The .data of a large output cannot get another shape, type or device, since it is divided among the "
+                "ranks. Use the new tensor in its place."
+            )
+        memory = _memory_for(self, self.device).copy_(values.detach())
+        self.rows, self.has_own_layout = copy.copy(self.rows), False  # Its views keep the earlier values.
+        self.rows.replace(memory)
+
     @classmethod
+    @torch_internals.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of_operation(func), kwargs or {}
         if name in _NEED_A_PLAIN_TENSOR or not all(kind in (cls, Tensor, nn.Parameter) for kind in types):
@@ -58,10 +75,15 @@ class BatchShard(Tensor):
             if not any(isinstance(tensor, cls) for tensor in tensors_in((args, kwargs))):
                 return func(*args, **kwargs)
         with torch_internals.without_subclasses():
+            if name == "data__set__":
+                return args[0].replace_values(args[1])
+            if name == "retain_grad" and args[0].requires_grad:  # One rank alone may read that gradient.
+                args[0].register_hook(plain)
             if shards := [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, cls)]:
                 first = shards[0].rows
                 first.scope.operation = name.strip("_")
                 are_alike = all(one.is_divided and one.rows.counts == first.counts for one in shards)
+                are_alike &= not torch_internals.is_in_transform()
                 if are_alike and (rule := shard_rules.RULES.get(name.removeprefix("__").removesuffix("__"))):
                     ranks = Ranks(first.scope, first.counts, key_of(name, *(one.rows.key for one in shards)))
                     if (result := rule(shard_rules.Call(func, args, kwargs, shards, ranks))) is not None:
@@ -73,6 +95,7 @@ class BatchShard(Tensor):
                 return func(*args, **kwargs)
 
     @classmethod
+    @torch_internals.never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
         with torch_internals.without_subclasses():
@@ -89,6 +112,15 @@ class BatchShard(Tensor):
                 with torch_internals.without_dispatch_modes():
                     return func(first, *whole_args[1:], **whole_kwargs)
             return func(*whole_args, **whole_kwargs)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return tensor.plain() if isinstance(tensor, BatchShard) else tensor
+
+
+def _set_attribute(tensor: Tensor, name: str, value: Any) -> None:
+    """torch does not tell a subclass of ``other.data = shard``, and would give ``other`` memory that does not exist."""
+    super(Tensor, tensor).__setattr__(name, plain(value) if name == "data" else value)
 
 
 def _gathered(shard: BatchShard) -> Tensor:
@@ -111,11 +143,11 @@ def _below_autograd(func: Any, args: Any, kwargs: dict[str, Any], shards: list[B
         return None
     (local, counts), key = found, key_of(str(func), *(one.rows.key for one in shards))
     if not (func.is_view or func.overloadpacket.__name__ == "_unsafe_view"):
-        return (_wrap(rows.scope, counts, key, local),)
+        keeps_order = kwargs.get("memory_format") != torch.contiguous_format and local.shape[1:] == first.shape[1:]
+        return (_wrap(rows.scope, counts, key, local, order_of(first) if keeps_order else None),)
     view = partial(_view, func, args[1:], kwargs)
     with torch.inference_mode(first.is_inference()):  # A view of an ordinary tensor is one too.
-        memory = torch.empty(first.storage_offset() + _extent(first), dtype=first.dtype, device="meta")
-        like = view(memory.as_strided(first.shape, first.stride(), first.storage_offset()))
+        like = view(_memory_for(first, torch.device("meta")))
         return (BatchShard(Rows(local, counts, rows.scope, key, (rows, view)), like),)
 
 
@@ -123,13 +155,18 @@ def _view(func: Any, rest: Any, kwargs: dict[str, Any], whole: Tensor) -> Tensor
     return func(whole, *rest, **kwargs)
 
 
-def _extent(tensor: Tensor) -> int:
-    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+def _memory_for(tensor: Tensor, device: torch.device) -> Tensor:
+    """An empty tensor with the same sizes, strides and offset."""
+    extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = torch.empty(tensor.storage_offset() + extent, dtype=tensor.dtype, device=device)
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _wrap(scope: Scope, counts: tuple[int, ...], key: int, local: Tensor) -> BatchShard:
-    rows = Rows(local.detach(), counts, scope, key)
-    return BatchShard(rows, torch.empty(rows.shape, dtype=local.dtype, device="meta"))
+def _wrap(scope: Scope, counts: tuple[int, ...], key: int, local: Tensor, order: Order) -> BatchShard:
+    rows = Rows(local.detach(), counts, scope, key, order=order)
+    return BatchShard(
+        rows, torch.empty_permuted(rows.shape, order or [*range(local.ndim)], dtype=local.dtype, device="meta")
+    )
 
 
 class _Linear(torch.autograd.Function):
@@ -150,8 +187,8 @@ class _Linear(torch.autograd.Function):
 class Ranks:
     """The differentiable ways between tensors of the whole batch and the ranks' own rows."""
 
-    def __init__(self, scope: Scope, counts: tuple[int, ...], key: int) -> None:
-        self.scope, self.group, self.counts, self.key = scope, scope.group, counts, key
+    def __init__(self, scope: Scope, counts: tuple[int, ...], key: int, order: Order = None) -> None:
+        self.scope, self.group, self.counts, self.key, self.order = scope, scope.group, counts, key, order
 
     def rows_of(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, BatchShard):
@@ -162,11 +199,13 @@ class Ranks:
         """For a tensor that serves all rows, such as a weight."""
         return _Linear.apply(tensor, Tensor.detach, self._add_up) if tensor.requires_grad else tensor
 
-    def joined(self, local: Any, counts: tuple[int, ...] | None = None) -> Any:
-        """The tensors of which ``local`` has this rank's rows. Small ones are ordinary tensors."""
+    def joined(self, local: Any, counts: tuple[int, ...] | None = None, like: Tensor | None = None) -> Any:
+        """The tensors of which ``local`` has this rank's rows, in the order of ``like``. Small ones are gathered."""
 
         def join(number: int, tensor: Tensor) -> Tensor:
-            ranks = Ranks(self.scope, counts or self.counts, key_of(self.key, number))
+            ranks = Ranks(
+                self.scope, counts or self.counts, key_of(self.key, number), None if like is None else order_of(like)
+            )
             is_small = sum(ranks.counts) * tensor.shape[1:].numel() < self.scope.smallest
             return _Linear.apply(tensor, ranks._gather if is_small else ranks._wrap, ranks._take)
 
@@ -187,15 +226,14 @@ class Ranks:
     def _take(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, BatchShard) and tensor.has_own_layout and tensor.rows.counts == self.counts:
             return tensor.rows.local().detach()
-        whole = tensor.plain() if isinstance(tensor, BatchShard) else tensor
-        return own_rows(whole, self.counts, self.group).detach()
+        return own_rows(plain(tensor), self.counts, self.group).detach()
 
     def _wrap(self, local: Tensor) -> Tensor:
-        return _wrap(self.scope, self.counts, self.key, local)
+        return _wrap(self.scope, self.counts, self.key, local, self.order)
 
     def _gather(self, local: Tensor) -> Tensor:
         self.scope.agree(self.key, sum(self.counts))
-        return self.group.concatenate(local, self.counts)
+        return in_order(self.group.concatenate(local, self.counts), self.order)
 
     def _add_up(self, local: Tensor) -> Tensor:
         return self.group.all_reduce(local.clone(memory_format=torch.contiguous_format))

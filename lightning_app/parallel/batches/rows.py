@@ -17,6 +17,9 @@ LARGE = 1 << 22
 REMEDY = "for one rank to use it, let all ranks call its .cpu() first"
 _WORTH_A_NOTICE = 1 << 27  # bytes
 
+Order = tuple[int, ...] | None
+"""A tensor's dimensions from the outermost in memory to the innermost, on which ``view`` depends. None is the usual."""
+
 
 class Scope:
     """The divided tensors of one step. Once it is closed, they are divided only for its backward pass.
@@ -68,6 +71,7 @@ class Rows:
         scope: The step that it belongs to.
         key: Says how it was computed, and is the same on all ranks.
         source: For a view, the viewed tensor and the function that makes the view.
+        order: That of the whole, unless it is a view.
     """
 
     def __init__(
@@ -77,8 +81,9 @@ class Rows:
         scope: Scope,
         key: int,
         source: tuple["Rows", Callable[[Tensor], Tensor]] | None = None,
+        order: Order = None,
     ) -> None:
-        self.counts, self.scope, self.key, self.source = counts, scope, key, source
+        self.counts, self.scope, self.key, self.source, self.order = counts, scope, key, source, order
         self.shape, self.device, self.is_lost = (sum(counts), *local.shape[1:]), local.device, False
         self._local = local
         self._whole: Tensor | None = None
@@ -104,9 +109,12 @@ class Rows:
             else:
                 self._announce()
                 self.scope.agree(self.key, self.shape[0])
-                self._whole = self.scope.group.concatenate(self._local, self.counts)
+                self._whole = in_order(self.scope.group.concatenate(self._local, self.counts), self.order)
         self._local = self._whole
         return self._whole
+
+    def replace(self, whole: Tensor) -> None:
+        self.source, self._local, self._whole = None, whole, whole
 
     def first(self, count: int) -> Tensor:
         """A copy of the first rows on all ranks, which leaves the others divided."""
@@ -126,6 +134,18 @@ class Rows:
 
 def own_rows(whole: Tensor, counts: Sequence[int], group: Group) -> Tensor:
     return whole.narrow(0, sum(counts[: group.rank]), counts[group.rank])
+
+
+def order_of(tensor: Tensor) -> Order:
+    return None if tensor.is_contiguous() else tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
+def in_order(tensor: Tensor, order: Order) -> Tensor:
+    return (
+        torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+        if order
+        else tensor
+    )
 
 
 def key_of(*origin: object) -> int:

@@ -43,7 +43,9 @@ class Call(NamedTuple):
 
 def _broadcast(call: Call, **changes: Any) -> Tensor | None:
     first, tensors = call.shards[0], tensors_in((call.args, call.kwargs))
-    if call.kwargs.get("inplace") or "out" in call.kwargs or any(one.ndim != first.ndim for one in call.shards):
+    if call.kwargs.get("inplace") or call.kwargs.keys() & {"out", "requires_grad", "memory_format", "device"}:
+        return None
+    if any(one.ndim != first.ndim for one in call.shards):
         return None
     if any(one.ndim > first.ndim or (one.ndim == first.ndim and len(one) not in (1, len(first))) for one in tensors):
         return None
@@ -53,7 +55,7 @@ def _broadcast(call: Call, **changes: Any) -> Tensor | None:
 def _elementwise(call: Call) -> Any:
     if call.func.__name__ == "where" and len(call.args) + len(call.kwargs) == 1:
         return None
-    return None if (local := _broadcast(call)) is None else call.ranks.joined(local)
+    return None if (local := _broadcast(call)) is None else call.ranks.joined(local, like=call.shards[0])
 
 
 def _dimensions(call: Call, position: int = 1, default: int | None = None) -> list[int] | None:
@@ -158,7 +160,7 @@ def _class_loss(call: Call) -> Any:
         return _reduced(call, each, target.numel() // target.shape[1])
     own = call.ranks.rows_of(target)
     counted = own != call.kwargs["ignore_index"]
-    weights = counted if weight is None else weight[own * counted] * counted
+    weights = counted if weight is None else weight[own.long() * counted] * counted
     return _reduced(call, each, _total(call, weights.to(torch.promote_types(each.dtype, torch.float32))))
 
 

@@ -48,11 +48,22 @@ class CallHandler:
         if is_left_alone or not (inputs := pack((args, kwargs), self.repeats)):
             return forward(*args, **kwargs)
         self._handled.add(name)
-        options = tuple(value if isinstance(value, bool | str) else type(value) for value in (*args, *kwargs.values()))
+        options = tuple(map(_kind_of, (*args, *kwargs.values())))
         tensors = tuple((tensor.ndim, tensor.dtype) for tensor in inputs.tensors)
         kind = (self.layers[name], self.layers[name].training, torch.is_grad_enabled(), *kwargs, options, tensors)
         output = self.handle(name, forward, inputs, kind)
         return forward(*args, **kwargs) if output is None else output[0]
+
+
+def _kind_of(argument: Any) -> Hashable:
+    """A number that is 0 often switches something off."""
+    return (
+        argument
+        if isinstance(argument, str)
+        else bool(argument)
+        if isinstance(argument, int | float)
+        else type(argument)
+    )
 
 
 def call_with(forward: Callable[..., Any], inputs: Packed, tensors: list[Tensor]) -> Any:

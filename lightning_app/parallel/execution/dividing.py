@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_app.parallel.batches.batch_shard import BatchShard, Ranks
+from lightning_app.parallel.batches.batch_shard import BatchShard, Ranks, plain
 from lightning_app.parallel.batches.rows import Scope, key_of
 from lightning_app.parallel.batches.seeds import get_random_state, has_drawn_since, reseed, set_random_state
 from lightning_app.parallel.batches.shares import Share
@@ -25,7 +25,7 @@ from lightning_app.parallel.execution.known_rules import KnownRules
 from lightning_app.parallel.execution.overlapped import Overlap
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.packing import Packed, pack
-from lightning_app.parallel.torch_internals import is_in_backward, is_in_transform
+from lightning_app.parallel.torch_internals import is_in_backward, is_in_transform, never_compiled
 
 
 class Divider(CallHandler):
@@ -50,6 +50,7 @@ class Divider(CallHandler):
             self._were_divided[layer] = self._is_dividing
         return self._were_divided.get(layer, False)
 
+    @never_compiled
     def handle(self, name: str, forward: Callable[..., Any], inputs: Packed, kind: Hashable) -> tuple[Any] | None:
         if not any(size > 1 for tensor in inputs.tensors for size in tensor.shape[:2]):
             return None
@@ -57,7 +58,7 @@ class Divider(CallHandler):
         overlap = self.overlap if self.overlap and self.overlap.may_serve(name, layer, inputs, kind) else None
         if self.group.size == 1 and not overlap:
             return None
-        inputs = inputs._replace(tensors=[t if _is_divided(t) else _plain(t) for t in inputs.tensors])
+        inputs = inputs._replace(tensors=[t if _is_divided(t) else plain(t) for t in inputs.tensors])
         with self.inside():
             rule = self._rules.find(name, layer, forward, inputs, (kind, *map(_is_divided, inputs.tensors)))
             if isinstance(rule, NoRule):
@@ -72,7 +73,7 @@ class Divider(CallHandler):
             if self.group.size == 1:
                 return (run(inputs.tensors),)
             output = self._divide(run, inputs, rule, samples) if samples >= self.group.size else None
-            return output or (call_with(forward, inputs, list(map(_plain, inputs.tensors))),)
+            return output or (call_with(forward, inputs, list(map(plain, inputs.tensors))),)
 
     def _divide(self, run: Callable[..., Any], inputs: Packed, rule: Rule, samples: int) -> tuple[Any] | None:
         """None if the shares' outputs do not fit together this time."""
@@ -131,10 +132,6 @@ def _is_divided(tensor: Tensor) -> bool:
     return isinstance(tensor, BatchShard) and tensor.is_divided
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    return tensor.plain() if isinstance(tensor, BatchShard) else tensor
-
-
 class WholeWeightGradients(TorchFunctionMode):
     """``torch.autograd.grad`` would give each replica its own term of a gradient. This takes their mean."""
 
@@ -148,7 +145,7 @@ class WholeWeightGradients(TorchFunctionMode):
             return result
         return tuple(
             SumOverRanks.apply(gradient, self.group) / self.group.size
-            if gradient is not None and (isinstance(given, nn.Parameter) or not self.divider.is_inside)
+            if type(gradient) is Tensor and (isinstance(given, nn.Parameter) or not self.divider.is_inside)
             else gradient
             for gradient, given in zip(result, args[1], strict=True)
         )

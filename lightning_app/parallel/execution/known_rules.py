@@ -1,5 +1,6 @@
 """Remembering how each kind of call can be divided, and trying that again later in the run."""
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -23,10 +24,20 @@ class KnownRules:
         self.group, self.notice = group, notice
         self._rules: dict[Hashable, Rule | NoRule] = {}
         self._calls: Counter[Hashable] = Counter()
+        self._latest: dict[Hashable, Hashable] = {}
+
+    def _note(self, name: str, kind: Hashable, layer: nn.Module) -> None:
+        """A call that has a rule is tried afresh once a switch in its layers has flipped, as after a warm-up."""
+        values = (value for inner in layer.modules() for value in vars(inner).values())
+        switches = zlib.crc32(bytes(bool(value) for value in values if type(value) in (bool, int, float)))
+        self._latest[kind] = kind, *self.group.meet(f"about to call {name}", switches)
 
     def find(
         self, name: str, layer: nn.Module, forward: Callable[..., Any], inputs: Packed, kind: Hashable
     ) -> Rule | NoRule:
+        if not isinstance(self._rules.get(self._latest.get(kind)), NoRule) and not is_in_backward():
+            self._note(name, kind, layer)
+        kind = self._latest.get(kind, kind)
         rule = self._rules.get(kind)
         if rule is not None and is_in_backward():
             return rule

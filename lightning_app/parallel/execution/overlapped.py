@@ -31,6 +31,8 @@ from lightning_app.parallel.placement.elsewhere import View
 from lightning_app.parallel.placement.placed_model import PlacedModel
 from lightning_app.parallel.planning.blocks import ancestors, intercept
 from lightning_app.parallel.planning.plan import Obstacle
+from lightning_app.parallel.snapshot import same
+from lightning_app.parallel.step_snapshot import StepSnapshot
 from lightning_app.parallel.torch_internals import has_saved_tensor_hooks, is_in_autograd_function, is_in_backward
 
 _SETBACKS = 3  # After so many calls of one kind that had to run in lock step, overlapping is not tried again.
@@ -97,12 +99,18 @@ class Overlap:
 
             modes = tuple(inner.training for inner in layer.modules())
             routes, obstacle = self._finder.find((kind, modes), seed, call, parts, not self._setbacks[kind])
+            before = StepSnapshot(layer)
             output, problem = (
                 (None, str(obstacle)) if obstacle else self._pass_through(chain, routes, call, parts, seed, rule)
             )
+            # Each microbatch would make such a change once more, and only on one stage.
+            paths = (f"{name}.{change.place.path}" for change in before.changes())
+            if changed := [path for path in paths if not any(path in route.caches for route in routes)]:
+                problem = problem or f"it changes {changed[0]}"
             ranks = self.placed.mesh.world.meet(f"ending the call of {name}", (problem, output and output.form))
             restore()
             if problem := next((problem for problem, _ in ranks if problem), None):
+                before.restore()
                 self._fall_back(name, kind, problem)
                 return None
             form = self.placed.mesh.by_pipeline(ranks)[-1][1]
@@ -155,6 +163,8 @@ class Overlap:
         def watched() -> Any:
             with Patches() as patches:
                 intercept(run.route.blocks, _outside_recomputation, patches)
+                patches.on_undo(partial(setattr, Tensor, "register_hook", Tensor.register_hook))
+                Tensor.register_hook = _refuse_hook  # type: ignore[method-assign, assignment]
                 return call()
 
         with self.placed.alone():
@@ -171,6 +181,10 @@ def _outside_recomputation(name: str, forward: Callable[..., Any], *args: Any, *
     return forward(*args, **kwargs)
 
 
+def _refuse_hook(*args: Any) -> None:
+    raise Obstacle("it has a hook on a gradient, which is to see all samples")
+
+
 def _join(outputs: list[Any], rule: Rule) -> Packed | None:
     first = outputs[0]
     if not all(output and output.form == first.form and not output.local for output in outputs):
@@ -178,5 +192,7 @@ def _join(outputs: list[Any], rule: Rule) -> Packed | None:
     shapes = [[tensor.shape for tensor in output.tensors] for output in outputs]
     if not all(rule.fits(own, shapes[0]) for own in shapes):
         return None
-    by_tensor = zip(rule.outputs, zip(*(output.tensors for output in outputs), strict=True), strict=True)
+    by_tensor = list(zip(rule.outputs, zip(*(output.tensors for output in outputs), strict=True), strict=True))
+    if not all(same(parts[0], part) for at, parts in by_tensor if at is None for part in parts):  # Such as a draw.
+        return None
     return first._replace(tensors=[parts[0] if at is None else torch.cat(parts, at) for at, parts in by_tensor])
