@@ -39,8 +39,9 @@ def _along(*positions: int, added: int = 0) -> Callable[..., Found]:
 
 
 def _slice(func: Any, args: Any, kwargs: dict[str, Any], own: Own, counts: Counts) -> Found:
-    defaults: list[Any] = [None, 0, None, None, 1]
-    tensor, dimension, start, stop, step = (*args, *defaults[len(args) :])
+    given: list[Any] = [None, 0, None, None, 1]
+    given[: len(args)] = args
+    tensor, dimension, start, stop, step = given
     if dimension % tensor.ndim:
         return _within_rows(func, args, kwargs, own, counts)
     return (own(tensor), counts) if len(range(len(tensor))[start:stop:step]) == len(tensor) else None

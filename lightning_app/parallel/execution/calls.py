@@ -55,7 +55,7 @@ class CallHandler:
         return forward(*args, **kwargs) if output is None else output[0]
 
 
-def _kind_of(argument: Any) -> Hashable:
+def _kind_of(argument: Any) -> object:
     """A number that is 0 often switches something off."""
     return (
         argument

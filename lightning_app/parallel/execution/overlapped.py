@@ -56,11 +56,8 @@ class Overlap:
         say_once: SayOnce,
     ) -> None:
         self.placed, self.anchor, self.outside_lock_step, self.say_once = placed, anchor, outside_lock_step, say_once
-        self.group, self._finder, self._cut = (
-            placed.mesh.pipeline,
-            RouteFinder(placed, list),
-            ancestors(placed.plan.cuts),
-        )
+        self.group, self._cut = placed.mesh.pipeline, ancestors(placed.plan.cuts)
+        self._finders: dict[nn.Module, RouteFinder] = {}
         self._setbacks: Counter[Hashable] = Counter()
         self._chains: list[Chain] = []
 
@@ -98,19 +95,21 @@ class Overlap:
                 return call_with(layer.forward, inputs, part)
 
             modes = tuple(inner.training for inner in layer.modules())
-            routes, obstacle = self._finder.find((kind, modes), seed, call, parts, not self._setbacks[kind])
+            finder = self._finders.setdefault(layer, RouteFinder(self.placed, layer))
+            routes, obstacle = finder.find((kind, modes), seed, call, parts, not self._setbacks[kind])
             before = StepSnapshot(layer)
             output, problem = (
                 (None, str(obstacle)) if obstacle else self._pass_through(chain, routes, call, parts, seed, rule)
             )
             # Each microbatch would make such a change once more, and only on one stage.
-            paths = (f"{name}.{change.place.path}" for change in before.changes())
+            paths = (change.place.path for change in before.changes())
             if changed := [path for path in paths if not any(path in route.caches for route in routes)]:
                 problem = problem or f"it changes {changed[0]}"
             ranks = self.placed.mesh.world.meet(f"ending the call of {name}", (problem, output and output.form))
             restore()
             if problem := next((problem for problem, _ in ranks if problem), None):
                 before.restore()
+                finder.forget()
                 self._fall_back(name, kind, problem)
                 return None
             form = self.placed.mesh.by_pipeline(ranks)[-1][1]
@@ -120,7 +119,6 @@ class Overlap:
 
     def _fall_back(self, name: str, kind: Hashable, problem: str) -> None:
         self._setbacks[kind] += 1
-        self._finder.forget()
         if self._setbacks[kind] == _SETBACKS:
             self.say_once(
                 f"Notice: the call of {name} cannot be divided among microbatches, because {problem}. So the "
@@ -164,7 +162,7 @@ class Overlap:
             with Patches() as patches:
                 intercept(run.route.blocks, _outside_recomputation, patches)
                 patches.on_undo(partial(setattr, Tensor, "register_hook", Tensor.register_hook))
-                Tensor.register_hook = _refuse_hook  # type: ignore[method-assign, assignment]
+                Tensor.register_hook = _refuse_hook  # type: ignore[method-assign]
                 return call()
 
         with self.placed.alone():

@@ -41,7 +41,7 @@ class PipelineExecutor:
         self.placed, self.module, self.mesh = placed, placed.module, placed.mesh
         self.add_logs, self.others, self.say_once = add_logs, others, say_once
         self.scheduled, self.lock_step = ScheduledExecutor(placed, say_once), LockStepExecutor(placed, say_once)
-        self._finder = RouteFinder(placed, others)
+        self._finder = RouteFinder(placed, self.module, others)
         self.traced_names = self._finder.traced_names
         self._given_up: set[Hashable] = set()
         self._setbacks: Counter[Hashable] = Counter()

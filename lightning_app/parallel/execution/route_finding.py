@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_app.parallel.batches.seeds import reseed
 from lightning_app.parallel.execution.executor import Call
@@ -24,10 +24,10 @@ class OnlyThisStep(Obstacle):
 
 
 class RouteFinder:
-    """``others`` gives what the traced code may change besides the module, such as the optimizers' settings."""
+    """``root`` is the layer that is called, or the module. ``others`` gives what else the traced code may change."""
 
-    def __init__(self, placed: PlacedModel, others: Callable[[], list[Any]]) -> None:
-        self.placed, self.module, self.mesh, self.others = placed, placed.module, placed.mesh, others
+    def __init__(self, placed: PlacedModel, root: nn.Module, others: Callable[[], list[Any]] = list) -> None:
+        self.placed, self.module, self.mesh, self.root, self.others = placed, placed.module, placed.mesh, root, others
         self.traced_names: set[str] = set()
         """What this rank would log if it ran whole steps."""
         self._routes = Routes()
@@ -92,7 +92,7 @@ class RouteFinder:
             reseed(*seed)
             tracer = SharedTracer(placed)
             try:
-                trace = placed.run_step(partial(tracer.run, call, data, self.others()))
+                trace = placed.run_step(partial(tracer.run, call, data, self.others(), self.root))
             finally:
                 placed.free()
         self.traced_names |= trace.logged

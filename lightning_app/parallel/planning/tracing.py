@@ -114,13 +114,15 @@ class Tracer(TorchFunctionMode):
     def is_users_code(self) -> bool:
         return not self.paused
 
-    def run(self, call: Callable[[Any], Any], batch: Any, others: Sequence[Any] = ()) -> Trace:
+    def run(self, call: Callable[[Any], Any], batch: Any, others: Sequence[Any] = (), root: Any = None) -> Trace:
         """Trace a step on a copy of ``batch``, and take back whatever it did to the module and to ``others``.
+
+        If only one layer is called, ``root`` is that layer, and takes the module's place in this.
 
         Raises:
             Obstacle: If a pipeline's stages could not overlap in this step.
         """
-        snapshot, logged = Snapshot(self.module, *others), list[Entry]()
+        snapshot, logged = Snapshot(self.module if root is None else root, *others), list[Entry]()
         hooked = {name: child for name, child in self.modules.items() if not isinstance(child, Metric)}
         self._writes, batch = WeightWrites(snapshot.uncopied), map_tensors(Tensor.clone, batch)
         self._batch = tensors_in(batch)
