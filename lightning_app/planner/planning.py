@@ -91,7 +91,9 @@ def _compare(job: Job, given: Any) -> Comparison:
     comparison.notes = [f"Left out: {'; '.join(names)}. {reason}" for reason, names in omitted.items()]
     comparison.notes += [*_not_counted(job, given, rows), *job.notes]
     if getattr(given, "whole_batch", False) and hardware.ranks > 1:
-        comparison.uncounted.append("under whole_batch each rank also holds the whole batch, and any outputs that it gathers")
+        comparison.uncounted.append(
+            "under whole_batch each rank also holds the whole batch, and any outputs that it gathers"
+        )
     if comparison.recommended is None:
         comparison.remedies = list(_remedies(job, given, comparison))
     return comparison
