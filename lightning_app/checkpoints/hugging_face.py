@@ -13,6 +13,8 @@ from torch import nn
 
 from lightning_app.errors import UserError, is_out_of_memory
 
+IGNORED = -100
+"""The label of a token that the loss does not count."""
 ANSWER_MARK = "\ue000answer\ue001"
 """Stands in for an answer, to show where a chat template puts it."""
 

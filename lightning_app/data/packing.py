@@ -15,9 +15,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
+from lightning_app.checkpoints.hugging_face import IGNORED
 from lightning_app.data.token_cache import COUNTED, FIRST, TOKEN, Tokens, cached
-
-IGNORED = -100
 
 _WINDOW = 2000  # Conversations that are packed together. More would fill the samples only a little better.
 _BLOCK = 1 << 20  # Tokens that are searched at once.

@@ -40,7 +40,7 @@ class Sequences(Dataset[Sample]):
         first = self.start + range(len(self))[index] * (self.length - 1)
         tokens = torch.from_numpy(self.tokens.read(first, min(first + self.length, self.stop)))
         padding = (0, self.length - len(tokens))
-        return {"input_ids": F.pad(tokens, padding), "labels": F.pad(tokens, padding, value=-100)}
+        return {"input_ids": F.pad(tokens, padding), "labels": F.pad(tokens, padding, value=hugging_face.IGNORED)}
 
 
 Samples = Sequences | Conversations

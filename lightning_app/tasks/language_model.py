@@ -15,6 +15,7 @@ from torchmetrics import Metric
 
 from lightning_app.callbacks.completions import Completions
 from lightning_app.checkpoints import KEY, hugging_face
+from lightning_app.checkpoints.hugging_face import IGNORED
 from lightning_app.console import listing, say
 from lightning_app.errors import UserError
 from lightning_app.parallel.patches import Patches
@@ -22,7 +23,7 @@ from lightning_app.schedules import WarmupCosine
 from lightning_app.tasks.base import Task
 from lightning_app.tasks.causal import lora, muon, packed_attention, token_losses
 from lightning_app.tasks.causal.accumulation import ByTokens, Window
-from lightning_app.tasks.causal.token_losses import IGNORED, Losses
+from lightning_app.tasks.causal.token_losses import Losses
 
 Batch = Mapping[str, Tensor]
 

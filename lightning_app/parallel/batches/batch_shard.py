@@ -13,6 +13,7 @@ its own rows of the true gradient of a divided one.
 import copy
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import Any, Self
 
 import torch
@@ -201,16 +202,14 @@ class Ranks:
 
     def joined(self, local: Any, counts: tuple[int, ...] | None = None, like: Tensor | None = None) -> Any:
         """The tensors of which ``local`` has this rank's rows, in the order of ``like``. Small ones are gathered."""
+        numbers, order = count(), None if like is None else order_of(like)
 
-        def join(number: int, tensor: Tensor) -> Tensor:
-            ranks = Ranks(
-                self.scope, counts or self.counts, key_of(self.key, number), None if like is None else order_of(like)
-            )
+        def join(tensor: Tensor) -> Tensor:
+            ranks = Ranks(self.scope, counts or self.counts, key_of(self.key, next(numbers)), order)
             is_small = sum(ranks.counts) * tensor.shape[1:].numel() < self.scope.smallest
             return _Linear.apply(tensor, ranks._gather if is_small else ranks._wrap, ranks._take)
 
-        numbers = iter(range(len(tensors_in(local))))
-        return map_tensors(lambda tensor: join(next(numbers), tensor), local)
+        return map_tensors(join, local)
 
     def sum(self, local: Tensor) -> Tensor:
         self.scope.agree(self.key, sum(self.counts))

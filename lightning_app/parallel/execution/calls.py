@@ -57,13 +57,9 @@ class CallHandler:
 
 def _kind_of(argument: Any) -> object:
     """A number that is 0 often switches something off."""
-    return (
-        argument
-        if isinstance(argument, str)
-        else bool(argument)
-        if isinstance(argument, int | float)
-        else type(argument)
-    )
+    if isinstance(argument, int | float):
+        return bool(argument)
+    return argument if isinstance(argument, str) else type(argument)
 
 
 def call_with(forward: Callable[..., Any], inputs: Packed, tensors: list[Tensor]) -> Any:

@@ -7,7 +7,7 @@ reverse, so the backward pass overlaps too. A call that this cannot serve runs i
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ class Overlap:
     ) -> None:
         self.placed, self.anchor, self.outside_lock_step, self.say_once = placed, anchor, outside_lock_step, say_once
         self.group, self._cut = placed.mesh.pipeline, ancestors(placed.plan.cuts)
-        self._finders: dict[nn.Module, RouteFinder] = {}
+        self._finder_for = cache(partial(RouteFinder, placed))
         self._setbacks: Counter[Hashable] = Counter()
         self._chains: list[Chain] = []
 
@@ -95,7 +95,7 @@ class Overlap:
                 return call_with(layer.forward, inputs, part)
 
             modes = tuple(inner.training for inner in layer.modules())
-            finder = self._finders.setdefault(layer, RouteFinder(self.placed, layer))
+            finder = self._finder_for(layer)
             routes, obstacle = finder.find((kind, modes), seed, call, parts, not self._setbacks[kind])
             before = StepSnapshot(layer)
             output, problem = (

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from lightning_app.checkpoints.hugging_face import IGNORED
 from lightning_app.parallel.patches import Patches
-
-IGNORED = -100
 
 _SMALLEST_CHUNK = 1 << 22  # Logits. Otherwise a chunk is as large as the head, whose gradient each chunk has to add up.
 
