@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_app.parallel.batches.shares import count_rows
+from lightning_app.parallel.batch.shares import count_rows
 from lightning_app.strategies import GlobalBatchStrategy
 
 

@@ -33,8 +33,10 @@ class ShowReplicas(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         inputs = _inputs(batch)
         share = getattr(trainer.strategy, "share", None)
-        if inputs is None or (share is not None and not share.rows):  # An empty share runs a filler sample.
+        if inputs is None:
             return
+        if share is not None and len(inputs) == share.total:  # The hook sees the whole batch.
+            inputs = inputs[share.span]
         self._count += len(inputs)
         self._first_rows += inputs[: self.limit - len(self._first_rows)].detach().cpu().clone()
 

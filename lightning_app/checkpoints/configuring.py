@@ -32,8 +32,11 @@ class _Refusal(BaseException):
 
 
 @cache
-def limited_yaml() -> str:
-    """The name of a ``parser_mode`` that checks each option, file and nested file. Parse inside ``refusals()``."""
+def limited_yaml(upgrade: Callable[[Any, str], Any] | None = None) -> str:
+    """The name of a ``parser_mode`` that checks each option, file and nested file. Parse inside ``refusals()``.
+
+    ``upgrade`` gets what was loaded, with its text, and returns what the parser is to see.
+    """
     load: Callable[[str], Any] = jsonargparse.get_loader("yaml")
 
     def checked(text: str) -> Any:
@@ -42,13 +45,13 @@ def limited_yaml() -> str:
         except Unacceptable as cause:
             raise _Refusal(text, _file_holding(text), cause) from None
         try:
-            return load(text)
+            return upgrade(load(text), text) if upgrade else load(text)
         except ValueError as error:  # such as for `!!int text`
             raise yaml.YAMLError(str(error)) from None
 
-    jsonargparse.set_loader("limited_yaml", checked, exceptions=(yaml.YAMLError,))
+    jsonargparse.set_loader(name := f"limited_yaml_{id(upgrade)}", checked, exceptions=(yaml.YAMLError,))
     spare_copies()
-    return "limited_yaml"
+    return name
 
 
 def _check(text: str) -> None:

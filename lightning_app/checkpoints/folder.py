@@ -25,7 +25,7 @@ from lightning_app.errors import UserError
 from lightning_app.files import partial_path, write_atomically
 from lightning_app.locations import as_os_errors, is_remote, location, move, remove
 from lightning_app.parallel.group import Group
-from lightning_app.parallel.spilling import note_whole
+from lightning_app.parallel.sharding.spilling import note_whole
 from lightning_app.parallel.trees import map_instances, map_with_paths
 
 INDEX = "checkpoint.pt"

@@ -21,7 +21,7 @@ from lightning_app.checkpoints.unpickling import Unbuilt
 from lightning_app.console import listing, say
 from lightning_app.errors import UserError
 from lightning_app.locations import Location, location
-from lightning_app.parallel.spilling import spilling
+from lightning_app.parallel.sharding.spilling import spilling
 from lightning_app.parallel.torch_internals import pickled_children, pickled_weights
 
 # Where training scripts keep the weights when they save the optimizer and the epoch too.

@@ -13,7 +13,7 @@ from lightning_app.checkpoints import InFolder, fill, load_whole
 from lightning_app.checkpoints.filling import fill_module, fitting_entries, shape_of
 from lightning_app.console import say
 from lightning_app.errors import AS_WEIGHTS, UserError
-from lightning_app.parallel.placement.optimizer_states import empty_state, parameters_of
+from lightning_app.parallel.sharding.optimizer_states import empty_state, parameters_of
 from lightning_app.parallel.torch_internals import copy_layer_versions
 from lightning_app.parallel.trees import map_instances, map_with_paths
 

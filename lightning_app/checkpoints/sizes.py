@@ -27,7 +27,7 @@ from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.console import nothing_twice
 from lightning_app.errors import UserError, is_out_of_memory
 from lightning_app.locations import location
-from lightning_app.parallel.batches.seeds import remember_random_state
+from lightning_app.parallel.batch.seeds import remember_random_state
 from lightning_app.parallel.torch_internals import TorchDispatchMode, schema_of
 from lightning_app.parallel.trees import map_instances, map_tensors, tensors_in
 

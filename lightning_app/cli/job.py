@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import lightning
 import yaml
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
@@ -30,7 +31,7 @@ from lightning_app.checkpoints.filling import fill_module, fitting_entries
 from lightning_app.checkpoints.limits import Unacceptable, check_yaml
 from lightning_app.checkpoints.reading import require_resumable
 from lightning_app.checkpoints.sizes import build_to_fit
-from lightning_app.cli import COMMANDS, runs
+from lightning_app.cli import COMMANDS, config_versions, runs
 from lightning_app.cli.arguments import STRATEGIES, glance, without
 from lightning_app.cli.devices import choose_devices
 from lightning_app.cli.parsing import Parser
@@ -39,7 +40,7 @@ from lightning_app.cli.stored import StoreSettings, classes_in, defaults_from
 from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
 from lightning_app.locations import is_remote, is_url, location
-from lightning_app.parallel.spilling import spilling
+from lightning_app.parallel.sharding.spilling import spilling
 from lightning_app.strategies import machines, requeuing
 from lightning_app.tasks.base import Task
 
@@ -96,7 +97,8 @@ class JobCLI(LightningCLI):
                 "description": COMMANDS[command][1] + " The strategy is ddp (the default), fsdp or pipeline.",
                 "exit_on_error": False,
                 "allow_abbrev": False,
-                "parser_mode": limited_yaml(),
+                "parser_mode": limited_yaml(config_versions.upgraded),
+                "dump_header": [f"lightning.pytorch=={lightning.__version__}", config_versions.HEADER],
             },
         )
 

@@ -62,8 +62,8 @@ class StoreSettings(Callback):
             public = config | {section: self.settings[section] for section in SECTIONS if section in config}
             self.public_config = f"# Left out: {', '.join(secrets)}\n{yaml.safe_dump(public, sort_keys=False)}"
         strategy = config["trainer"]["strategy"]
-        if isinstance(strategy, dict) and (strategy.get("init_args") or {}).get("whole_batch"):
-            self.settings["whole_batch"] = True
+        if isinstance(strategy, dict) and (strategy.get("init_args") or {}).get("whole_batch") is False:
+            self.settings["whole_batch"] = False
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(KEY, {})["settings"] = self.settings
@@ -157,8 +157,8 @@ def defaults_from(
     trainer = _scalars(stored.get("trainer"), keys)
     if "max_epochs" in keys and not any(name.startswith("trainer.callbacks") for name in given):
         trainer |= _early_stopping(checkpoint)
-    if stored.get("whole_batch") is True:  # The parser carries it over to another of our strategies.
-        trainer["strategy"] = {"class_path": STRATEGIES["ddp"], "init_args": {"whole_batch": True}}
+    if stored.get("whole_batch") is False:  # The parser carries it over to another of our strategies.
+        trainer["strategy"] = {"class_path": STRATEGIES["ddp"], "init_args": {"whole_batch": False}}
     return defaults | {"trainer": trainer}
 
 

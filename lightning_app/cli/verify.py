@@ -5,7 +5,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_app.cli.job import JobCLI
 from lightning_app.console import process_rank, say
-from lightning_app.parallel.batches.seeds import remember_random_state
+from lightning_app.parallel.batch.seeds import remember_random_state
 from lightning_app.verification import verify
 from lightning_app.verification.sandbox import sandboxed
 

@@ -16,9 +16,10 @@ from lightning_app.errors import UserError
 
 Result = TypeVar("Result")
 
-FOR_UNIT, FOR_WEIGHTS, FOR_TARGETS = _REQUESTS = (
+FOR_UNIT, FOR_WEIGHTS, FOR_ROWS, FOR_TARGETS = _REQUESTS = (
     "about to gather a unit",
     "asking for weights of other stages",
+    "using all rows of a large tensor, which is divided among the ranks",
     "counting the targets of a loss",
 )
 BUCKET = 1 << 22  # Elements in one collective: few calls for a small model, and little spare memory for a large one.
@@ -162,7 +163,7 @@ class Group:
 
     def concatenate(self, own: Tensor, sizes: Sequence[int]) -> Tensor:
         """All ranks' tensors, which have ``sizes`` rows, as a new contiguous one."""
-        whole, start = own.new_empty(sum(sizes), *own.shape[1:]), 0
+        whole, start = torch.empty(sum(sizes), *own.shape[1:], dtype=own.dtype, device=own.device), 0
         if not whole.numel():
             return whole
         length = own.shape[1:].numel() * own.element_size()
@@ -196,8 +197,7 @@ class Group:
     def average(self, vector: Tensor) -> torch.futures.Future[Tensor]:
         """An average in place. On CPUs it does not depend on the order of its terms.
 
-        DDP lays its buckets out anew after its first step, which changes that order for three ranks or more. In
-        float32, a resumed run's first step would then round differently from the same step of an unbroken run.
+        With three ranks or more, that order depends on where in its bucket a gradient lies, and on the transport.
         """
         is_wide = self.size > 2 and vector.is_cpu
         if self.transport and (is_wide or self.transport.carries(vector)):

@@ -33,7 +33,7 @@ class Pipeline:
     ranks: int | None = None
     split_at: tuple[str, ...] = ()
     balance: str = "time"
-    schedule: str = "1f1b"
+    schedule: str = "gpipe"
     microbatches: int | None = None
 
     def __post_init__(self) -> None:
@@ -53,7 +53,7 @@ class Layout:
     pipeline: Pipeline | None = None
     recompute: bool = False
     compile: bool = False
-    whole_batch: bool = False
+    whole_batch: bool = True
     sync_batch_norm: bool = False
     bf16_mixed: bool = False
     processes: int = 1
@@ -108,6 +108,10 @@ class Layout:
         layout = replace(self, processes=processes)
         if self.pipeline:
             _check_pipeline(self.pipeline, processes, layout.pipeline_ranks, layout.stages)
+        if self.pipeline and self.whole_batch:  # A call's stages overlap in GPipe's order, with one on each rank.
+            ranks, each = layout.pipeline_ranks, layout.stages // layout.pipeline_ranks
+            kept = self.pipeline.split_at[each - 1 :: each]
+            layout = replace(layout, pipeline=replace(self.pipeline, ranks=ranks, split_at=kept, schedule="gpipe"))
         size, replicas = self.sharding.size if self.sharding else None, layout.replicas
         if size is not None and (size < 1 or replicas % size):
             sizes = ", ".join(str(size) for size in range(1, replicas + 1) if replicas % size == 0)

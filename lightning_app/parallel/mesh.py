@@ -77,6 +77,13 @@ class Mesh:
         meshes = [self._device_mesh(row, ("holders",)) for row in rows]
         return self._group(meshes[self.replica], "holders") if self.stage_rank in stage_ranks else None
 
+    def own_group(self) -> Any:
+        """A process group of this rank alone. All ranks ask together."""
+        kept = rendezvous.kept_with(self.world.process_group)
+        if "own" not in kept:
+            kept["own"] = torch.distributed.new_subgroups(1)[0]
+        return kept["own"]
+
     def close(self, failed: bool = False) -> None:
         """The groups stay usable. After an error the transport stays open, so that this rank reports first."""
         if self.world.transport and not failed:

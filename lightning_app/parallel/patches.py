@@ -73,6 +73,8 @@ class _Patched:
         """Later patches are made anew. Earlier ones stay the same objects, so that no snapshot sees a change."""
         attributes, makers = vars(self.owner), self.makers[name]
         earlier = list(makers).index(make)
+        if is_patch(latest := list(makers.values())[-1]) and attributes.get(name, latest) is not latest:
+            self.originals[name] = attributes[name]  # The user's code has replaced the method meanwhile.
         del makers[make]
         self._restore(attributes, name)
         for number, remaining in enumerate(makers):

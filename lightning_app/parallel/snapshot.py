@@ -1,9 +1,9 @@
-"""The Python state that hangs on some objects, to see what a piece of code changes and to take that back."""
+"""The attributes of some layers or other objects, to see what a trial changes and to put them back."""
 
 import io
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from logging import Logger
@@ -13,22 +13,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from lightning.pytorch import Trainer, loggers
-from lightning.pytorch.callbacks import ProgressBar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_app.parallel import torch_internals
-from lightning_app.parallel.muting import BlockedStream, unblocked
-from lightning_app.parallel.patches import Patches, is_patch
+from lightning_app.parallel.patches import is_patch
 
-_OPAQUE = (type, ModuleType, Trainer, Optimizer, Logger, loggers.Logger, ProgressBar, nn.Parameter, io.IOBase)
-_MACHINERY = ("lightning_app.parallel.", "lightning_app.strategies.", "torch.distributed.")
-_LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "builtins", "abc", "typing")
+_OPAQUE = (type, ModuleType, Trainer, Optimizer, Logger, loggers.Logger, nn.Parameter, io.IOBase)
+# The machinery of a run, and objects that other threads change at any time.
+_SKIPPED = ("lightning_app.parallel.", "lightning_app.strategies.", "torch.distributed.", "queue", "threading")
+_LIBRARIES = ("torch", "lightning", "lightning_app", "torchmetrics", "transformers", "builtins", "abc", "typing")
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _TORCHS_OWN = frozenset(vars(nn.Module())) | torch_internals.BOOKKEEPING
-_DEPTH = 6  # How far to look beyond a layer or a root.
-_SEARCHED, _COPIED = 256, 1_000_000  # The longest container whose items are looked into, and that is copied at all.
+_DEPTH, _SEARCHED = 4, 32  # How far to look beyond a layer, and the longest container whose items are looked into.
+_COPIED = 1 << 16  # Elements of the largest array or container that is copied.
+_TOLERANCE_PIECE = 1 << 18
 MISSING = object()
 
 
@@ -55,33 +55,27 @@ class Change(NamedTuple):
 
 
 class Snapshot:
-    """Attributes, containers, arrays and random generators, as far as they can be reached from ``roots``.
+    """Attributes, short containers, small arrays and random generators, as far as they are near to ``roots``.
 
     Args:
         roots: Where to begin. Every layer of a module is visited, but no parameter. So are the variables that the
-            methods of a root's class use.
-        largest_array: Larger tensors and arrays are not copied, unless they are a metric's.
+            methods of a layer's class use.
         by_value: Compare tensors, which waits for a GPU. Otherwise go by torch's count of their changes.
-        skipped: Objects to leave out, with all that only they lead to.
+
+    Attributes:
+        holds_iterator: Whether one was found, whose position could not be put back.
+        uncopied: The tensors that are too large to be put back.
     """
 
-    def __init__(
-        self, *roots: Any, largest_array: int = 1 << 24, by_value: bool = True, skipped: Iterable[Any] = ()
-    ) -> None:
-        self.largest_array, self.by_value = largest_array, by_value
-        self.holds_stream = False
-        """Whether an iterator was found, whose position cannot be taken back."""
-        self._streams: list[tuple[Any, Any, Place]] = []
+    def __init__(self, *roots: Any, by_value: bool = True) -> None:
+        self.by_value, self.holds_iterator = by_value, False
         self.metrics: dict[str, Metric] = {}
         self.uncopied: list[Tensor] = []
-        self._seen: dict[int, Any] = {id(item): item for item in skipped}
+        self._seen: dict[int, Any] = {}
         self._comparisons: list[Callable[[], Iterator[Change]]] = []
         with torch_internals.without_modes():
             for number, root in enumerate(roots):
                 self._visit(root, Place(f"{type(root).__name__}[{number}]" if number else ""), _DEPTH)
-            for root in roots:
-                for name, value in _class_variables(root):
-                    self._visit(value, Place(name), _DEPTH)
 
     def changes(self) -> list[Change]:
         with torch_internals.without_modes():
@@ -93,42 +87,20 @@ class Snapshot:
                 if change.undo:
                     change.undo()
 
-    def block_streams(self, patches: Patches) -> None:
-        """Until ``patches`` are undone, reading an iterator that an attribute, dictionary or list holds raises."""
-
-        def unblock(holder: Any, key: Any) -> None:
-            with suppress(LookupError):
-                holder[key] = unblocked(holder[key])
-
-        for holder, key, place in self._streams:
-            if type(holder[key]) is not BlockedStream:
-                holder[key] = BlockedStream(holder[key], place.path)
-                patches.on_undo(partial(unblock, holder, key))
-
-    def _note_stream(self, owner: Any, key: Any, part: Any, place: Place) -> None:
-        if isinstance(part, Iterator) and not isinstance(part, io.IOBase | nn.Module):
-            holder = owner if isinstance(owner, dict | list) else getattr(owner, "__dict__", {})
-            if isinstance(holder, list) or (isinstance(holder, dict) and holder.get(key) is part):
-                self._streams.append((holder, key, place))
-
     def _visit(self, item: Any, place: Place, depth: int) -> None:
         if type(item) in _PLAIN or not depth or id(item) in self._seen:
             return
         self._seen[id(item)] = item
-        self.holds_stream |= isinstance(item, Iterator)
         if isinstance(item, nn.Module):
             return self._visit_layer(item, place)
-        if (
-            isinstance(item, _OPAQUE)
-            or (type(item).__module__.startswith(_MACHINERY) and not isinstance(item, tuple))
-            or is_patch(item)
-        ):
+        is_skipped = type(item).__module__.startswith(_SKIPPED) and not isinstance(item, tuple)
+        if is_skipped or isinstance(item, _OPAQUE) or is_patch(item):
             return
+        self.holds_iterator |= isinstance(item, Iterator)
         if comparison := self._comparison(item, place):
             self._comparisons.append(comparison)
         for key, part in _parts(item):
             if type(part) not in _PLAIN:
-                self._note_stream(item, key, part, place.at(key))
                 self._visit(part, place.at(key), depth - 1)
 
     def _visit_layer(self, layer: nn.Module, place: Place) -> None:
@@ -143,25 +115,25 @@ class Snapshot:
             self._visit(buffers, place._replace(is_buffer=True), _DEPTH)
         for name, value in (*attributes.items(), *layer.named_children()):
             if type(value) not in _PLAIN and name not in _TORCHS_OWN and not name.startswith("__"):
-                self._note_stream(layer, name, value, place.at(name))
                 self._visit(value, place.at(name), _DEPTH)
+        if id(kind := type(layer)) not in self._seen:
+            self._seen[id(kind)] = kind
+            for name, value in _class_variables(kind):
+                self._visit(value, Place(name), _DEPTH)
 
     def _comparison(self, item: Any, place: Place) -> Callable[[], Iterator[Change]] | None:
         if isinstance(item, Tensor):
             if type(item) is not Tensor or item.layout != torch.strided or item.is_meta or item.is_inference():
                 return None
-            copied = item.numel() <= self.largest_array or place.metric is not None
+            copied = item.numel() <= _COPIED or place.metric is not None
             self.uncopied += [] if copied else [item]
             saved = item.detach().clone() if copied else None
             by_value = self.by_value or place.metric is not None
             return partial(_changed_tensor, item, item.data, torch_internals.write_count(item), saved, place, by_value)
         if type(item) is np.ndarray:
-            copied = item.flags.writeable and item.size <= self.largest_array and item.dtype != object
+            copied = item.flags.writeable and item.size <= _COPIED and item.dtype != object
             return partial(_changed_array, item, item.copy(), place) if copied else None
-        if (
-            isinstance(item, torch.Generator | np.random.RandomState | np.random.Generator)
-            or type(item) is random.Random
-        ):
+        if type(item) in (torch.Generator, np.random.RandomState, np.random.Generator, random.Random):
             return partial(_changed_generator, item, _state_of(item), place)
         if isinstance(item, dict):
             return partial(_changed_keys, item, dict(item), place) if len(item) <= _COPIED else None
@@ -169,25 +141,6 @@ class Snapshot:
             return partial(_changed_items, item, list(item), place) if len(item) <= _COPIED else None
         attributes = getattr(item, "__dict__", None)
         return partial(_changed_keys, attributes, dict(attributes), place) if isinstance(attributes, dict) else None
-
-
-def _changed_tensor(
-    tensor: Tensor, memory: Tensor, writes: int, saved: Tensor | None, place: Place, by_value: bool
-) -> Iterator[Change]:
-    moved = (tensor.data_ptr(), tensor.shape) != (memory.data_ptr(), memory.shape)
-    written = torch_internals.write_count(tensor) != writes
-    if saved is not None and by_value:
-        written = not same(memory, saved)
-
-    def undo() -> None:
-        if written and saved is not None:
-            memory.copy_(saved)
-        if moved:
-            tensor.data = memory
-
-    if moved or written:
-        after = tensor if saved is None else tensor.detach().clone()
-        yield Change(place, saved, after, None if written and saved is None else undo, tensor)
 
 
 def same(one: Any, other: Any, tolerance: float = 0.0) -> bool:
@@ -201,8 +154,9 @@ def same(one: Any, other: Any, tolerance: float = 0.0) -> bool:
             return one.shape == other.shape and bool((one == other).all())
         if not (one.is_floating_point() or one.is_complex()) or not one.numel():
             return one.equal(other)
-        largest = float(other.abs().nan_to_num(0, 0, 0).max()) if tolerance else 0.0
-        return bool(torch.isclose(one, other.to(one), rtol=0, atol=tolerance * largest, equal_nan=True).all())
+        ones, others = (tensor.flatten().split(_TOLERANCE_PIECE) for tensor in (one, other))  # For little memory.
+        limit = tolerance and tolerance * max(float(piece.abs().nan_to_num(0, 0, 0).max()) for piece in others)
+        return all(torch.allclose(a, b.to(a), 0, limit, equal_nan=True) for a, b in zip(ones, others, strict=True))
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(same(one[key], other[key], tolerance) for key in one)
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
@@ -225,7 +179,7 @@ def _parts(item: Any) -> list[tuple[Any, Any]]:
 
 def _variables(function: FunctionType) -> list[tuple[str, Any]]:
     """The containers and generators that a function of the user's finds around it."""
-    if (function.__module__ or "").partition(".")[0] in (*_LIBRARIES, "lightning_app"):
+    if (function.__module__ or "").partition(".")[0] in _LIBRARIES:
         return []
     found = [(name, function.__globals__.get(name)) for name in function.__code__.co_names]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -235,21 +189,38 @@ def _variables(function: FunctionType) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in found if isinstance(value, kinds) and not name.startswith("__")]
 
 
-def _class_variables(root: Any) -> Iterator[tuple[str, Any]]:
-    for kind in type(root).__mro__:
-        for name, value in vars(kind).items() if kind.__module__.partition(".")[0] not in _LIBRARIES else ():
+def _class_variables(kind: type) -> Iterator[tuple[str, Any]]:
+    for base in kind.__mro__:
+        for name, value in vars(base).items() if base.__module__.partition(".")[0] not in _LIBRARIES else ():
             if isinstance(value, FunctionType):
                 yield from _variables(value)
             elif isinstance(value, list | dict | set) and not name.startswith("__"):
                 yield name, value
 
 
+def _changed_tensor(
+    tensor: Tensor, memory: Tensor, writes: int, saved: Tensor | None, place: Place, by_value: bool
+) -> Iterator[Change]:
+    moved = (tensor.data_ptr(), tensor.shape) != (memory.data_ptr(), memory.shape)
+    written = torch_internals.write_count(tensor) != writes
+    if saved is not None and by_value:
+        written = not same(memory, saved)
+
+    def undo() -> None:
+        if written and saved is not None:
+            memory.copy_(saved)
+        if moved:
+            tensor.data = memory
+
+    if moved or written:
+        after = tensor if saved is None else tensor.detach().clone()
+        yield Change(place, saved, after, None if written and saved is None else undo, tensor)
+
+
 def _changed_keys(holder: dict[Any, Any], before: dict[Any, Any], place: Place) -> Iterator[Change]:
     for key in {**before, **holder}:
         old, new = before.get(key, MISSING), dict.get(holder, key, MISSING)
-        is_equal = (
-            old is new or old is unblocked(new) or (type(old) is type(new) and type(new) in _PLAIN and old == new)
-        )
+        is_equal = old is new or (type(old) is type(new) and type(new) in _PLAIN and old == new)
         if not is_equal and key not in torch_internals.BOOKKEEPING:
             undo = partial(holder.pop, key, None) if old is MISSING else partial(holder.__setitem__, key, old)
             yield Change(place.at(key), old, new, undo)
@@ -260,9 +231,7 @@ def _changed_items(container: Any, before: list[Any], place: Place) -> Iterator[
         container.clear()
         container.update(before) if isinstance(container, set) else container.extend(before)
 
-    if len(container) != len(before) or any(
-        unblocked(a) is not unblocked(b) for a, b in zip(container, before, strict=True)
-    ):
+    if len(container) != len(before) or any(a is not b for a, b in zip(container, before, strict=True)):
         yield Change(place, before, list(container), undo, container)
 
 

@@ -1,6 +1,9 @@
 """Every private name of torch that the package relies on."""
 
+import sys
 from collections.abc import Callable, Mapping
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -8,6 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader as FsspecReader
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+from lightning_app.parallel.patches import Patches
 
 BatchNorm = _BatchNorm
 """The base of the BatchNorm layers of all dimensions."""
@@ -58,6 +63,46 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
 
+def run_before_gradient_hooks(parameter: Tensor, first: Callable[[Tensor], Any], patches: Patches) -> None:
+    """Put a hook in front of those that ``parameter`` has. Without any of those, in front of its accumulation."""
+    handle = parameter.register_hook(first)
+    patches.on_undo(handle.remove)
+    hooks: Any = parameter._backward_hooks
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)  # torch reads them in the order of insertion, and ignores move_to_end.
+
+
+def will_be_accumulated(node: Any) -> bool:
+    """Whether the running backward pass adds to the gradient of the weight that ``node`` accumulates."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def swap_parameters(layer: nn.Module, replace: Callable[[Any], Tensor], patches: Patches) -> None:
+    """Let a layer and its children compute with other tensors in place of their parameters."""
+    replacements = {parameter: replace(parameter) for parameter in layer.parameters()}
+    for table in (inner._parameters for inner in layer.modules()):
+        patches.on_undo(partial(table.update, dict(table)))
+        table.update({name: replacements[p] for name, p in table.items() if p is not None})  # type: ignore[misc]
+
+
+def own_tensors(layer: nn.Module) -> list[Any]:
+    """The values of its tables of parameters and buffers."""
+    return [*layer._parameters.values(), *layer._buffers.values()]
+
+
+def backward_hooks(layer: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return layer._backward_pre_hooks, layer._backward_hooks
+
+
+def choose_default_group(choose: Callable[[Any, FrameType | None], Any], patches: Patches) -> None:
+    """``choose`` gets the real default process group and the frame that asks for it, and returns the one to use."""
+    world = torch.distributed.distributed_c10d._world
+    base: Any = type(world)
+    asked = property(lambda self: choose(self._default_pg, sys._getframe(1)), base.default_pg.fset)
+    world.__class__ = type(base.__name__, (base,), {"default_pg": asked})
+    patches.on_undo(partial(setattr, world, "__class__", base))
+
+
 def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
     """Run the hooks of ``source`` on the gradients of ``target``. Removing one removes it from both."""
     if target._backward_hooks is not source._backward_hooks:
@@ -66,6 +111,10 @@ def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
 
 def has_accumulation_hooks(tensor: Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def unsaved_buffers(layer: nn.Module) -> dict[str, Any]:

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.batches.fetching import Position
-from lightning_app.parallel.batches.forms import Form, learn_form
-from lightning_app.parallel.batches.loading import Delivery, SharedLoader
-from lightning_app.parallel.batches.shares import Share
+from lightning_app.parallel.batch.fetching import Position
+from lightning_app.parallel.batch.forms import Form, learn_form
+from lightning_app.parallel.batch.loading import Delivery, SharedLoader, is_indexed
+from lightning_app.parallel.batch.rows import LARGE
+from lightning_app.parallel.batch.shares import Share
 from lightning_app.parallel.trees import map_instances, map_with_paths, tensors_in
 from lightning_app.strategies import internals
 from lightning_app.strategies.feeding import deliveries_in
@@ -28,7 +30,7 @@ class LargestBatch:
         rows: The samples of the global batch.
     """
 
-    def __init__(self, trainer: Trainer, ranks: int) -> None:
+    def __init__(self, trainer: Trainer, ranks: int, whole_batch: bool) -> None:
         combined = internals.combined_training_loaders(trainer)
         firsts = [_first_batches(loader) for loader in combined.flattened]
         self._seen = min(map(len, firsts))
@@ -38,7 +40,7 @@ class LargestBatch:
         self._deliveries = deliveries_in(self._delivered)
         self._forms = {one: _form_of(one) for one in self._deliveries}
         self._total = max(one.share.total for one in self._deliveries)
-        self.is_per_rank = any(one.loader.own_sampler for one in self._deliveries)
+        self.is_per_rank = not whole_batch and any(one.loader.own_sampler for one in self._deliveries)
         """Whether a loader has its own DistributedSampler, and so gives each rank such a batch."""
         self.rows = self._total * (ranks if self.is_per_rank else 1)
 
@@ -47,13 +49,24 @@ class LargestBatch:
         """Into microbatches, which is done after collating."""
         return len(self._forms) == 1 and all(form.rows(one.batch) for one, form in self._forms.items())
 
+    def held_beyond(self, rows: int) -> int:
+        """The bytes of the whole batch on a rank, besides those of its ``rows`` samples.
+
+        A tensor stays divided only if it is large, and the loader has collated it in torch's own way.
+        """
+        size = 0
+        for one in self._deliveries:
+            may_divide = is_indexed(one.loader.loader) and one.loader.collate_fn is default_collate
+            size += sum(t.nbytes for t in tensors_in(one.batch) if not (may_divide and t.numel() >= LARGE))
+        return size * max(self._total - rows, 0) // self._total
+
     def part(self, rows: int) -> Any:
         """The first ``rows`` samples, padded as in the whole batch. Each of several loaders gives the same fraction."""
 
         def cut(one: Delivery) -> Any:
             total, form = one.share.total, self._forms[one]
             share = Share(0, min(-(-total * rows // self._total), total), total)
-            return form.take(one.batch, share) if form.rows(one.batch) == total else one.source.parts([share])[0]
+            return form.take(one.batch, share) if form.rows(one.batch) == total else one.source.part(share)
 
         return map_instances(Delivery, cut, self._delivered)
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from lightning_app.planner.hardware import Hardware
 from lightning_app.strategies import DDPStrategy, FSDP2Strategy, GlobalBatchStrategy, PipelineStrategy
 
+ON_SHARES = "whole_batch false"
 _MOST_STAGES = 16
-_FOR_ALL = ("sharded_checkpoints", "whole_batch", "check_division", "timeout")
+_FOR_ALL = ("sharded_checkpoints", "whole_batch", "timeout")
 _UNITS = ("min_params", "layer_classes")
 
 
@@ -16,6 +17,14 @@ class Candidate(NamedTuple):
     name: str
     kind: type[GlobalBatchStrategy]
     options: dict[str, Any]
+
+    @property
+    def whole_batch(self) -> bool:
+        return self.options.get("whole_batch", True)
+
+    def on_shares(self) -> "Candidate":
+        """A pipeline in 1F1B's order."""
+        return Candidate(f"{self.name}, {ON_SHARES}", self.kind, self.options | {"whole_batch": False})
 
     def recomputing(self) -> "Candidate":
         return Candidate(f"{self.name}, recompute", self.kind, self.options | {"activation_checkpointing": True})
@@ -37,7 +46,7 @@ def pipelines(hardware: Hardware, given: Any) -> list[Candidate]:
     for stages in (count for count in range(2, min(hardware.ranks, _MOST_STAGES) + 1) if hardware.ranks % count == 0):
         replicas, name = hardware.ranks // stages, f"pipeline, {stages} stages"
         options = _kept(given, PipelineStrategy, "gather_limit") | {"stages": stages, "split_at": None}
-        options |= {"schedule": "1f1b", "microbatches": None, "reshard_after_forward": False}
+        options |= {"schedule": None, "microbatches": None, "reshard_after_forward": False}
         unsharded = options | _sharding(None, None)
         found.append(Candidate(name + f" × {replicas} replicas" * (replicas > 1), PipelineStrategy, unsharded))
         if replicas > 1:

@@ -42,6 +42,7 @@ class Row:
         exchanged: The bytes that the busiest rank sends in an optimizer step.
         idle: The part of a pipeline's schedule that its ranks wait, on average. None without a pipeline.
         fits: Whether ``memory`` leaves the margin free.
+        needs_shares: Whether it sets ``whole_batch`` to false, which the job does not.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Row:
     exchanged: int
     idle: float | None
     fits: bool
+    needs_shares: bool = False
 
     def strategy(self) -> GlobalBatchStrategy:
         """A new strategy for a Trainer."""
@@ -82,7 +84,8 @@ class Comparison:
 
     @property
     def recommended(self) -> Row | None:
-        return next((row for row in self.rows if row.fits), None)
+        """The fastest that fits. One that could change the result is taken only if no other fits."""
+        return min((row for row in self.rows if row.fits), key=lambda row: row.needs_shares, default=None)
 
     @property
     def is_lower_bound(self) -> bool:

@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.batches.seeds import remember_random_state
+from lightning_app.parallel.batch.seeds import remember_random_state
 from lightning_app.parallel.group import without_other_ranks
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.patches import Patches
 from lightning_app.planner.hardware import Hardware
 from lightning_app.planner.hollow import Hollow
-from lightning_app.planner.job import FLOAT16_MIXED, Job
+from lightning_app.planner.job import FLOAT16_MIXED, Job, wants_whole_batch
 from lightning_app.planner.side_effects import EarlyCalls, refuse_saving
 from lightning_app.planner.weightless import fill_meta_tensors, own_copy, without_weights
 from lightning_app.processes.scratch import temporary_folder
@@ -45,7 +45,11 @@ class _OneDevice(SingleDeviceStrategy):
         self.world_size = ranks
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        return torch.stack([tensor if sync_grads else tensor.detach()] * self.world_size)
+        return (
+            tensor
+            if self.world_size == 1
+            else torch.stack([tensor if sync_grads else tensor.detach()] * self.world_size)
+        )
 
     @contextmanager
     def whole_model(self, device: Any = None) -> Iterator[None]:
@@ -78,7 +82,7 @@ def dry_run(build: Build, hardware: Hardware, options: Mapping[str, Any], use: C
         stack.enter_context(without_other_ranks())
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "GPU available but not used|.*does not have many workers|.*LeafSpec")
-        trainer = _trainer(options, folder, hardware.ranks)
+        trainer = _trainer(options, folder, 1 if wants_whole_batch(options) else hardware.ranks)
         stack.enter_context(_explaining_errors())
         refuse_saving(hollow, patches)
         stack.enter_context(without_weights(hollow))

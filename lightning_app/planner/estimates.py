@@ -4,16 +4,16 @@ from collections.abc import Collection
 from itertools import pairwise
 from typing import NamedTuple
 
-from lightning_app.parallel.batches.microbatches import count_microbatches
-from lightning_app.parallel.execution.batch_norm import training_batch_norms
-from lightning_app.parallel.execution.route_finding import lasting_change
-from lightning_app.parallel.execution.routes import Route
+from lightning_app.parallel.batch.batch_norm import training_batch_norms
+from lightning_app.parallel.blocks import ancestors, is_within
 from lightning_app.parallel.layout import Layout
-from lightning_app.parallel.planning.blocks import ancestors, is_within
-from lightning_app.parallel.planning.cuts import plan_from_traces, stages_of
-from lightning_app.parallel.planning.plan import Obstacle, Plan
-from lightning_app.parallel.planning.tracing import Trace
-from lightning_app.parallel.planning.units import plan_units
+from lightning_app.parallel.pipeline.cuts import plan_from_traces, stages_of
+from lightning_app.parallel.pipeline.microbatches import count_microbatches
+from lightning_app.parallel.pipeline.route_finding import lasting_change
+from lightning_app.parallel.pipeline.routes import Route
+from lightning_app.parallel.pipeline.tracing import Trace
+from lightning_app.parallel.plan import Obstacle, Plan
+from lightning_app.parallel.sharding.units import plan_units
 from lightning_app.planner.comparison import Memory
 from lightning_app.planner.job import Job, Variant
 from lightning_app.planner.ranks import Replica, Shards, units_of
@@ -51,11 +51,11 @@ def estimate(job: Job, layout: Layout, load: Load) -> Estimate:
 
 def _data_parallel(job: Job, layout: Layout, load: Load) -> Estimate:
     plan = plan_units(job.module, layout, Plan())
-    recording = job.recording(Variant(-(-load.rows // layout.replicas), plan.recomputed))
+    recording = job.recording(Variant(share := -(-load.rows // layout.replicas), plan.recomputed))
     rank = _rank(job, layout, job.weights, plan, recording)
     gradients = sum(weight.size for weight in job.weights.values() if weight.trains)
     always = layout.sharding and (layout.sharding.cpu_offload or gradients > SPARE_MEMORY * job.hardware.memory)
-    rank.device.add("activations", recording.batch)
+    rank.device.add("activations", recording.batch + _rest_of_batch(job, layout, share))
     for batch in 2 * sorted({0, load.batches // 2, load.batches - 1}):  # A step finds the gradients of the last one.
         is_last = batch == load.batches - 1
         rank.exchanges, before = bool(is_last or always), rank.device.now["activations"]
@@ -83,9 +83,10 @@ def _pipeline(job: Job, layout: Layout, load: Load) -> Estimate:
     for stage, (start, stop) in enumerate(pairwise(bounds)):
         names = [name for name in job.weights if stage in plan.holders[name]]
         rank, (received, output) = _rank(job, layout, names, plan, recording), crossing[stage : stage + 2]
-        rank.device.add("activations", recording.batch * share / rows)
-        rank.device.add("buffers", count * (received + output))  # For each microbatch's input and incoming gradient.
-        waiting = min(plan.stages - stage, filled)
+        rank.device.add("activations", recording.batch * share / rows + _rest_of_batch(job, layout, share))
+        if not layout.whole_batch:  # A schedule has a buffer for each microbatch's input and incoming gradient.
+            rank.device.add("buffers", count * (received + output))
+        waiting = filled if layout.whole_batch else min(plan.stages - stage, filled)
         for batch in range(min(load.batches, 2) + 1):
             rank.clear(names if batch == 0 or load.batches == 1 else [])
             _one_forward_one_backward(
@@ -108,6 +109,10 @@ def _pipeline(job: Job, layout: Layout, load: Load) -> Estimate:
         idle=1 - filled * sum(passes) / len(passes) / schedule,
         cuts=plan.cuts,
     )
+
+
+def _rest_of_batch(job: Job, layout: Layout, share: int) -> int:
+    return job.batch.held_beyond(share) if layout.whole_batch else 0
 
 
 def _one_forward_one_backward(
@@ -142,7 +147,7 @@ def _cut(job: Job, layout: Layout, recording: Recording, rows: int) -> tuple[Pla
 
     def trace_with(opened: Collection[str], timed: bool) -> Trace:
         trace = job.trace(rows, opened)
-        if path := lasting_change(trace):
+        if not layout.whole_batch and (path := lasting_change(trace)):
             raise Obstacle(f"it changes {path}")
         bounds = [0, *_starts(trace, recording)[1:], max(recording.seconds) + 1]
         for call, (start, stop) in zip(trace.calls, pairwise(bounds), strict=False):

@@ -15,13 +15,13 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_app.console import listing
 from lightning_app.errors import UserError
-from lightning_app.parallel.batches.seeds import get_random_state, has_drawn_since, reseed
-from lightning_app.parallel.execution import batch_norm
-from lightning_app.parallel.execution.accumulation import AddingInPlace, large_weights
+from lightning_app.parallel.batch import batch_norm
+from lightning_app.parallel.batch.seeds import get_random_state, has_drawn_since, reseed
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.planning.timing import LocalTracer
-from lightning_app.parallel.planning.tracing import Trace
+from lightning_app.parallel.pipeline.accumulation import AddingInPlace, large_weights
+from lightning_app.parallel.pipeline.timing import LocalTracer
+from lightning_app.parallel.pipeline.tracing import Trace
 from lightning_app.parallel.trees import map_tensors, tensors_in
 from lightning_app.planner.batches import LargestBatch
 from lightning_app.planner.guesses import EndlessLoop, caller
@@ -78,10 +78,11 @@ class Job:
         self.trainer, self.module, self.hardware = trainer, trainer.lightning_module, hardware
         self.accumulation: int = max(options.get("accumulate_grad_batches") or 1, trainer.accumulate_grad_batches)
         trainer.accumulate_grad_batches = 1  # A callback may have set it.
-        self.syncs_batch_norm = bool(options.get("sync_batchnorm"))
+        self.whole_batch = wants_whole_batch(options)
+        self.syncs_batch_norm = self.whole_batch or bool(options.get("sync_batchnorm"))
         is_float16 = str(options.get("precision")) in FLOAT16_MIXED
         self.precision = "16-mixed" if is_float16 else str(trainer.precision)
-        self.batch = LargestBatch(trainer, hardware.ranks)
+        self.batch = LargestBatch(trainer, hardware.ranks, self.whole_batch)
         self.uncounted: list[str] = []
         self.notes: list[str] = []
         self.communicates = False
@@ -195,9 +196,8 @@ class Job:
         with Patches() as patches:
             for name in variant.recomputed:
                 patches.wrap(module.get_submodule(name), "forward", partial(checkpoint, use_reentrant=False))
-            norms = batch_norm.training_batch_norms(module)
-            synchronised = {n: name for n, name in norms.items() if self.syncs_batch_norm or _is_synchronised(n)}
-            batch_norm.synchronise(synchronised if self.hardware.ranks > 1 else {}, Group(), True, bool, patches)
+            if self.hardware.ranks > 1:
+                batch_norm.synchronise(module, Group(), lambda n: self.syncs_batch_norm or _is_synchronised(n), patches)
             patches.wrap(self.trainer.strategy, "training_step", partial(self._training_step, variant))
             patches.wrap(self.trainer.strategy, "all_gather", self._all_gather)
             patches.wrap(torch.distributed, "is_initialized", self._is_initialized)
@@ -214,7 +214,7 @@ class Job:
         return gather(*args, **kwargs)
 
     def _is_initialized(self, ask: Callable[[], bool]) -> bool:
-        if self.hardware.ranks > 1 and (place := caller(ignored=_ASK_ROUTINELY)):
+        if self.hardware.ranks > 1 and not self.whole_batch and (place := caller(ignored=_ASK_ROUTINELY)):
             self._note_communication(place)
         return ask()
 
@@ -281,6 +281,10 @@ class Job:
     def _note(self, reason: str) -> None:
         if reason not in self.uncounted:
             self.uncounted.append(reason)
+
+
+def wants_whole_batch(options: Mapping[str, Any]) -> bool:
+    return getattr(options.get("strategy"), "whole_batch", True)
 
 
 class _Watch(TorchFunctionMode):

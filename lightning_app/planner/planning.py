@@ -10,20 +10,20 @@ from lightning.pytorch.accelerators import AcceleratorRegistry
 from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.execution.batch_norm import training_batch_norms
-from lightning_app.parallel.execution.pipelined import needs_whole_statistics
+from lightning_app.parallel.batch.batch_norm import training_batch_norms
 from lightning_app.parallel.layout import Layout
-from lightning_app.parallel.planning.plan import Obstacle
+from lightning_app.parallel.pipeline.executors import needs_whole_statistics
+from lightning_app.parallel.plan import Obstacle
 from lightning_app.planner import candidates
-from lightning_app.planner.candidates import Candidate
+from lightning_app.planner.candidates import ON_SHARES, Candidate
 from lightning_app.planner.comparison import MARGIN, Comparison, Row
 from lightning_app.planner.dry_run import Build, dry_run
 from lightning_app.planner.estimates import Load, estimate
 from lightning_app.planner.hardware import Hardware, format_bytes, parse_memory
 from lightning_app.planner.job import Job
-from lightning_app.strategies import checks
+from lightning_app.strategies import PipelineStrategy, checks
 from lightning_app.strategies.hooks import IN_BATCH, has_users_hook
-from lightning_app.strategies.placing import standing_obstacle
+from lightning_app.strategies.placing import obstacle_to_schedules
 
 _LOWER_PRECISIONS = {"64-true": ("32-true", "bf16-mixed", "bf16-true"), "32-true": ("bf16-mixed", "bf16-true")}
 _LOWER_PRECISIONS |= dict.fromkeys(("bf16-mixed", "16-mixed"), ("bf16-true",))
@@ -74,37 +74,45 @@ def _compare(job: Job, given: Any) -> Comparison:
     timed: list[tuple[float, Row]] = []
     omitted: dict[str, list[str]] = {}
     waiting = [*candidates.data_parallel(hardware, given), *candidates.pipelines(hardware, given)]
+    # 1F1B keeps fewer activations. It is listed where it is the job's own choice, or where GPipe's order does not fit.
     for candidate in waiting:
         try:
             timed.append(_row(job, candidate, hardware, load))
         except UserError as error:
-            reason = f"The stages could not overlap, because {error}." if isinstance(error, Obstacle) else str(error)
+            reason = (
+                f"The stages could not overlap in the whole step, because {error}."
+                if isinstance(error, Obstacle)
+                else str(error)
+            )
             omitted.setdefault(reason, []).append(candidate.name)
         else:
             is_new = not candidate.options["activation_checkpointing"] and candidate.recomputing() not in waiting
             if is_new and not timed[-1][1].fits:
                 waiting.append(candidate.recomputing())
+            if candidate.kind is PipelineStrategy and candidate.whole_batch and not timed[-1][1].fits:
+                waiting += [candidate.on_shares()] * (not candidate.options["activation_checkpointing"])
     if not timed:
         raise UserError(next(iter(omitted)))
     rows = [row for _, row in sorted(timed, key=lambda pair: pair[0])]
     comparison = Comparison(hardware, _describe(job), _describe_batch(job), rows, list(job.uncounted))
     comparison.notes = [f"Left out: {'; '.join(names)}. {reason}" for reason, names in omitted.items()]
-    comparison.notes += [*_not_counted(job, given, rows), *job.notes]
-    if getattr(given, "whole_batch", False) and hardware.ranks > 1:
-        comparison.uncounted.append(
-            "under whole_batch each rank also holds the whole batch, and any outputs that it gathers"
-        )
+    comparison.notes += [*_assumptions(job, rows), *job.notes]
     if comparison.recommended is None:
         comparison.remedies = list(_remedies(job, given, comparison))
     return comparison
 
 
-def _not_counted(job: Job, given: Any, rows: list[Row]) -> Iterator[str]:
-    if job.hardware.ranks > 1 and getattr(given, "check_division", True) and not getattr(given, "whole_batch", False):
+def _assumptions(job: Job, rows: list[Row]) -> Iterator[str]:
+    if job.hardware.ranks > 1 and job.whole_batch:
         yield (
-            "Not counted: the first step's check of how the batch is divided, which runs up to 32 samples on one rank "
-            "without gradients.\nIf only that step runs out of memory, verify the job and set check_division to false."
+            "Assumed: the networks' calls can be divided by samples, and the loss leaves large outputs divided. A run "
+            "prints a notice where either fails."
         )
+        if any(row.needs_shares for row in rows):
+            yield (
+                f"A row with {ON_SHARES} is right only for a loss that is a mean over samples. Check that with verify "
+                "--trainer.strategy.whole_batch false."
+            )
     hooks = [name for name in IN_BATCH if "validation" not in name and "test" not in name]
     if any(row.idle is not None for row in rows) and has_users_hook(job.trainer, hooks):
         yield "Not counted: the weights of other stages that your batch hooks use under a pipeline."
@@ -129,7 +137,15 @@ def _row(job: Job, candidate: Candidate, hardware: Hardware, load: Load) -> tupl
     options = candidate.options | ({"split_at": list(cost.cuts)} if cost.cuts else {})
     fits = cost.memory.total <= (1 - MARGIN) * hardware.memory
     return cost.seconds, Row(
-        candidate.name, candidate.kind, options, cost.memory, cost.host, cost.sent, cost.idle, fits
+        candidate.name,
+        candidate.kind,
+        options,
+        cost.memory,
+        cost.host,
+        cost.sent,
+        cost.idle,
+        fits,
+        job.whole_batch and not layout.whole_batch,
     )
 
 
@@ -137,12 +153,12 @@ def _require_overlap(job: Job, layout: Layout) -> None:
     """A pipeline in lock step is slower than fsdp, and no smaller."""
     if job.precision == "16-mixed":
         raise UserError("Pipelines refuse 16-mixed. With bf16-mixed they would be compared too.")
-    if reason := standing_obstacle(job.module, layout, trains=True):
+    if not layout.whole_batch and (reason := obstacle_to_schedules(job.module)):
         raise Obstacle(reason)
     norms = training_batch_norms(job.module)
     obstacles = {
         "BatchNorm is to see the whole batch": needs_whole_statistics(norms, job.syncs_batch_norm),
-        "the step communicates with other ranks": job.communicates,
+        "the step communicates with other ranks": job.communicates and not layout.whole_batch,
         "the loader has its own DistributedSampler": job.batch.is_per_rank,
         "the batch cannot be cut into microbatches": not job.batch.can_be_cut,
     }

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable
 from itertools import count
 from typing import NamedTuple
 
+from lightning_app.parallel.blocks import ancestors
 from lightning_app.parallel.group import BUCKET
 from lightning_app.parallel.layout import Layout
-from lightning_app.parallel.placement.cpu_collectives import LARGEST_KEPT
-from lightning_app.parallel.planning.blocks import ancestors
-from lightning_app.parallel.planning.plan import Plan
+from lightning_app.parallel.plan import Plan
+from lightning_app.parallel.sharding.cpu_collectives import LARGEST_KEPT
 from lightning_app.planner.comparison import Memory
 from lightning_app.planner.job import Job
 from lightning_app.planner.recording import Action, Event, Phase, Recording

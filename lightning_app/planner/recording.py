@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_app.parallel import torch_internals
+from lightning_app.parallel.blocks import intercept
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.planning.blocks import intercept
 from lightning_app.parallel.trees import tensors_in
 from lightning_app.planner import kernels
 from lightning_app.planner.hardware import Speeds

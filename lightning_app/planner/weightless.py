@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.spilling import reporting_parameters
+from lightning_app.parallel.sharding.spilling import reporting_parameters
 from lightning_app.planner.hollow import Hollow, Shape
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -18,7 +19,8 @@ from torch.optim import Optimizer
 from lightning_app.checkpoints import SafeCheckpointIO
 from lightning_app.console import SayOnce
 from lightning_app.errors import UserError
-from lightning_app.parallel.batches.seeds import (
+from lightning_app.parallel.backward import OnBackward, keep_backward_in_calling_thread
+from lightning_app.parallel.batch.seeds import (
     Draw,
     derive,
     get_random_state,
@@ -26,25 +28,25 @@ from lightning_app.parallel.batches.seeds import (
     reseed,
     set_random_state,
 )
-from lightning_app.parallel.batches.shares import Share, announce_doubt, doubt_about_joining, join_rows
-from lightning_app.parallel.batches.step import Step
-from lightning_app.parallel.execution.backward import OnBackward, keep_backward_in_calling_thread
-from lightning_app.parallel.execution.executor import Call
+from lightning_app.parallel.batch.shares import Share, join_rows
+from lightning_app.parallel.batch.step import RunStep, Step
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.mesh import Mesh
+from lightning_app.parallel.one_process import OneProcess
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.placement.joining import is_split, join_what_was_left
-from lightning_app.parallel.placement.placed_model import PlacedModel
-from lightning_app.parallel.placement.shards import synchronise_scaler
-from lightning_app.parallel.spilling import spilling
+from lightning_app.parallel.placed_model import PlacedModel
+from lightning_app.parallel.sharding.fsdp import synchronise_scaler
+from lightning_app.parallel.sharding.joining import is_split, join_what_was_left
+from lightning_app.parallel.sharding.spilling import spilling
 from lightning_app.parallel.trees import map_tensors
 from lightning_app.processes import rendezvous, tuning
-from lightning_app.strategies import checks, hooks, internals, machines, peeking, requeuing
+from lightning_app.strategies import checks, hooks, internals, machines, requeuing
 from lightning_app.strategies.checkpointing import PortableCheckpoints
-from lightning_app.strategies.exact_logging import Logs
 from lightning_app.strategies.feeding import Feed, deliveries_in
 from lightning_app.strategies.launcher import Launcher
-from lightning_app.strategies.placing import FirstStep, Placing
+from lightning_app.strategies.logs import Logs
+from lightning_app.strategies.merged_logs import MergedLogs
+from lightning_app.strategies.placing import Placing
 from lightning_app.strategies.resuming import RunState
 from lightning_app.strategies.saving import SavePoints
 from lightning_app.strategies.steps import Steps
@@ -55,19 +57,18 @@ GATHER_LIMIT = 2.0  # GB
 
 
 class GlobalBatchStrategy(PortableCheckpoints):
-    """A loader's batch is the global batch, and each replica of the model takes its share of the samples.
+    """A loader's batch is the global batch. Every rank runs the step on all of it, and the networks' calls are divided.
 
-    A replica with n of the N samples scales its loss by n × replicas / N, so the mean of the replicas' gradients is the
-    gradient of one process. A module whose loss does not weigh all samples alike defines ``batch_weight(batch)``, for
+    With ``whole_batch`` false, a replica runs the step on its n of the N samples, and scales its loss by
+    n × replicas / N. A module whose loss does not weigh all samples alike then defines ``batch_weight(batch)``, for
     instance as its number of real tokens, and that takes the place of n.
 
     Args:
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
         compile: Run the module's networks through ``torch.compile``.
-        whole_batch: Give the step the whole global batch on every rank, and divide only its networks' forward passes.
-            Losses that compare samples, and BatchNorm, then give the result of one process.
-        check_division: Check whether a step's results depend on how the batch is divided, and print a notice if so.
+        whole_batch: With false, the step sees only its rank's share of the batch, or a microbatch of that. That states
+            that the loss is a mean, and serves code written for stock DDP.
     """
 
     gather_limit = GATHER_LIMIT
@@ -81,14 +82,13 @@ class GlobalBatchStrategy(PortableCheckpoints):
         sharded_checkpoints: bool = False,
         timeout: float = 1800.0,
         compile: bool = False,
-        whole_batch: bool = False,
-        check_division: bool = True,
+        whole_batch: bool = True,
     ) -> None:
         if timeout <= 0:
             raise UserError(f"--trainer.strategy.timeout is in seconds and must be above 0, not {timeout}.")
         super().__init__(timeout=timedelta(seconds=timeout))
         self.sharded_checkpoints, self.timeout, self.compile = sharded_checkpoints, timeout, compile
-        self.whole_batch, self.check_division = whole_batch, check_division
+        self.whole_batch = whole_batch
         self.choose_layout()  # Bad options are refused at once.
         self.seed = 0
         self._training_seed: int | None = None
@@ -104,7 +104,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     @property
     def layout(self) -> Layout:
-        return replace(self.choose_layout(), processes=self.world_size)
+        return self.choose_layout().on(self.world_size)
 
     @property
     def splits_model(self) -> bool:
@@ -122,8 +122,9 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     @property
     def share(self) -> Share:
-        """This replica's samples of the current batch."""
-        return self.feed.step.share
+        """This replica's samples of the current batch: those that it loads, and runs the networks on."""
+        step = self.feed.step
+        return Share.of(step.share.total, self.replica, self.replicas) if step.is_whole else step.share
 
     @contextmanager
     def whole_model(self, device: torch.device | str | None = None) -> Iterator[None]:
@@ -230,18 +231,17 @@ class GlobalBatchStrategy(PortableCheckpoints):
         with self.building():
             self.precision_plugin.convert_module(module)
         self.is_too_large = checks.check_size(module, layout, self.gather_limit, self.say_once)
-        if fitting:
-            checks.notice_gradient_hooks(module, layout, self.say_once)
-        logs = Logs(module, placed.mesh, self.run_state.add_earlier_values)
-        self.placing = Placing(trainer, placed, self.cuts, logs.add, self.say_once)
-        self.placing.place_early(self._peek)
-        self._note_cuts()
+        logs = (Logs if layout.whole_batch else MergedLogs)(module, placed.mesh, self.run_state.add_earlier_values)
+        if isinstance(logs, MergedLogs):
+            internals.before_reading_metrics(trainer, self.patches, logs.flush)
+        self.placing = Placing(trainer, placed, self.feed.scope, logs, self.cuts or ())
+        self.placing.place_first()
         self.count_metrics_once(module, *trainer.callbacks)  # type: ignore[attr-defined]
         owners = hooks.owners_on_all_ranks(trainer, self.world)
-        self.steps = Steps(self.feed, self.placing, logs, self.signals, self.check_division)
-        wrap_hooks(
-            trainer, owners, placed, logs, lambda: self.feed.step, self.patches, self.check_division, self.say_once
-        )
+        self.steps = Steps(self.feed, self.placing, logs, self.signals)
+        wrap_hooks(self.steps, owners, self.patches)
+        if layout.whole_batch and layout.processes > 1:
+            self._show_one_process()
         self.patches.wrap(self.precision_plugin, "convert_input", lambda convert, batch: convert(self.feed.open(batch)))
         if layout.splits_model:
             self.patches.wrap(trainer, "save_checkpoint", self._as_placed)
@@ -250,12 +250,24 @@ class GlobalBatchStrategy(PortableCheckpoints):
             self.patches.wrap(logger, "log_graph", self._on_whole_model)
         if fitting:
             self.setup_optimizers(trainer)
-            checks.notice_batch_norm(module, layout, bool(layout.pipeline) and not placed.plan.obstacle, self.say_once)
             self.run_state.epoch_hooks.watch(placed.patches, self.patches)
             self.note_infinite_weights(refuses_nan=False)  # A hook may still fill them.
             self._require_shared_folders()
         self.setup_precision_plugin()
         self.patches.on_undo(self._end_training if fitting else remember_random_state())
+
+    def _show_one_process(self) -> None:
+        """Every rank has all values, so none is summed over the ranks, and each prediction is written once."""
+
+        def is_alone() -> bool:
+            return self._is_alone or bool(self.placing.executor and self.placing.executor.is_in_call)
+
+        self.one_process = OneProcess(self.placed.mesh.own_group(), is_alone)
+        self.one_process.install(self.patches)
+        self.patches.on_undo(partial(setattr, self, "one_process", None))
+        for writer in (one for one in self.trainer.callbacks if isinstance(one, BasePredictionWriter)):  # type: ignore[attr-defined]
+            for name in ("write_on_batch_end", "write_on_epoch_end"):
+                self.patches.wrap(writer, name, self.on_first_rank)
 
     def _require_shared_folders(self) -> None:
         if self.writes_folders and self.world_size > 1:
@@ -293,18 +305,11 @@ class GlobalBatchStrategy(PortableCheckpoints):
             return
         if self._is_connected and self.mesh:
             self._is_connected, failed = False, self.trainer.interrupted
-            self.feed.close()
+            self.feed.close(failed)
             self.placed.release(self.optimizers, stays_split=failed or self.is_too_large)
             self.mesh.close(failed)
         if not (is_split(self.module) or any(t.is_meta for t in (*self.module.parameters(), *self.module.buffers()))):
             super().teardown()
-
-    def _peek(self) -> FirstStep:
-        step, batch, arguments = peeking.first_batch(self.feed, self.patches)
-        return step, self._call_of(step, *arguments), batch
-
-    def _note_cuts(self) -> None:
-        self.cuts = None if self.placing.cuts is None else list(self.placing.cuts)
 
     # Epochs
 
@@ -326,6 +331,11 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     on_predict_start = on_test_start
 
+    def on_validation_end(self) -> None:
+        self.steps.check_last_step()
+
+    on_test_end = on_predict_end = on_validation_end
+
     def _begin_epoch(self, begin: Callable[[], None]) -> None:
         with self.run_state.epoch_hooks.epoch_start():
             reseed(self.seed, self.trainer.current_epoch, Draw.EPOCH)
@@ -335,7 +345,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
     def _end_epoch(self, end: Callable[[], None]) -> None:
         if not internals.batches_begun(self.trainer):
             checks.report_empty_epoch(self.trainer)
-        self.steps.check_last_loss()
+        self.steps.check_last_step()
         self.placed.copy_buffers()
         self.save_points.end_epoch(partial(self._run_epoch_end, end))
 
@@ -353,7 +363,9 @@ class GlobalBatchStrategy(PortableCheckpoints):
             build()
             restore()
 
-        with checks.requiring_samples(self.trainer, stage):
+        # A loader that is built for a rank, as with a DistributedSampler, needs the number of ranks to go with it.
+        real_world = self.one_process.suspended() if self.one_process else nullcontext()
+        with checks.requiring_samples(self.trainer, stage), real_world:
             self.run_state.build_loaders(stage, seeded)
 
     # Batches and steps
@@ -380,12 +392,17 @@ class GlobalBatchStrategy(PortableCheckpoints):
             self.count_metrics_once(self.module, *self.trainer.callbacks)  # type: ignore[attr-defined]
         if self.placing.is_due(step):
             self._finish_placing(step, call, batch)
-        return self.steps.run(step, call, batch, lambda part: getattr(self.module, step.method)(part, *args, **kwargs))
+        with self._explaining_ranks(step):
+            output = self.steps.run(step, call, batch)
+        if self.placed.stages:
+            self.cuts = self.placing.cuts
+        return output
 
     validation_step = test_step = training_step
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self.gather_rows(self.training_step(*args, **kwargs), squeezed=True)
+        outputs = self.training_step(*args, **kwargs)
+        return outputs if self.feed.step.is_whole else self.gather_rows(outputs, squeezed=True)
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         automatic = self.module.automatic_optimization
@@ -406,20 +423,17 @@ class GlobalBatchStrategy(PortableCheckpoints):
         if self.feed.step.is_whole:
             return outputs
         pieces, counts = zip(*self.placed.mesh.replicas.all_gather_object((outputs, self.share.rows)), strict=True)
-        joined = join_rows(pieces, counts, squeezed)
-        if self.feed.step.method == "predict_step":
-            announce_doubt(doubt_about_joining(pieces, counts), self.say_once)
-        return joined
+        return join_rows(pieces, counts, squeezed)
 
     def sum_over_shares(self, count: Tensor) -> Tensor:
         """Add up a count of the current batch over all its samples. All ranks call it, in a hook."""
         step = self.feed.step
-        return count if step.is_whole else self.placed.mesh.replicas.all_reduce(count * step.counts)
+        return count if step.is_whole else self.placed.mesh.replicas.all_reduce(count.clone())
 
     def running_step(self) -> Step | None:
         return self.steps.logs.step if hasattr(self, "steps") else None
 
-    def _call_of(self, step: Step, *args: Any, **kwargs: Any) -> Call:
+    def _call_of(self, step: Step, *args: Any, **kwargs: Any) -> RunStep:
         kind = {"training_step": "train_step", "validation_step": "val_step"}.get(step.method, step.method)
 
         def call(batch: Any) -> Any:
@@ -428,9 +442,28 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
         return call
 
-    def _finish_placing(self, step: Step, call: Call, batch: Any) -> None:
+    @contextmanager
+    def _explaining_ranks(self, step: Step) -> Iterator[None]:
+        """A step that gathers, and then finds its own rows by its rank, fails on every rank but the first."""
+        if self.one_process:
+            self.one_process.was_used = False
+        try:
+            yield
+        except (RuntimeError, IndexError, ValueError) as error:
+            if (
+                isinstance(error, UserError)
+                or self.is_global_zero
+                or not (self.one_process and self.one_process.was_used)
+            ):
+                raise
+            raise UserError(
+                f"{step.method} communicates with other ranks, and raised {error!r} on rank {self.global_rank}. It sees "
+                "the whole batch and a world of one process, so it must not compute with global_rank. For a step that "
+                "is written for stock DDP, set --trainer.strategy.whole_batch false."
+            ) from None
+
+    def _finish_placing(self, step: Step, call: RunStep, batch: Any) -> None:
         self.placing.place_for(step, call, batch)
-        self._note_cuts()
         if self.placing.is_final and step.trains:
             for optimizer in self.optimizers:
                 self.placed.place_state(optimizer)

@@ -22,7 +22,7 @@ from lightning_app.errors import AS_WEIGHTS, UserError
 from lightning_app.locations import location
 from lightning_app.parallel.group import local
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.placement import optimizer_states
+from lightning_app.parallel.sharding import optimizer_states
 from lightning_app.parallel.torch_internals import unsaved_buffers
 from lightning_app.strategies import guards
 from lightning_app.strategies.collectives import MeshCollectives
@@ -41,7 +41,7 @@ class PortableCheckpoints(MeshCollectives):
     patches: Patches
     run_state: RunState
     cuts: list[str] | None = None
-    """Under a pipeline, the module that begins each stage after the first, once the model has been cut."""
+    """Under a pipeline, the module that begins each stage after the first, for each network that has been cut."""
     _source = ""
     _after_loading: Callable[[], None] | None = None
     _infinite_at_start: frozenset[Any] = frozenset()
@@ -86,8 +86,7 @@ class PortableCheckpoints(MeshCollectives):
     def load_layout_state(self, state: Mapping[str, Any]) -> None:
         if self.trainer.state.fn == TrainerFn.FITTING:
             self.seed = int(state.get("seed", self.seed))
-        cuts, layout = state.get("cuts"), self.placed.layout
-        if cuts and len(cuts) + 1 == layout.stages and set(cuts) <= dict(self.module.named_modules()).keys():
+        if (cuts := state.get("cuts")) and set(cuts) <= dict(self.module.named_modules()).keys():
             self.cuts = list(cuts)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:

@@ -1,10 +1,9 @@
-"""Modules and data that a layout cannot serve, or serves with another result."""
+"""Modules and data that a layout cannot serve."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -14,12 +13,9 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
-from lightning_app.parallel.execution.batch_norm import training_batch_norms
 from lightning_app.parallel.layout import Layout
-from lightning_app.parallel.placement.shard_access import NO_ACCUMULATION_HOOKS
-from lightning_app.parallel.snapshot import same
-from lightning_app.parallel.torch_internals import gradient_hooks, has_accumulation_hooks
-from lightning_app.parallel.trials import trial
+from lightning_app.parallel.sharding.shard_access import NO_ACCUMULATION_HOOKS
+from lightning_app.parallel.torch_internals import has_accumulation_hooks
 from lightning_app.processes.machine import host_memory
 from lightning_app.strategies import internals
 
@@ -103,52 +99,6 @@ def check_optimizers(optimizers: list[Optimizer], layout: Layout) -> None:
         raise UserError(
             "Adafactor averages over the rows and columns of whole weights, which sharding divides. Use AdamW, or keep "
             "Adafactor under ddp or a pipeline without shard_size."
-        )
-
-
-def notice_batch_norm(module: nn.Module, layout: Layout, overlaps: bool, say_once: SayOnce) -> None:
-    scope = "microbatch" if overlaps else "rank" if layout.replicas > 1 else None
-    layers = [layer for layer in training_batch_norms(module) if not isinstance(layer, nn.SyncBatchNorm)]
-    if scope and layers and not (layout.whole_batch or layout.sync_batch_norm):
-        say_once(
-            f"Notice: BatchNorm takes its statistics per {scope}, so results depend on the layout. Set sync_batchnorm "
-            "(--trainer.sync_batchnorm true) or whole_batch to get those of one process."
-        )
-
-
-def notice_gradient_hooks(module: nn.Module, layout: Layout, say_once: SayOnce) -> None:
-    """A hook on a weight gets the gradient of a share or a microbatch. That suits a mask, but not a clamp."""
-    hooked = [(name, p, hook) for name, p in module.named_parameters() for hook in gradient_hooks(p)]
-    if not hooked or not (layout.replicas > 1 or (layout.pipeline and not layout.whole_batch)):
-        return
-    with trial(module):
-        for name, parameter, hook in hooked:
-            with suppress(Exception):
-                values = torch.arange(1, parameter.numel() + 1).sin().view(parameter.shape).to(parameter.dtype)
-                small, large = hook(values / 1024), hook(values * 1024)
-                if small is not None and not same(small * 1024**2, large, 1e-3):
-                    return say_once(
-                        f"Notice: a gradient hook of {name} is not linear, and it sees the gradient of a part of the "
-                        "batch only. To get the result of one process, do its work in on_before_optimizer_step, or use "
-                        "gradient_clip_val."
-                    )
-
-
-def notice_constant_losses(
-    ranks: Sequence[tuple[bool, bool]], module: nn.Module, layout: Layout, say_once: SayOnce
-) -> None:
-    """``ranks`` says for each rank whether its loss is a constant, and whether it has weight."""
-    constant = [is_constant for is_constant, _ in ranks]
-    if all(constant) and layout.replicas > 1:
-        say_once("Notice: training_step returned a loss that depends on no weight, so that step trains nothing.")
-    if all(constant) or not any(constant):
-        return
-    if (True, True) in ranks and not hasattr(module, "batch_weight"):
-        say_once(
-            "Notice: training_step returned a constant for one rank's samples, which count as samples without a "
-            "gradient. If the loss is a mean over only some samples, such as the labelled ones, the result "
-            "differs from one process's: give the module a batch_weight(batch) that returns their number, or set "
-            "whole_batch."
         )
 
 

@@ -19,9 +19,8 @@ class FSDP2Strategy(GlobalBatchStrategy):
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
         compile: Not available under this strategy.
-        whole_batch: Give the step the whole global batch on every rank, and divide only its networks' forward passes.
-            Losses that compare samples, and BatchNorm, then give the result of one process.
-        check_division: Check whether a step's results depend on how the batch is divided, and print a notice if so.
+        whole_batch: With false, the step sees only its rank's share of the batch, or a microbatch of that. That states
+            that the loss is a mean, and serves code written for stock DDP.
         gather_limit: A model of more gigabytes than this gets folder checkpoints, and stays split after the run.
     """
 
@@ -36,15 +35,14 @@ class FSDP2Strategy(GlobalBatchStrategy):
         sharded_checkpoints: bool = False,
         timeout: float = 1800.0,
         compile: bool = False,
-        whole_batch: bool = False,
-        check_division: bool = True,
+        whole_batch: bool = True,
         gather_limit: float = GATHER_LIMIT,
     ) -> None:
         self.min_params, self.shard_size = min_params, shard_size
         self.layer_classes = [getattr(kind, "__name__", kind) for kind in layer_classes or []]
         self.reshard_after_forward, self.cpu_offload = reshard_after_forward, cpu_offload
         self.activation_checkpointing, self.gather_limit = activation_checkpointing, gather_limit
-        super().__init__(sharded_checkpoints, timeout, compile, whole_batch, check_division)
+        super().__init__(sharded_checkpoints, timeout, compile, whole_batch)
 
     def choose_layout(self) -> Layout:
         classes = tuple(self.layer_classes)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.batches.fingerprints import fingerprint
+from lightning_app.parallel.batch.fingerprints import fingerprint
 
 _CHUNK, _CPU_CHUNK = 1 << 20, 1 << 15  # Elements that are converted to float64 at once.
 # Machines with different processors round the same optimizer step differently. That much is no disagreement.
@@ -75,9 +75,8 @@ def require_equal_replicas(ranks: Sequence[tuple[dict[Any, Checksum], list[float
         if len(rates) != len(ranks[0][1]) or not np.allclose(rates, ranks[0][1], rtol=1e-6, atol=0, equal_nan=True):
             raise UserError(
                 f"After step {step} the learning rates differ between the ranks: {ranks[0][1]} on rank 0 and {rates} "
-                f"on rank {rank}. The run stops, and no checkpoint is replaced. Most often a scheduler such as "
-                "ReduceLROnPlateau watches a value that each rank computed from its own samples: log that value in "
-                "the step, or with sync_dist=True. Also look for code that sets the learning rate on one rank only."
+                f"on rank {rank}. The run stops, and no checkpoint is replaced. Look for code that sets the learning "
+                "rate on one rank only, and for a scheduler that watches a value which differs between the ranks."
             )
     first: dict[Any, tuple[int, Checksum]] = {}
     for rank, (weights, _) in enumerate(ranks):
@@ -87,10 +86,8 @@ def require_equal_replicas(ranks: Sequence[tuple[dict[Any, Checksum], list[float
                 raise UserError(
                     f"After step {step} the ranks {holder} and {rank} hold different values of {key[0]}. The run "
                     "stops, and no checkpoint is replaced. Likely causes: code that changes weights or gradients on "
-                    "one rank only, from the rank's own samples (as Embedding's max_norm or an assignment to .grad "
-                    "does), or with random numbers drawn inside a step; or a layer that is added during a run under "
-                    "fsdp or a pipeline. Make such a change the same on all ranks, for example in "
-                    "on_train_batch_end, or set whole_batch."
+                    "one rank only, or with numbers from an unseeded generator; or, under whole_batch false, a step "
+                    "that changes them from its own samples. Make such a change the same on all ranks."
                 )
 
 
@@ -111,13 +108,11 @@ def require_equal_loaders(fingerprints: Sequence[Hashable]) -> None:
         raise UserError(f"A data loader gives each rank different samples. {LOADERS_DIFFER}")
 
 
-def compare_data_sets(ranks: Sequence[dict[str, int]]) -> str | None:
-    """Compare each rank's ``columns``. If only some differ, return the name of one."""
-    common = [name for name in ranks[0] if all(name in columns for columns in ranks)]
-    differing = [name for name in common if len({columns[name] for columns in ranks}) > 1]
-    if len(differing) == len(common):
-        require_equal_loaders([tuple(columns[name] for name in common) for columns in ranks])
-    return differing[0] if differing else None
+def require_equal_data_sets(ranks: Sequence[dict[str, int]]) -> None:
+    """Compare each rank's ``columns``."""
+    for name in ranks[0]:
+        if all(name in columns for columns in ranks) and len({columns[name] for columns in ranks}) > 1:
+            raise UserError(f"The ranks' data sets differ in their {name}. {LOADERS_DIFFER}")
 
 
 def columns(dataset: Any) -> dict[str, int]:

@@ -24,7 +24,11 @@ BETWEEN_BATCHES = (
 )
 """They run outside any batch, and may log."""
 
-BEFORE_STEPS = tuple(f"on_{stage}_{part}start" for stage in (*_STAGES, "predict") for part in ("", "epoch_", "batch_"))
+BEFORE_STEPS = (
+    "on_train_batch_start",
+    *(f"on_{stage}_{part}start" for stage in ("validation", "test", "predict") for part in ("", "epoch_", "batch_")),
+)
+"""A seed that one of them sets reaches the step. One for a whole epoch of training could not be resumed."""
 
 OTHERS = (
     "on_fit_start",

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_app.parallel.patches import Patches
@@ -85,19 +84,6 @@ def _loops(trainer: Trainer) -> dict[str, Any]:
     return loops | {"validate": trainer.validate_loop, "test": trainer.test_loop, "predict": trainer.predict_loop}
 
 
-def data_source(trainer: Trainer) -> Any:
-    """That of the running command. Its method ``dataloader`` asks the user's code for the loaders."""
-    loop: Any = trainer.fit_loop if trainer.state.fn == TrainerFn.FITTING else trainer._active_loop
-    return loop._data_source
-
-
-def combined_like(loaders: Any, training: bool) -> CombinedLoader:
-    """A new ``CombinedLoader``, which takes batches from ``loaders`` as the loop will."""
-    if isinstance(loaders, CombinedLoader):
-        return CombinedLoader(loaders.iterables, loaders._mode)
-    return CombinedLoader(loaders, "max_size_cycle" if training else "sequential")
-
-
 def transfer(module: LightningModule, batch: Any, device: torch.device, loader: int) -> Any:
     """Take a batch through the user's three transfer hooks."""
     return module._apply_batch_transfer_handler(module._on_before_batch_transfer(batch, loader), device, loader)
@@ -123,7 +109,8 @@ def training_loaders(trainer: Trainer) -> list[Any]:
 
 def combined_training_loaders(trainer: Trainer) -> CombinedLoader:
     """A new ``CombinedLoader`` over the loaders that training uses."""
-    return combined_like(trainer.fit_loop._combined_loader, training=True)
+    combined: Any = trainer.fit_loop._combined_loader
+    return CombinedLoader(combined.iterables, combined._mode)
 
 
 def replace_training_step(
@@ -278,11 +265,6 @@ def draws_graph(logger: Any) -> bool:
 def is_called_by_loop() -> bool:
     """For a loader's ``__iter__``: whether Lightning's loop is its caller, and not the user's code."""
     return sys._getframe(2).f_globals.get("__name__") == CombinedLoader.__module__
-
-
-def is_called_by_lightning() -> bool:
-    """For a method of the strategy: whether Lightning is its caller, and not the user's code."""
-    return str(sys._getframe(2).f_globals.get("__name__")).startswith("lightning.")
 
 
 def end_of_epoch(trainer: Trainer) -> str:

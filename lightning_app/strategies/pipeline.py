@@ -3,23 +3,21 @@
 from typing import Literal
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.execution.pipelined import PipelineExecutor
-from lightning_app.parallel.execution.schedules import Event
 from lightning_app.parallel.layout import Layout, Pipeline, Schedule, Sharding
+from lightning_app.parallel.pipeline.executors import PipelineExecutor
+from lightning_app.parallel.pipeline.schedules import Event
 from lightning_app.strategies.base import GATHER_LIMIT, GlobalBatchStrategy
 
 
 class PipelineStrategy(GlobalBatchStrategy):
-    """Cuts an unchanged LightningModule into stages, and runs them with torch's pipeline schedules.
-
-    The model is cut during set-up, before the optimizer is built, and is whole again when the run ends.
+    """Cuts an unchanged LightningModule into stages, which overlap on microbatches. It is whole again after the run.
 
     Args:
         stages: The number of ranks in one pipeline. With more processes, copies of the pipeline train in data parallel.
             By default ``split_at`` decides it, or else it is the number of processes divided by ``shard_size``.
         split_at: The modules that begin the second and later stages, such as ``[layers.1]``.
         balance: Without ``split_at``, even out the stages' measured time or their parameter memory.
-        schedule: The order of the passes. ``interleaved_1f1b`` gives each rank two stages.
+        schedule: The order of the passes. Any but ``gpipe`` needs ``whole_batch`` false, where ``1f1b`` is the default.
         microbatches: The parts into which a replica divides its samples. By default up to four for each rank.
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
@@ -31,9 +29,8 @@ class PipelineStrategy(GlobalBatchStrategy):
             default a stage is gathered once a step, and is whole with its gradients during the step.
         cpu_offload: Keep shards, gradients and optimizer state in host memory.
         activation_checkpointing: Recompute each unit's activations in the backward pass instead of keeping them.
-        whole_batch: Give the step the whole global batch on every rank, and divide only its networks' forward passes.
-            Losses that compare samples, and BatchNorm, then give the result of one process.
-        check_division: Check whether a step's results depend on how the batch is divided, and print a notice if so.
+        whole_batch: With false, the step sees only its rank's share of the batch, or a microbatch of that. That states
+            that the loss is a mean, and serves code written for stock DDP.
         gather_limit: A model of more gigabytes than this gets folder checkpoints, and stays split after the run.
     """
 
@@ -42,7 +39,7 @@ class PipelineStrategy(GlobalBatchStrategy):
         stages: int | None = None,
         split_at: list[str] | None = None,
         balance: Literal["time", "memory"] = "time",
-        schedule: Schedule = "1f1b",
+        schedule: Schedule | None = None,
         microbatches: int | None = None,
         sharded_checkpoints: bool = False,
         timeout: float = 1800.0,
@@ -53,8 +50,7 @@ class PipelineStrategy(GlobalBatchStrategy):
         reshard_after_forward: bool = False,
         cpu_offload: bool = False,
         activation_checkpointing: bool = False,
-        whole_batch: bool = False,
-        check_division: bool = True,
+        whole_batch: bool = True,
         gather_limit: float = GATHER_LIMIT,
     ) -> None:
         self.stages, self.split_at, self.balance = stages, [str(name) for name in split_at or []], balance
@@ -63,10 +59,11 @@ class PipelineStrategy(GlobalBatchStrategy):
         self.layer_classes = [getattr(kind, "__name__", kind) for kind in layer_classes or []]
         self.reshard_after_forward, self.cpu_offload = reshard_after_forward, cpu_offload
         self.activation_checkpointing, self.gather_limit = activation_checkpointing, gather_limit
-        super().__init__(sharded_checkpoints, timeout, compile, whole_batch, check_division)
+        super().__init__(sharded_checkpoints, timeout, compile, whole_batch)
 
     def choose_layout(self) -> Layout:
-        pipeline = Pipeline(self.stages, tuple(self.split_at), self.balance, self.schedule, self.microbatches)
+        schedule = self.schedule or ("gpipe" if self.whole_batch else "1f1b")
+        pipeline = Pipeline(self.stages, tuple(self.split_at), self.balance, schedule, self.microbatches)
         classes = tuple(self.layer_classes)
         sharding = Sharding(self.shard_size, self.min_params, classes, self.reshard_after_forward, self.cpu_offload)
         if self.shard_size is None and sharding != Sharding(reshard_after_forward=False):
@@ -83,6 +80,15 @@ class PipelineStrategy(GlobalBatchStrategy):
             whole_batch=self.whole_batch,
         )
 
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        if self.whole_batch and self.schedule not in (None, "gpipe"):
+            self.say_once(
+                f"Notice: {self.schedule} starts backward passes before the step has seen the whole batch, so this run "
+                "keeps the activations of all microbatches, as gpipe does. If the loss is a mean over samples, set "
+                "whole_batch to false to save that memory."
+            )
+
     @property
     def ranks(self) -> int:
         """The ranks in one pipeline."""
@@ -90,6 +96,6 @@ class PipelineStrategy(GlobalBatchStrategy):
 
     @property
     def timeline(self) -> list[Event]:
-        """This rank's passes in the latest training step."""
+        """This rank's passes in the latest step."""
         executor = self.placing.executor if hasattr(self, "placing") else None
-        return executor.scheduled.timeline if isinstance(executor, PipelineExecutor) else []
+        return executor.timeline if isinstance(executor, PipelineExecutor) else []

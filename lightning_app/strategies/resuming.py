@@ -13,8 +13,8 @@ from lightning_app.checkpoints import KEY
 from lightning_app.checkpoints.io import is_plain
 from lightning_app.console import say
 from lightning_app.errors import AS_WEIGHTS, UserError
-from lightning_app.parallel.batches.loading import SharedLoader
-from lightning_app.parallel.batches.stateful import LoaderState
+from lightning_app.parallel.batch.loading import SharedLoader
+from lightning_app.parallel.batch.stateful import LoaderState
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.metric_internals import merge_metric_state, set_update_count
 from lightning_app.parallel.patches import Patches

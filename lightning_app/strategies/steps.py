@@ -1,7 +1,5 @@
-"""Around each step: what its share counts for, and what the ranks tell each other when it has run."""
+"""Around each step: its random numbers, what its share counts for, and what the ranks tell each other at its end."""
 
-from collections import defaultdict
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -11,24 +9,19 @@ import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from lightning_app.console import in_prose
 from lightning_app.errors import UserError
-from lightning_app.parallel.batches.seeds import Draw, remember_random_state, reseed
-from lightning_app.parallel.batches.shares import Share
-from lightning_app.parallel.batches.step import Step
-from lightning_app.parallel.execution.backward import OnBackward
-from lightning_app.parallel.execution.executor import Call, Executor, returned_loss
-from lightning_app.parallel.execution.pipelined import PipelineExecutor
-from lightning_app.parallel.placement.placed_model import Backward
+from lightning_app.parallel.backward import OnBackward
+from lightning_app.parallel.batch.agreement import Reading, StepWatch, require_agreement, require_finite
+from lightning_app.parallel.batch.seeds import Draw, get_random_state, reseed, set_random_state
+from lightning_app.parallel.batch.shares import share_sizes
+from lightning_app.parallel.batch.step import RunStep, Step, returned_loss
+from lightning_app.parallel.executor import Executor
+from lightning_app.parallel.placed_model import Backward
 from lightning_app.processes.machine import host_memory
-from lightning_app.strategies import checks, internals
-from lightning_app.strategies.division_check import DivisionCheck, Findings
-from lightning_app.strategies.division_results import LOSS
-from lightning_app.strategies.division_schedule import Checks
-from lightning_app.strategies.exact_logging import Logs
-from lightning_app.strategies.feeding import Feed, deliveries_in
+from lightning_app.strategies import internals
+from lightning_app.strategies.feeding import Feed
 from lightning_app.strategies.hooks import has_users_hook
-from lightning_app.strategies.loss_watch import LossWatch, require_finite
+from lightning_app.strategies.logs import Logs
 from lightning_app.strategies.placing import Placing
 from lightning_app.strategies.stopping import StopSignals
 
@@ -38,13 +31,12 @@ _SEE_SHARDS = ("on_after_backward", "on_before_backward", "on_train_batch_start"
 
 
 class Steps:
-    def __init__(self, feed: Feed, placing: Placing, logs: Logs, signals: StopSignals, checks_division: bool) -> None:
+    def __init__(self, feed: Feed, placing: Placing, logs: Logs, signals: StopSignals) -> None:
         self.feed, self.placing, self.logs, self.signals = feed, placing, logs, signals
         self.trainer, self.placed, self.layout, self.say_once = feed.trainer, placing.placed, feed.layout, feed.say_once
-        self.module, self.checks_division = self.placed.module, checks_division
-        self._has_graph, self._losses = False, LossWatch()
-        self._after_backward: Callable[[], None] | None = None
-        self._checks: defaultdict[tuple[str, int], Checks] = defaultdict(Checks)
+        self.module = self.placed.module
+        self._has_graph, self._watch = False, StepWatch()
+        self._users_draws: tuple[Any, tuple[Any, ...]] | None = None
         self._exchanges_each_batch: bool | None = None
 
     @property
@@ -57,13 +49,13 @@ class Steps:
         trainer, changes = self.trainer, dict[str, Any]()
         if (step.trains or trainer.state.fn != TrainerFn.FITTING) and self.say_once.is_new(step.method):
             total, replicas = step.share.total, self.layout.replicas
-            shares = " + ".join(str(Share.of(total, replica, replicas).rows) for replica in range(replicas))
+            shares = " + ".join(map(str, share_sizes(total, replicas)))
             self.say_once(
                 f"Global batch: {total} samples" + f", divided among the replicas as {shares}" * (replicas > 1)
             )
         is_split = self.layout.replicas > 1 and not step.is_whole
         if is_split and step.method != "predict_step" and hasattr(self.module, "batch_weight"):
-            own = float(self.module.batch_weight(batch)) if step.counts else 0.0  # type: ignore[operator]
+            own = float(self.module.batch_weight(batch))  # type: ignore[operator]
             weights = self.placed.mesh.world.meet("weighing a batch", own)
             changes["loss_scale"] = own / (sum(weights) / len(weights) or 1.0)
         if step.trains and (batches := trainer.accumulate_grad_batches) > 1:
@@ -88,32 +80,25 @@ class Steps:
             self._exchanges_each_batch = any(self.placed.mesh.world.meet("beginning to accumulate", is_needed))
         return self._exchanges_each_batch
 
-    def run(self, step: Step, call: Call, batch: Any, plain_call: Call) -> Any:
-        """``plain_call`` is ``call`` without mixed precision, whose rounding would hide what a check looks for."""
+    def draw_on_from_here(self) -> None:
+        """A hook has seeded the generators, as for the same noise in each validation. This loop's steps follow that."""
+        self._users_draws = self.trainer.state.stage, get_random_state()
+
+    def run(self, step: Step, call: RunStep, batch: Any) -> Any:
         self.placed.has_begun = self._has_graph = True
-        automatic, findings = step.trains and self.module.automatic_optimization, self._check(step, plain_call, batch)
-        if findings:
-            step = replace(
-                step, counts_targets=findings.counts_targets, is_checked=findings.is_checked, counters=findings.counters
-            )
+        automatic, (stage, draws) = step.trains and self.module.automatic_optimization, self._users_draws or (None, ())
+        follows_user, self._users_draws = step.is_whole and stage is self.trainer.state.stage, None
+        set_random_state(draws) if follows_user else reseed(*step.own_seed, Draw.STEP)
         with OnBackward(partial(self.backward, step)) if step.trains and not automatic else nullcontext():
             output = self.logs.collect(step.method, step, partial(self._run, step, call, batch))
+        if follows_user and not step.trains:
+            self.draw_on_from_here()
         self._has_graph = automatic
         self.placed.adopt(self.trainer.optimizers)
-        if findings and self.executor.divides(step):
-            self._announce(step, findings)
-            if self._checks[step.method, step.loader].has_new(self.logs.latest_names):
-                self._after_backward = partial(self._check_again, step, plain_call, batch)
-        if not automatic:
-            self._catch_up()
-        if step.trains:
-            require_finite(bad_step for bad_step, _ in self.logs.remarks)
-            kinds = [kind for _, kind in self.logs.remarks]
-            checks.notice_constant_losses(kinds, self.module, self.layout, self.say_once)
+        self.placing.describe_once()
+        self._judge(self.logs.remarks)
         if step.trains and not automatic:
             self.signals.exchange(self.placed.mesh.world)
-        if isinstance(self.executor, PipelineExecutor) and step.counts:
-            self._notice_unlogged(self.executor.traced_names)
         # Outside steps all ranks draw the same numbers, as they do in stock Lightning after seed_everything.
         reseed(*step.seed, Draw.AFTER_STEP)
         return output
@@ -121,11 +106,9 @@ class Steps:
     def backward(self, step: Step, roots: list[Tensor], backward: Backward) -> None:
         self.executor.backward(step, roots, backward)
         self._has_graph = not self.module.automatic_optimization
-        if not self._has_graph:
-            self._catch_up()
 
-    def check_last_loss(self) -> None:
-        require_finite(self.placed.mesh.world.meet("ending an epoch", self._losses.catch_up()))
+    def check_last_step(self) -> None:
+        self._judge(list(filter(None, self.placed.mesh.world.meet("ending a loop", self._watch.catch_up()))))
 
     def require_no_graph(self, what: str) -> None:
         if self._has_graph:
@@ -134,75 +117,23 @@ class Steps:
                 "as on_train_batch_end or on_validation_epoch_end."
             )
 
-    def _run(self, step: Step, call: Call, batch: Any) -> Any:
+    def _run(self, step: Step, call: RunStep, batch: Any) -> Any:
         output = self.executor.run(step, call, batch)
-        if step.trains:
-            automatic, loss = self.module.automatic_optimization, returned_loss(output)
-            if automatic and output is None and self.layout.processes > 1:
-                if self.executor.divides(step):
-                    raise UserError(
-                        "training_step returned None for a part of a batch, which Lightning does not allow on several "
-                        "processes. Set whole_batch, or call the network and return 0 * output.sum()."
-                    )
-                # All ranks skip this batch. Lightning wants a loss, and this one gives no weight a gradient.
-                output = loss = torch.zeros((), device=self.placed.device, requires_grad=True).clone()
-            number = max(self.trainer.global_step + automatic, 1)
-            bad_step = self._losses.add(number, loss if step.loss_scale and isinstance(loss, Tensor) else None)
-            is_constant = automatic and isinstance(loss, Tensor) and loss.grad_fn is None
-            self.logs.remark = bad_step, (is_constant, step.loss_scale > 0)
+        automatic = step.trains and self.module.automatic_optimization
+        if automatic and output is None and self.layout.processes > 1:
+            if not step.is_whole:
+                raise UserError(
+                    "training_step returned None for a part of a batch, which Lightning does not allow on several "
+                    "processes. Leave whole_batch at its default, or call the network and return 0 * output.sum()."
+                )
+            # All ranks skip this batch. Lightning wants a loss, and this one gives no weight a gradient.
+            output = torch.zeros((), device=self.placed.device, requires_grad=True).clone()
+        loss = returned_loss(output) if step.trains and step.loss_scale else None
+        number, checksum = max(self.trainer.global_step + automatic, 1), self.executor.divider.checksum.take()
+        self.logs.remark = self._watch.add(number, loss if isinstance(loss, Tensor) else None, checksum)
         return output
 
-    def _check(self, step: Step, call: Call, batch: Any) -> Findings | None:
-        """What is known about a step that may see only parts of its batch."""
-        executor, kind = self.executor, (step.method, step.loader)
-        may_overlap = isinstance(executor, PipelineExecutor) and executor.may_overlap(step)
-        if step.is_whole or step.method == "predict_step" or not (self.layout.replicas > 1 or may_overlap):
-            return None
-        due, deliveries = self._checks[kind], deliveries_in(self.feed.delivered)
-        if due.is_due(deliveries[0].fingerprint is not None, self.trainer.sanity_checking):
-            self._try(step, call, batch)
-        return due.findings or Findings(not (hasattr(self.module, "batch_weight") or deliveries[0].loader.own_sampler))
-
-    def _try(self, step: Step, call: Call, batch: Any) -> None:
-        deliveries = deliveries_in(self.feed.delivered)
-        if self.checks_division and not any(d.share.total < 2 or d.loader.own_sampler for d in deliveries):
-            restore_random_state = remember_random_state()
-            findings = DivisionCheck(self.feed, self.executor, step, call, self.placing.others()).run(batch)
-            self._checks[step.method, step.loader].record(findings)
-            restore_random_state()
-
-    def _check_again(self, step: Step, call: Call, batch: Any) -> None:
-        self._try(step, call, batch)
-        if findings := self._checks[step.method, step.loader].findings:
-            self._announce(step, findings)
-
-    def _catch_up(self) -> None:
-        """A trial would free the weights that a backward pass still needs."""
-        check, self._after_backward = self._after_backward, None
-        if check:
-            check()
-
-    def _announce(self, step: Step, findings: Findings) -> None:
-        is_scheduled = isinstance(self.executor, PipelineExecutor) and self.executor.was_scheduled
-        names = findings.by_microbatches if is_scheduled else findings.by_replicas
-        remedy = "Set whole_batch (--trainer.strategy.whole_batch true) to get the result of one process"
-        if names:
-            listed = in_prose(names, 4)
-            masked = " For a masked mean, a batch_weight(batch) method is enough." * (LOSS in names)
-            self.say_once(
-                f"Notice: in {step.method}, {listed} depend{'s' * (len(names) == 1)} on how the batch is divided, and "
-                f"the step sees only a part of it. {remedy}.{masked}"
-            )
-        elif findings.failure:
-            self.say_once(
-                f"Notice: it is not known whether {step.method} depends on how the batch is divided, because "
-                f"{findings.failure}. {remedy} in any case, or set check_division to false."
-            )
-
-    def _notice_unlogged(self, traced: set[str]) -> None:
-        for name in sorted(traced - self.logs.names):
-            self.say_once(
-                f"Notice: {name} is not logged. The step logs it on rank 0 after the network, and under a pipeline "
-                "only the last stage gets that far. Log it on all ranks."
-            )
-        traced.clear()
+    def _judge(self, ranks: list[Reading]) -> None:
+        require_finite(ranks)
+        if self.layout.whole_batch:
+            require_agreement(ranks)

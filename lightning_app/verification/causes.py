@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,67 +13,44 @@ from torch.nn import functional as F
 from torch.utils.data import default_collate
 
 from lightning_app.console import listing
-from lightning_app.parallel.batches.loading import is_indexed, own_sampler
-from lightning_app.parallel.batches.seeds import get_random_state, has_drawn_since
-from lightning_app.parallel.batches.shares import Share, count_rows, take_rows
-from lightning_app.parallel.execution.executor import returned_loss
+from lightning_app.parallel.batch.loading import is_indexed, own_sampler
+from lightning_app.parallel.batch.seeds import get_random_state, has_drawn_since
+from lightning_app.parallel.batch.shares import Share, count_rows, take_rows
+from lightning_app.parallel.batch.step import returned_loss
 from lightning_app.parallel.torch_internals import BatchNorm
 from lightning_app.strategies import checks, internals
 from lightning_app.verification.comparing import Verdict
 from lightning_app.verification.dropout import NoDropout
 from lightning_app.verification.recording import TRANSFER_HOOKS, Follower
 
-_WHOLE = "--trainer.strategy.whole_batch true"
-BATCH_NORM = (
-    "BatchNorm takes its statistics from each rank's or microbatch's own samples. Set --trainer.sync_batchnorm true, "
-    f"or {_WHOLE}."
-)
+BATCH_NORM = "BatchNorm takes its statistics from each share or microbatch, unless --trainer.sync_batchnorm is true."
 OWN_SAMPLER = (
     "the loader has its own DistributedSampler, so its batch size is per rank and the global batch grows with the "
-    "number of processes. Remove the sampler."
+    "number of processes."
 )
 OTHER_SAMPLES = (
     "the ranks together load other samples than one process does. The strategy divides each batch itself, so remove "
     "any split by rank from the data set, the sampler or the stream, and let their random draws follow the seed."
 )
-COLLATED = (
-    "a collate function or a batch transfer hook drops, mixes or augments samples, and it sees only each rank's "
-    f"share. Set {_WHOLE}."
-)
-RANDOM = (
-    f"the step draws random numbers besides dropout's, and each replica draws its own. Set {_WHOLE}. Draws inside a "
-    "network differ even then, so turn those off to verify."
-)
-SUMMED = f"the loss is summed over the samples, and the layout averages its shares. Use the mean, or set {_WHOLE}."
+COLLATED = "a collate function or a batch transfer hook drops, mixes or augments samples, and it sees only a share."
+RANDOM = "the step draws random numbers besides dropout's, and each replica draws its own."
+SUMMED = "the loss is summed over the samples, and the shares' losses are averaged."
 UNEVEN = (
-    "the loss is masked or weighted, so samples count unequally. Give the module a method batch_weight(batch) that "
-    f"returns what the loss divides by, or set {_WHOLE}."
+    "the loss is masked or weighted, so samples count unequally, and the module has no method batch_weight(batch) that "
+    "returns what the loss divides by."
 )
-NO_MEAN = f"the loss is not a mean over samples, but a function of one, such as its root. Set {_WHOLE}."
-COUPLED = (
-    "the loss couples samples, as a contrastive loss, mixup or a statistic of the batch does, and each share sees only "
-    f"its own. Set {_WHOLE}."
-)
-STATE = f"a step or hook changes weights, buffers or other state from the samples that it sees. Set {_WHOLE}."
-LOGGED = (
-    f"what is logged as {{}} depends on how the batch is divided, or is computed from one rank's samples. Set {_WHOLE}."
-)
-UNREPEATABLE = (
-    "the step gives another result when it is run again, so it keeps state or draws random numbers from a generator "
-    f"of its own. Set {_WHOLE}, and seed any such generator."
-)
-DIVIDED = (
-    f"the step gives another loss or gradient on the shares of a batch than on the whole of it. Set {_WHOLE}. If it "
-    "still differs, look for code that reads the rank or the world size."
-)
-UNKNOWN = (
-    f"none was found. If the step's result depends on how the batch is divided, {_WHOLE} mends it. Otherwise look for "
-    "code that reads the rank or the world size."
-)
+NO_MEAN = "the loss is not a mean over samples, but a function of one, such as its root."
+COUPLED = "the loss couples samples, as a contrastive loss, mixup or a statistic of the batch does."
+STATE = "a step or hook changes weights, buffers or other state from the samples that it sees."
+LOGGED = "what is logged as {} depends on how the batch is divided, or is computed from one rank's samples."
+UNREPEATABLE = "the step gives another result when it is run again, so it keeps state or has a generator of its own."
+DIVIDED = "the step gives another loss or gradient on the shares of a batch than on the whole of it."
+UNKNOWN = "none was found. Look for code that reads the rank or the world size."
 DESPITE_WHOLE_BATCH = (
-    "the step sees the whole batch already. Look for a network that couples samples or draws random numbers besides "
-    "dropout's, and for code that reads the rank or the world size."
+    "the step sees the whole batch, so it cannot depend on how that is divided. Look for code that reads the rank, and "
+    "for a custom autograd function whose backward pass is not linear."
 )
+_NOT_FOR_SHARES = " So whole_batch false is wrong for this job: leave it at its default."
 
 
 def find_causes(verdict: Verdict, plain: Trainer, follower: Follower) -> list[str]:
@@ -81,15 +59,30 @@ def find_causes(verdict: Verdict, plain: Trainer, follower: Follower) -> list[st
     validation = list(validation.values()) if isinstance(validation, dict) else validation
     loaders = [*internals.training_loaders(plain), *(validation if isinstance(validation, list) else [validation])]
     loaders = [getattr(loader, "loader", loader) for loader in loaders if loader is not None]
-    whole_batch, layout = follower.record.whole_batch, follower.record.strategy.trainer
     other_samples = follower.has_other_samples or verdict.failures("data")
+    if follower.record.whole_batch:
+        return [OTHER_SAMPLES if other_samples else DESPITE_WHOLE_BATCH]
+    *causes, last = _causes_of_shares(verdict, plain, follower, loaders)
+    return [*causes, last + _NOT_FOR_SHARES * (last not in (OTHER_SAMPLES, UNKNOWN))]
+
+
+def judge_shares(plain: Trainer, follower: Follower, tolerance: float) -> str:
+    """For a job that runs on the whole batch: what halves of its batches show about ``whole_batch: false``."""
+    module = plain.lightning_module
+    has_norms = any(isinstance(layer, BatchNorm) and layer.training for layer in module.modules())
+    causes = [BATCH_NORM] if has_norms else _causes_in_step(module, follower.training_batches, tolerance)
+    if causes:
+        return f"whole_batch false would be wrong for this job: {causes[0]}"
+    tried = "The loss of these batches is a mean over samples, as whole_batch false needs. " * (causes is not None)
+    return f"{tried}To check all that it would change, verify with --trainer.strategy.whole_batch false."
+
+
+def _causes_of_shares(verdict: Verdict, plain: Trainer, follower: Follower, loaders: list[Any]) -> list[str]:
+    other_samples, layout = follower.has_other_samples or verdict.failures("data"), follower.record.strategy.trainer
     if other_samples and any(own_sampler(loader) for loader in (*loaders, *internals.training_loaders(layout))):
         return [OWN_SAMPLER]
     if other_samples:
-        return [OTHER_SAMPLES if whole_batch or verdict.failures("data") else _why_other_samples(plain, loaders)]
-    if whole_batch:
-        return [DESPITE_WHOLE_BATCH]
-
+        return [OTHER_SAMPLES if verdict.failures("data") else _why_other_samples(plain, loaders)]
     module, tolerance = plain.lightning_module, verdict.tolerance
     norms = {name: layer for name, layer in module.named_modules() if isinstance(layer, BatchNorm)}
     buffers = {name.rpartition(".")[0] for name in verdict.failures("buffer")}
@@ -102,8 +95,8 @@ def find_causes(verdict: Verdict, plain: Trainer, follower: Follower) -> list[st
         for layer in norms.values():  # So that they hide no second cause.
             layer.forward = lambda input: input  # type: ignore[method-assign]
         if module.automatic_optimization:
-            causes += _causes_in_step(module, follower.training_batches, tolerance)
-        elif follower.step_draws:  # A step that updates the weights itself cannot be probed.
+            causes += _causes_in_step(module, follower.training_batches, tolerance) or []
+        elif follower.step_draws:
             causes.append(RANDOM)
     if not causes and (buffers or (verdict.failures("weight") and not step_differs)):
         causes = [STATE]
@@ -139,22 +132,19 @@ class _WatchedLosses(NoDropout):
         return super().__torch_function__(function, types, args, kwargs)
 
 
-def _causes_in_step(module: LightningModule, batches: Iterable[Any], tolerance: float) -> list[str]:
-    """What keeps the module's loss from being a mean over samples."""
+def _causes_in_step(module: LightningModule, batches: Iterable[Any], tolerance: float) -> list[str] | None:
+    """What keeps the module's loss from being a mean over samples. None if no batch could be tried."""
     module.log = lambda *args, **kwargs: None  # type: ignore[method-assign]
-    for batch in batches:
-        try:
-            if found := _probe(module, batch, tolerance):
-                return found
-        except Exception:  # Not every step runs outside the loop, or on half a batch. The verdict stands without it.
-            continue
-    return []
+    found = None
+    for batch in batches if module.automatic_optimization else ():  # Any other step would update the weights.
+        # Not every step runs outside the loop, or on half a batch. The verdict stands without it.
+        with suppress(Exception):
+            if (rows := count_rows(batch) or 0) > 1 and (found := _probe(module, batch, rows, tolerance)):
+                break
+    return found
 
 
-def _probe(module: LightningModule, batch: Any, tolerance: float) -> list[str]:
-    rows = count_rows(batch) or 0
-    if rows < 2:
-        return []
+def _probe(module: LightningModule, batch: Any, rows: int, tolerance: float) -> list[str]:
     batch = module.transfer_batch_to_device(batch, module.device, 0)
     halves = [take_rows(batch, Share.of(rows, part, 2)) for part in range(2)]
     random_state = get_random_state()

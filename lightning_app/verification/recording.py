@@ -13,10 +13,10 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_app.parallel.batches.fingerprints import fingerprint
-from lightning_app.parallel.batches.seeds import get_random_state, has_drawn_since, set_random_state
-from lightning_app.parallel.batches.shares import count_rows
-from lightning_app.parallel.execution.executor import returned_loss
+from lightning_app.parallel.batch.fingerprints import fingerprint
+from lightning_app.parallel.batch.seeds import get_random_state, has_drawn_since, set_random_state
+from lightning_app.parallel.batch.shares import count_rows
+from lightning_app.parallel.batch.step import returned_loss
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.trees import map_tensors, tensors_in
 from lightning_app.strategies import GlobalBatchStrategy, internals
@@ -193,11 +193,11 @@ class Recorder(Run):
         self.random_states[place] = get_random_state()
 
     def at_batch(self, module: LightningModule, batch: Any) -> None:
-        own = [tensor.detach().to("cpu", copy=True) for tensor in tensors_in(batch)]
+        own = [tensor.detach().cpu().clone() for tensor in tensors_in(batch)]
         shares = [own]
-        if not self.whole_batch:
+        if not self.strategy.feed.step.is_whole:
             message = own, self.strategy.share.rows, count_rows(batch)
-            replicas = [one for one in self.strategy.placed.mesh.replicas.all_gather_object(message) if one[1]]
+            replicas = self.strategy.placed.mesh.replicas.all_gather_object(message)
             shares = [tensors for tensors, _, _ in replicas]
             self.has_resized_shares |= any(rows not in (None, fetched) for _, fetched, rows in replicas)
         self.batches[self.place] = Batch(shares)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from lightning_app.parallel.batches.loading import Position, SharedLoader
+from lightning_app.parallel.batch.loading import Position, SharedLoader
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.torch_internals import groups_made, set_groups_made
 from lightning_app.strategies import internals

@@ -10,12 +10,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_app.console import in_prose
 from lightning_app.errors import UserError
-from lightning_app.parallel.batches.seeds import remember_random_state
-from lightning_app.parallel.trials import full_precision
+from lightning_app.parallel.batch.seeds import remember_random_state
+from lightning_app.parallel.batch.trials import full_precision
 from lightning_app.processes.scratch import temporary_folder
 from lightning_app.strategies import GlobalBatchStrategy
 from lightning_app.verification import comparing
-from lightning_app.verification.causes import find_causes
+from lightning_app.verification.causes import find_causes, judge_shares
 from lightning_app.verification.comparing import Verdict
 from lightning_app.verification.recording import Follower, Recorder, Run
 from lightning_app.verification.reference import PlainStrategy, first_rank_alone
@@ -122,6 +122,8 @@ def _judge(job: _Job, record: Recorder, tolerance: float) -> Verdict:
         verdict.notes.append(f"The callback {type(callback).__name__} was left out, since it cannot be copied.")
     if not verdict.passed:
         verdict.causes = find_causes(verdict, plain, follower)
+    elif record.whole_batch and record.strategy.world_size > 1:
+        verdict.notes.append(judge_shares(plain, follower, tolerance))
     return verdict
 
 

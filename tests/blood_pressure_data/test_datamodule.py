@@ -9,7 +9,7 @@ from lightning_app.blood_pressure.signals import Preparation, prepare_signal
 from lightning_app.blood_pressure.simulation import simulate_cohort, write_cohort
 from lightning_app.data import BloodPressureDataModule
 from lightning_app.errors import UserError
-from lightning_app.parallel.batches.loading import Position, SharedLoader
+from lightning_app.parallel.batch.loading import Position, SharedLoader
 from tests.blood_pressure_data.files import signals, window_arrays, write_hdf5
 
 

@@ -31,20 +31,18 @@ def mlp(inputs=16, outputs=4):
     return nn.Sequential(*layers)
 
 
-def expect(*, refused=None, announced=None, lock_step=False, core=False):
-    """Say where a case does not match one process by default. Keys are strategies, several of them separated by spaces.
+def expect(*, refused=None, shares="ddp fsdp pipeline", core=False):
+    """Every case must match one process by default, or be refused.
 
     Args:
-        refused: A pattern of the ``UserError``.
-        announced: A pattern of the notice that the result may differ.
-        lock_step: Whether a pipeline says that its stages do not overlap. The result is exact all the same.
+        refused: A pattern of the ``UserError``, by strategies that are separated by spaces.
+        shares: The strategies under which it also matches with ``whole_batch`` false.
         core: Whether the case also runs on the pretend device.
     """
 
     def mark(case):
-        for name, given in (("refused", refused), ("announced", announced)):
-            setattr(case, name, {one: text for names, text in (given or {}).items() for one in names.split()})
-        case.lock_step, case.core = lock_step, core
+        case.refused = {one: text for names, text in (refused or {}).items() for one in names.split()}
+        case.shares, case.core = shares.split(), core
         return case
 
     return mark

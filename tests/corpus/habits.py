@@ -46,7 +46,7 @@ def pictures(n, channels, seed, size=8):
     return F.interpolate(coarse, size=size, mode="bilinear")
 
 
-@expect(announced={"ddp fsdp": "sync_batchnorm", "pipeline": "whole_batch"})
+@expect(shares="")
 class TemplateStyleBestAccuracy(Case):
     """Hydra-template classifier: model_step, metric objects, best-so-far accuracy, partial optimizer factories."""
 
@@ -104,7 +104,7 @@ class TemplateStyleBestAccuracy(Case):
         return DataLoader(TensorDataset(*blobs(21, 6, 3, 2)), batch_size=8)
 
 
-@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class SelfDistilledViewsWithCentre(Case):
     """DINO-like training on a list of views, with a momentum teacher, a running centre and a frozen last layer."""
 
@@ -150,7 +150,7 @@ class SelfDistilledViewsWithCentre(Case):
         return DataLoader(rows, batch_size=10)
 
 
-@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class RedundancyReductionTwins(Case):
     """Barlow-Twins loss over batch statistics, with a per-step warm-up and no weight decay on biases."""
 
@@ -197,7 +197,7 @@ class PatchFeatures(nn.Module):
         return features
 
 
-@expect(announced={"ddp fsdp": "whole_batch"})
+@expect(shares="pipeline")
 class FeaturePyramidAnomalyScores(Case):
     """Student-teacher anomaly detection whose validation step writes into its batch and tracks the score range."""
 
@@ -327,7 +327,7 @@ class QuantileDemandForecaster(Case):
         return self.loader(20, 10)
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"})
+@expect(shares="")
 class LandCoverWithIgnoredPixels(Case):
     """Satellite segmentation with class weights, ignored pixels, batch normalising hook and metric collections."""
 
@@ -393,7 +393,7 @@ class VolumeNet(nn.Module):
         return [fine, self.coarse(low)] if self.training else fine
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"}, lock_step=True)
+@expect(shares="")
 class DeeplySupervisedOrganDice(Case):
     """3D U-Net with batch Dice, deep supervision, one-volume validation batches and a hand-kept best score."""
 
@@ -459,7 +459,6 @@ class AcousticModel(nn.Module):
         return self.decoder(hidden).log_softmax(-1), length
 
 
-@expect(lock_step=True)
 class PackedSpeechRecogniser(Case):
     """CTC recogniser with padded audio, concatenated transcripts, keyword-only forward and a Noam schedule."""
 
@@ -522,7 +521,6 @@ class MessagePassing(nn.Module):
         return self.readout(pooled / torch.bincount(batch).unsqueeze(1)).squeeze(-1)
 
 
-@expect(lock_step=True)
 class MoleculePropertyFromJoinedGraphs(Case):
     """Graph regression on one disjoint-union dataclass per batch, with the loss computed in forward."""
 
@@ -576,7 +574,7 @@ class ReplayStream(IterableDataset):
             yield t, self.states[t], action, np.float32(self.states[t, action]), t % 7 == 6, self.states[t + 1]
 
 
-@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class PrioritisedSoftQLearning(Case):
     """Q-learning from an iterable replay buffer, with NumPy priorities and a periodically copied target network."""
 
@@ -621,7 +619,7 @@ class GaussianPolicy(nn.Module):
         return torch.distributions.Independent(torch.distributions.Normal(self.mean(obs), self.log_std.exp()), 1)
 
 
-@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class ClippedActorCritic(Case):
     """PPO with manual optimisation, two optimizers, two actor updates a batch and a policy returning a distribution."""
 
@@ -694,7 +692,7 @@ class ShadowWeights(L.Callback):
     on_validation_start = on_validation_end = swap
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"}, lock_step=True)
+@expect(shares="")
 class DiffusionSampledWithShadowWeights(Case):
     """Min-SNR diffusion whose callback swaps averaged weights in for a validation that runs a sampling loop."""
 
@@ -748,7 +746,6 @@ class Ranker(nn.Module):
         return self.score(torch.cat([self.users(user) * self.items(item), taste, self.items(item)], -1)).view(-1)
 
 
-@expect(lock_step=True)
 class PairwiseRankingRecommender(Case):
     """BPR recommender that regularises looked-up embeddings and validates with a retrieval metric grouped by user."""
 
@@ -801,7 +798,7 @@ class ProxyLoss(nn.Module):
         return F.cross_entropy(4 * (cosine - margin), labels)
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"}, lock_step=True)
+@expect(shares="")
 class ProxyEmbeddingWithGallery(Case):
     """Metric learning with a loss that owns weights, in-batch pairs, and gallery and query validation loaders."""
 
@@ -849,7 +846,6 @@ class ProxyEmbeddingWithGallery(Case):
         return [DataLoader(TensorDataset(*blobs(n, 8, 4, n)), batch_size=9) for n in (24, 20)]
 
 
-@expect(lock_step=True)
 class HintDistillationThroughHooks(Case):
     """Distillation that captures hidden features with forward hooks and leaves the teacher out of checkpoints."""
 
@@ -896,7 +892,7 @@ class HintDistillationThroughHooks(Case):
         return DataLoader(TensorDataset(*blobs(33, 6, 4, 23)), batch_size=7)
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"})
+@expect(shares="")
 class PartlyLabelledUncertainTasks(Case):
     """Multi-task model with learnt loss weights, NaN for missing labels and a head that some batches never use."""
 
@@ -955,7 +951,7 @@ class Translator(nn.Module):
         return self.generator(self.decoder(hidden, memory, tgt_mask=causal, memory_key_padding_mask=padding))
 
 
-@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class TimeMajorReversalTranslator(Case):
     """Sequence-first transformer with tied embeddings, label smoothing and token counts kept in Python numbers."""
 
@@ -1057,7 +1053,6 @@ class EntityTaggerOnTinyBert(Case):
         return self.loader(20, 27)
 
 
-@expect(lock_step=True)
 class GradientPenaltyCritic(Case):
     """WGAN-GP with toggled optimizers, a double backward through the critic and a generator step every other batch."""
 
@@ -1138,7 +1133,7 @@ class QuantisedAutoencoder(nn.Module):
         return self.decoder(z), commitment, perplexity
 
 
-@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class MovingAverageCodebookAutoencoder(Case):
     """VQ-VAE whose network updates codebook buffers in forward and returns scalar side losses."""
 
@@ -1185,7 +1180,7 @@ class CentreDetector(nn.Module):
         }
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"})
+@expect(shares="")
 class RaggedBoxDetector(Case):
     """Torchvision-style detector fed tuples of differently sized images and targets, returning a dict of losses."""
 
@@ -1222,7 +1217,6 @@ class ReverseGradient(torch.autograd.Function):
         return -ctx.strength * grad, None
 
 
-@expect(lock_step=True)
 class AdversarialDomainAdaptation(Case):
     """DANN on a dict of two loaders of different lengths, with gradient reversal and mid-epoch validation."""
 
@@ -1272,7 +1266,7 @@ class ThawBackbone(L.pytorch.callbacks.BaseFinetuning):
             self.unfreeze_and_add_param_group(pl_module.net, optimizer, initial_denom_lr=2)
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"})
+@expect(shares="")
 class MixupFinetuningInStages(Case):
     """Transfer learning with mixup, a channels-last BatchNorm backbone and a callback that thaws it after an epoch."""
 
@@ -1316,7 +1310,7 @@ class MixupFinetuningInStages(Case):
         return DataLoader(TensorDataset(x, x.mean((2, 3)).argmax(1)), batch_size=8)
 
 
-@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class HeatEquationResidual(Case):
     """Physics-informed network in double precision, taking second input derivatives in training and validation."""
 
@@ -1389,7 +1383,7 @@ class AttentionPooling(nn.Module):
         return self.risk((self.attention * tiles).sum(0))
 
 
-@expect(refused={"ddp fsdp": "Set whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class SurvivalFromBagsOfTiles(Case):
     """Multiple-instance Cox model called once per bag, reading attention off the network and skipping tiny batches."""
 

@@ -90,19 +90,17 @@ class _TwoLoaders(Case):
         return sum(F.cross_entropy(self(x), y) for x, y in batch.values())
 
 
-@expect(lock_step=True)
 class TwoLoaders(_TwoLoaders):
     def train_dataloader(self):
         return {"labelled": batches(*points(32)), "other": batches(*points(16, seed=3), size=8)}
 
 
-@expect(lock_step=True)
 class TwoUnevenLoaders(_TwoLoaders):
     def train_dataloader(self):
         return CombinedLoader({"a": batches(*points(32)), "b": batches(*points(6, seed=3), size=5)})
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"})
+@expect(shares="")
 class CollateDropsSamples(Case):
     def train_dataloader(self):
         return DataLoader(samples(32), 16, collate_fn=lambda rows: default_collate([r for r in rows if r[0][0] < 0.5]))
@@ -154,7 +152,6 @@ class Predicts(Evaluated):
         return trainer.predict(self, self.val_dataloader())
 
 
-@expect(lock_step=True)
 class PredictsOnGraphBatch(Evaluated):
     """A batch that is an object of its own class, as in PyTorch Geometric."""
 
@@ -236,7 +233,6 @@ class TimeFirstStream(Case):
         return F.mse_loss(self(self.rnn(batch)[0]), batch[..., :4])
 
 
-@expect(lock_step=True)
 class TwoUnevenRegressions(TwoUnevenLoaders):
     def loss(self, batch):
         return sum(F.mse_loss(self(x), x[:, :4]) for x, _ in batch.values())

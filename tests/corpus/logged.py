@@ -17,7 +17,7 @@ class LogsOnFirstRank(Case):
         return super().training_step(batch, batch_idx)
 
 
-@expect(announced={"pipeline": "lr is not logged"})
+@expect(shares="ddp fsdp")
 class LogsOnFirstRankLast(Case):
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)
@@ -49,7 +49,7 @@ class LogsGroupsInCallback(LogsEachGroup):
         return self.PerGroup()
 
 
-@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class LogsSeenGroupsAtEpochEnd(LogsEachGroup):
     def on_validation_start(self):
         self.groups = []
@@ -140,7 +140,7 @@ class HydraTemplate(Validated):
         self.log("val/acc_best", self.val_acc_best.compute(), sync_dist=True)
 
 
-@expect(announced={"pipeline": "whole_batch"})
+@expect(shares="ddp fsdp")
 class HydraTemplateLoss(Evaluated):
     def __init__(self):
         super().__init__()
@@ -219,19 +219,19 @@ class _KeepsOutputs(Validated):
         self.outputs.append((self(batch[0]), batch[1]))
 
 
-@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class ScoresKeptOutputs(_KeepsOutputs):
     def on_validation_epoch_end(self):
         self.log("val", F.cross_entropy(*map(torch.cat, zip(*self.outputs, strict=True))))
 
 
-@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class GathersKeptOutputs(_KeepsOutputs):
     def on_validation_epoch_end(self):
         self.log("samples", float(self.all_gather(torch.cat([y for _, y in self.outputs])).numel()))
 
 
-@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class ForeignMetric(Evaluated):
     """As MONAI's DiceMetric, which is no torchmetric."""
 
@@ -246,7 +246,7 @@ class ForeignMetric(Evaluated):
         self.log("mean", torch.cat(self.kept["logits"]).mean())
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"})
+@expect(shares="")
 class LogsRootMeanSquare(Evaluated):
     def validation_step(self, batch, batch_idx):
         self.log("rms", (self(batch[0]) * 10).exp().square().mean().sqrt())

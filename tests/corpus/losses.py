@@ -57,7 +57,7 @@ class _ConstantForShare(Case):
         return F.cross_entropy(logits[labelled], y[labelled]) if labelled.any() else self.constant()
 
 
-@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class ConstantForShare(_ConstantForShare):
     pass
 
@@ -69,18 +69,18 @@ class StatedConstantForShare(_ConstantForShare):
         return batch[2].sum()
 
 
-@expect(refused={"ddp fsdp": "Set whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class NoneForShare(StatedConstantForShare):
     constant = staticmethod(lambda: None)
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"})
+@expect(shares="")
 class SummedLoss(Case):
     def loss(self, batch):
         return F.cross_entropy(self(batch[0]), batch[1], reduction="sum") / 16
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"})
+@expect(shares="")
 class BatchDice(Case):
     """As MONAI's DiceLoss with batch=True."""
 
@@ -96,7 +96,7 @@ class SampleDiceAndFocal(Case):
         return (1 - 2 * right / (found + true).sum(1)).mean() - ((1 - right) ** 2 * right.log()).mean()
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"})
+@expect(shares="")
 class Mixup(Case):
     """As timm's, which mixes a batch with its reverse."""
 
@@ -105,7 +105,6 @@ class Mixup(Case):
         return F.cross_entropy(self(0.7 * x + 0.3 * x.flip(0)), 0.7 * y + 0.3 * y.flip(0))
 
 
-@expect(lock_step=True)
 class GatheredContrastive(Case):
     def train_dataloader(self):
         return batches(*points(32))
@@ -115,7 +114,6 @@ class GatheredContrastive(Case):
         return F.cross_entropy(z @ z.T, torch.arange(len(z)))
 
 
-@expect(lock_step=True)
 class Triplets(Case):
     def train_dataloader(self):
         return batches(*(draw(37, 16, seed=seed) for seed in range(3)))
@@ -143,7 +141,6 @@ class VariationalAutoencoder(Case):
         self.beta = 0.1 * (self.current_epoch + 1)
 
 
-@expect(lock_step=True)
 class GradientPenalty(Case):
     def loss(self, batch):
         x = batch[0].requires_grad_()
@@ -161,7 +158,6 @@ class LateTerm(Case):
     strategy_options = {"pipeline": {"split_at": ["net.4"]}}
 
 
-@expect(lock_step=True)
 class CountsSteps(Case):
     def __init__(self):
         super().__init__()
@@ -172,13 +168,13 @@ class CountsSteps(Case):
         return super().loss(batch) * min(1, self.steps / 10)
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"})
+@expect(shares="")
 class RootMeanSquareLoss(Case):
     def loss(self, batch):
         return F.mse_loss(self(batch[0]), 3 * batch[0][:, :4] ** 3).sqrt()
 
 
-@expect(announced={"ddp fsdp pipeline": "whole_batch"})
+@expect(shares="")
 class Contrastive(Case):
     def loss(self, batch):
         z = F.normalize(self(batch[0]), dim=1)
@@ -210,7 +206,6 @@ class CrossEntropyOfEachSample(Case):
         return torch.stack(losses).mean()
 
 
-@expect(lock_step=True)
 class GathersUnevenShares(GatheredContrastive):
     def train_dataloader(self):
         return batches(*points(21))

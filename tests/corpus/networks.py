@@ -69,7 +69,7 @@ class UNet(Case):
         return 0.1 * (F.cross_entropy(full, batch["label"]) + F.cross_entropy(coarse, batch["label"][:, ::2, ::2]))
 
 
-@expect(announced={"ddp fsdp pipeline": "sync_batchnorm"})
+@expect(shares="")
 class BatchNorm(Case):
     def build(self):
         return nn.Sequential(nn.BatchNorm1d(16), *mlp())
@@ -78,7 +78,7 @@ class BatchNorm(Case):
         return batches(*points(32))
 
 
-@expect(announced={"ddp fsdp pipeline": "sync_batchnorm"})
+@expect(shares="")
 class BatchNormShortBatch(BatchNorm):
     def train_dataloader(self):
         return batches(*points(28))
@@ -161,7 +161,6 @@ class PackedSequence(Case):
         return self.net(self.rnn(packed)[1][0][-1])
 
 
-@expect(lock_step=True)
 class CarriedState(Case):
     def __init__(self):
         super().__init__()
@@ -217,7 +216,6 @@ class Experts(Case):
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
 
 
-@expect(lock_step=True)
 class ReentrantCheckpoint(Case):
     reentrant = True
 
@@ -239,7 +237,6 @@ class CheckpointsPartsOfAUnit(Case):
         return checkpoint_sequential(self.net, 2, x, use_reentrant=False)
 
 
-@expect(lock_step=True)
 class ComplexActivations(Case):
     strategy_options = {"pipeline": {"split_at": ["net.1"]}}
 
@@ -327,7 +324,6 @@ class SavesPretrainedAfterFit(SavesPretrained):
         super().on_train_epoch_end()
 
 
-@expect(lock_step=True)
 class Generates(Evaluated):
     def build(self):
         return transformer("Llama", "ForCausalLM")
@@ -357,14 +353,13 @@ class BertClassifier(Case):
         return self.net(**batch)[0]
 
 
-@expect(announced={"ddp fsdp": "whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class Mixtral(Llama):
     def build(self):
         options = {"num_key_value_heads": 2, "num_local_experts": 3, "router_aux_loss_coef": 1.0}
         return transformer("Mixtral", "ForCausalLM", output_router_logits=True, **options)
 
 
-@expect(lock_step=True)
 class SynchronisedBatchNorm(Case):
     """Its batches have uneven shares, and a share of one sample."""
 
@@ -377,7 +372,6 @@ class SynchronisedBatchNorm(Case):
         return batches(*points(18), size=15)
 
 
-@expect(lock_step=True)
 class CheckpointedBatchNorm(SynchronisedBatchNorm):
     def forward(self, x):
         return checkpoint(self.net, x, use_reentrant=False)

@@ -14,7 +14,7 @@ class Plain(Validated):
     pass
 
 
-@expect(lock_step=True, core=True)
+@expect(core=True)
 class ManualBackward(Manual):
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers()
@@ -23,7 +23,6 @@ class ManualBackward(Manual):
         optimizer.step()
 
 
-@expect(lock_step=True)
 class PlainBackward(Manual):
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers(use_pl_optimizer=False)
@@ -33,7 +32,6 @@ class PlainBackward(Manual):
         optimizer.step()
 
 
-@expect(lock_step=True)
 class ManualAccumulation(Manual):
     def training_step(self, batch, batch_idx):
         self.manual_backward(self.loss(batch) / 2)
@@ -43,7 +41,6 @@ class ManualAccumulation(Manual):
             self.optimizers().zero_grad()
 
 
-@expect(lock_step=True)
 class ManualClosure(Manual):
     def training_step(self, batch, batch_idx):
         def closure():
@@ -56,7 +53,7 @@ class ManualClosure(Manual):
         self.optimizers().step(closure=closure)
 
 
-@expect(lock_step=True, core=True)
+@expect(core=True)
 class TutorialGAN(Manual):
     """Lightning's GAN tutorial, with its noise in the data so that every layout has the same."""
 
@@ -93,7 +90,6 @@ class TutorialGAN(Manual):
         return [torch.optim.SGD(part.parameters(), 0.1, momentum=0.5) for part in (self.net, self.critic)]
 
 
-@expect(lock_step=True)
 class WassersteinGAN(TutorialGAN):
     """One generator pass serves both updates, and the critic's weights are clamped in between."""
 
@@ -108,7 +104,6 @@ class WassersteinGAN(TutorialGAN):
         self.critic.requires_grad_(True)
 
 
-@expect(lock_step=True)
 class SharpnessAware(Manual):
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers()
@@ -127,7 +122,6 @@ class SharpnessAware(Manual):
         optimizer.zero_grad()
 
 
-@expect(lock_step=True)
 class TwoLossesOneGraph(Manual):
     def training_step(self, batch, batch_idx):
         logits = self(batch[0])
@@ -235,7 +229,6 @@ class Unfreezes(Case):
         return self.Thaw()
 
 
-@expect(lock_step=True)
 class FreezesInStep(Case):
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)
@@ -254,7 +247,6 @@ class UnusedHead(Case):
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
 
 
-@expect(lock_step=True)
 class AlternatingHeads(UnusedHead):
     def loss(self, batch):
         if self.global_step % 2:
@@ -276,7 +268,7 @@ class SparseAdam(SparseEmbedding):
         return torch.optim.SparseAdam(self.net[0].parameters(), 0.01, eps=1e-3)
 
 
-@expect(refused={"ddp fsdp": "Set whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class SkipsBatch(Case):
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)
@@ -291,7 +283,6 @@ class FindsLearningRate(Case):
         trainer.fit(self)
 
 
-@expect(lock_step=True)
 class ZeroesThroughModule(Manual):
     """As the DCGAN tutorial, and with the parameters listed before the backward pass."""
 
@@ -304,13 +295,11 @@ class ZeroesThroughModule(Manual):
         self.optimizers().step()
 
 
-@expect(lock_step=True)
 class OverridesZeroGrad(Case):
     def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
         self.zero_grad()
 
 
-@expect(lock_step=True)
 class BackwardToInputs(Manual):
     def training_step(self, batch, batch_idx):
         self.optimizers().zero_grad()
@@ -318,7 +307,6 @@ class BackwardToInputs(Manual):
         self.optimizers().step()
 
 
-@expect(lock_step=True)
 class CombinesGradients(Manual):
     def training_step(self, batch, batch_idx):
         kept = []
@@ -331,7 +319,7 @@ class CombinesGradients(Manual):
         self.optimizers().step()
 
 
-@expect(refused={"ddp": "or set whole_batch", "fsdp pipeline": "Call backward instead"})
+@expect(refused={"fsdp pipeline": "Call backward instead"}, shares="")
 class AssignsOwnGradients(Manual):
     def training_step(self, batch, batch_idx):
         parameters = list(self.parameters())
@@ -340,7 +328,6 @@ class AssignsOwnGradients(Manual):
         self.optimizers().step()
 
 
-@expect(lock_step=True)
 class AddsGroupInStep(Case):
     def training_step(self, batch, batch_idx):
         if self.global_step == 2:

@@ -24,7 +24,7 @@ def squared_error(module, batch):
     return F.mse_loss(module(batch[0]), batch[0][:, :4])
 
 
-@expect(announced={"ddp fsdp": LOSS}, lock_step=True)
+@expect(shares="pipeline")
 class FeatureMatchingComesSecond(Manual):
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers()
@@ -34,7 +34,6 @@ class FeatureMatchingComesSecond(Manual):
             optimizer.step()
 
 
-@expect(lock_step=True)
 class PaddedLossComesSecond(Manual):
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers()
@@ -64,14 +63,14 @@ class SkipsSanityCheck(Validated):
         return batches(*padded(32, 2))
 
 
-@expect(announced={"ddp fsdp pipeline": LOSS})
+@expect(shares="")
 class TermThatWarmsUp(Case):
     def training_step(self, batch, batch_idx):
         error = squared_error(self, batch)
         return error + min(1, self.global_step / 3) * error.sqrt()
 
 
-@expect(announced={"ddp fsdp pipeline": "logged value root"})
+@expect(shares="")
 class LogsRootAtEverySecondStep(Case):
     def loss(self, batch):
         error = squared_error(self, batch)
@@ -80,7 +79,7 @@ class LogsRootAtEverySecondStep(Case):
         return error
 
 
-@expect(announced={"ddp fsdp": "reads the iterator beta"}, lock_step=True)
+@expect(shares="pipeline")
 class ScheduleFromIterator(Case):
     def __init__(self):
         super().__init__()
@@ -91,7 +90,7 @@ class ScheduleFromIterator(Case):
         return F.cross_entropy(logits, batch[1]) + next(self.beta) * logits.square().mean()
 
 
-@expect(announced={"ddp fsdp": "gives to the logger"}, lock_step=True)
+@expect(shares="pipeline")
 class WritesToLogger(Case):
     def training_step(self, batch, batch_idx):
         loss = squared_error(self, batch)
@@ -99,7 +98,7 @@ class WritesToLogger(Case):
         return loss
 
 
-@expect(announced={"ddp fsdp": LOSS}, lock_step=True)
+@expect(shares="pipeline")
 class SummedLossBesideGathering(Case):
     def training_step(self, batch, batch_idx):
         logits = self(batch[0])
@@ -107,7 +106,7 @@ class SummedLossBesideGathering(Case):
         return F.mse_loss(logits, batch[0][:, :4], reduction="sum") / 100
 
 
-@expect(announced={"ddp fsdp": "self.predictions"}, lock_step=True)
+@expect(shares="pipeline")
 class ConcatenatesOntoNone(Validated):
     predictions = None
 
@@ -120,7 +119,7 @@ class ConcatenatesOntoNone(Validated):
         self.predictions = None
 
 
-@expect(announced={"ddp fsdp": "self.centre"}, lock_step=True)
+@expect(shares="pipeline")
 class CentreBeginsAsNone(Case):
     centre = None
 
@@ -131,7 +130,7 @@ class CentreBeginsAsNone(Case):
         return F.cross_entropy(logits if before is None else logits - before, batch[1])
 
 
-@expect(announced={"ddp fsdp pipeline": "the metric worst"})
+@expect(shares="")
 class WorstBatch(Validated):
     def __init__(self):
         super().__init__()
@@ -142,7 +141,7 @@ class WorstBatch(Validated):
         self.log("worst", self.worst)
 
 
-@expect(announced={"ddp fsdp pipeline": LOSS})
+@expect(shares="")
 class LossOverItself(Case):
     def training_step(self, batch, batch_idx):
         error = squared_error(self, batch)
@@ -162,7 +161,7 @@ class Centred(nn.Module):
         return x - x.mean(0)
 
 
-@expect(announced={"ddp fsdp pipeline": LOSS})
+@expect(shares="")
 class CouplingBehindZeroHead(Case):
     def build(self):
         net = mlp().insert(1, Centred())
@@ -180,7 +179,7 @@ class GroupAttention(nn.Module):
         return values + (groups[:, None] == groups).float() @ values
 
 
-@expect(announced={"ddp fsdp pipeline": LOSS})
+@expect(shares="")
 class FirstSamplesShareNoGroup(Case):
     def build(self):
         return GroupAttention()
@@ -211,7 +210,6 @@ class NetworkFillsItsArgument(Case):
         return F.cross_entropy(self.net(batch[0], penalties), batch[1]) + sum(penalties)
 
 
-@expect(lock_step=True)
 class SecondCallForFlaggedSamples(Validated):
     def validation_step(self, batch, batch_idx):
         self.log("val", self.loss(batch))
@@ -222,7 +220,6 @@ class SecondCallForFlaggedSamples(Validated):
         return batches(*points(32, 2), torch.arange(32) % 16 == 2)
 
 
-@expect(lock_step=True)
 class RecalibratesInBatchHook(Case):
     trainer_options: ClassVar = {"sync_batchnorm": True}
 

@@ -28,7 +28,7 @@ class _Student(Case):
         return F.cross_entropy(logits, batch[1]) + F.mse_loss(logits, target)
 
 
-@expect(lock_step=True, core=True)
+@expect(core=True)
 class MomentumTeacher(_Student):
     def training_step(self, batch, batch_idx):
         for teacher, student in self.pairs():
@@ -58,7 +58,7 @@ class TargetNetwork(_Student):
             self.teacher.load_state_dict(self.net.state_dict())
 
 
-@expect(lock_step=True, core=True)
+@expect(core=True)
 class ClampsInStep(Case):
     def training_step(self, batch, batch_idx):
         with torch.no_grad():
@@ -112,7 +112,7 @@ class RecomputedScalar(Case):
         return nn.Sequential(nn.Linear(16, WIDTH), self.Gated(), nn.Linear(WIDTH, 4))
 
 
-@expect(lock_step=True, core=True)
+@expect(core=True)
 class OffloadedPenalty(Case):
     strategy_options = {"fsdp": {"cpu_offload": True}}
 
@@ -120,7 +120,7 @@ class OffloadedPenalty(Case):
         return super().loss(batch) + 1e-3 * sum(p.square().sum() for p in self.parameters())
 
 
-@expect(refused={"ddp fsdp": "or set whole_batch"}, lock_step=True)
+@expect(shares="pipeline")
 class MaxNormEmbedding(Case):
     def build(self):
         return nn.Sequential(nn.Embedding(37, 16, max_norm=1.0), *mlp())
@@ -129,7 +129,6 @@ class MaxNormEmbedding(Case):
         return batches(torch.arange(37), points()[1])
 
 
-@expect(lock_step=True)
 class SpectralNorm(Case):
     def build(self):
         net = mlp()
@@ -144,7 +143,6 @@ class WeightNorm(Case):
         return net
 
 
-@expect(lock_step=True)
 class WeightNormWithFrozenGain(Case):
     def build(self):
         net = mlp()

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
-from lightning_app.parallel.execution.accumulation import AddingInPlace, large_weights
+from lightning_app.parallel.pipeline.accumulation import AddingInPlace, large_weights
 from tests.strategies import modules as m
 from tests.strategies.harness import assert_same_weights, on_ranks, plainly_trained, trainer_for, weights_of
 

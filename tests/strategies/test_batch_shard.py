@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from lightning_app import UserError
-from lightning_app.parallel.batches import shard_rules, shard_views
-from lightning_app.parallel.batches.batch_shard import BatchShard, Ranks
-from lightning_app.parallel.batches.rows import Rows, Scope, own_rows
+from lightning_app.parallel.batch import shard_rules, shard_views
+from lightning_app.parallel.batch.batch_shard import BatchShard, Ranks
+from lightning_app.parallel.batch.rows import Rows, Scope, own_rows
 from lightning_app.parallel.group import Group
 from tests.strategies.harness import meet, on_ranks
 

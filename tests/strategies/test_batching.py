@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from lightning_app.parallel.batches.loading import Position, SharedLoader
-from lightning_app.parallel.batches.shares import Share, count_rows, join_rows, take_rows
-from lightning_app.parallel.planning.cuts import best_split
+from lightning_app.parallel.batch.loading import Position, SharedLoader
+from lightning_app.parallel.batch.shares import Share, count_rows, join_rows, take_rows
+from lightning_app.parallel.pipeline.cuts import best_split
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 Pair = namedtuple("Pair", ["x", "y"])

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_app import UserError
 from lightning_app.callbacks.last_checkpoint import Interrupted, LastCheckpoint
 from lightning_app.checkpoints import read_checkpoint, read_weights
-from lightning_app.parallel.batches.loading import Position, SharedLoader
+from lightning_app.parallel.batch.loading import Position, SharedLoader
 from lightning_app.schedules import WarmupCosine
 from tests.strategies import modules as m
 from tests.strategies.harness import assert_same_weights, each_kind, each_layout, on_ranks, trainer_for, weights_of

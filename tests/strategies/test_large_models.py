@@ -14,11 +14,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_app import UserError
-from lightning_app.parallel import spilling
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.layout import Layout, Sharding
-from lightning_app.parallel.planning.plan import Plan
-from lightning_app.parallel.planning.units import plan_units
+from lightning_app.parallel.plan import Plan
+from lightning_app.parallel.sharding import spilling
+from lightning_app.parallel.sharding.units import plan_units
 from lightning_app.strategies import checks, steps
 from tests.strategies.harness import (
     assert_same_weights,

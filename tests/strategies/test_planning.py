@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lightning_app.parallel.planning.plan import Plan
+from lightning_app.parallel.plan import Plan
 from tests.strategies import modules as m
 from tests.strategies.harness import assert_same_weights, on_ranks, plainly_trained, trainer_for, weights_of
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_app.parallel.execution.routes import predict_sizes
+from lightning_app.parallel.pipeline.routes import predict_sizes
 from tests.strategies import modules as m
 from tests.strategies.harness import assert_same_weights, on_ranks, plain_fit, trainer_for, weights_of
 

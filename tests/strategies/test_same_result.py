@@ -7,7 +7,7 @@ import lightning as L
 import pytest
 import torch
 
-from lightning_app.parallel.batches.shares import count_rows
+from lightning_app.parallel.batch.shares import count_rows
 from lightning_app.parallel.layout import SCHEDULES
 from tests.strategies import modules as m
 from tests.strategies.harness import LAYOUTS, assert_same_weights, plain_fit, trainer_for

@@ -19,8 +19,8 @@ from torch import nn
 
 from lightning_app import UserError
 from lightning_app.checkpoints import load_pretrained
-from lightning_app.parallel import spilling as spilling_module
-from lightning_app.parallel.spilling import is_spilled, spilling
+from lightning_app.parallel.sharding import spilling as spilling_module
+from lightning_app.parallel.sharding.spilling import is_spilled, spilling
 from lightning_app.processes import scratch
 
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_app.parallel.batches.rows import Rows, Scope
-from lightning_app.parallel.execution.overlapped import Overlap
+from lightning_app.parallel.batch.rows import Rows, Scope
+from lightning_app.parallel.pipeline.overlapped import Overlap
 from tests.strategies.harness import meet, on_ranks, trainer_for, weights_of
 
 

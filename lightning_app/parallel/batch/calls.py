@@ -1,0 +1,97 @@
+"""Stepping in where a step calls one of the module's networks."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_app.parallel.blocks import intercept
+from lightning_app.parallel.packing import Packed, pack
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.torch_internals import is_in_backward, is_in_transform
+
+
+class LayerCall(NamedTuple):
+    name: str
+    layer: nn.Module
+    forward: Callable[..., Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    inputs: Packed
+    """The same arguments, with their tensors taken out."""
+    kind: Hashable
+    """Calls of one kind can be treated alike."""
+
+    def with_tensors(self, tensors: list[Tensor]) -> "LayerCall":
+        return self._replace(inputs=self.inputs._replace(tensors=tensors))
+
+    def run(self) -> Any:
+        args, kwargs = self.inputs.unpack(self.inputs.tensors)
+        return self.forward(*args, **kwargs)
+
+
+class CallHandler:
+    """Gets each call of a layer with weights. If it leaves one alone, it gets the calls of that layer's children.
+
+    Attributes:
+        is_active: Whether a step or its backward pass is running. Activation checkpointing calls layers again in the
+            backward pass, where they must be treated as before.
+    """
+
+    def __init__(self, module: nn.Module, repeats: bool = False) -> None:
+        self.module, self.repeats = module, repeats
+        self.is_active = self.is_inside = False
+        self._layers: dict[str, nn.Module] = {}
+        self._handled: set[str] = set()
+
+    def install(self, patches: Patches) -> None:
+        names = {layer: name for name, layer in reversed(list(_weighted_layers(self.module, "")))}
+        self._layers = {name: layer for layer, name in names.items()}
+        intercept(self._layers, self._enter, patches)
+
+    def begin_step(self) -> None:
+        self._handled = set()
+
+    def handle(self, call: LayerCall) -> tuple[Any] | None:
+        """The call's output in a tuple, or None to leave it alone."""
+        raise NotImplementedError
+
+    @contextmanager
+    def inside(self) -> Iterator[None]:
+        """Calls within the block are not handled."""
+        before, self.is_inside = self.is_inside, True
+        try:
+            yield
+        finally:
+            self.is_inside = before
+
+    def _enter(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (
+            self.is_inside
+            or not self.is_active
+            or is_in_transform()
+            or (is_in_backward() and name not in self._handled)
+        ):
+            return forward(*args, **kwargs)
+        if not (inputs := pack((args, kwargs), self.repeats)):
+            return forward(*args, **kwargs)
+        self._handled.add(name)
+        layer, options = self._layers[name], tuple(map(_kind_of, (*args, *kwargs.values())))
+        tensors = tuple((tensor.ndim, tensor.dtype) for tensor in inputs.tensors)
+        kind = (layer, layer.training, torch.is_grad_enabled(), *kwargs, options, tensors)
+        output = self.handle(LayerCall(name, layer, forward, (args, kwargs), inputs, kind))
+        return forward(*args, **kwargs) if output is None else output[0]
+
+
+def _kind_of(argument: Any) -> object:
+    """A number that is 0 often switches something off."""
+    return bool(argument) if isinstance(argument, int | float) else type(argument)
+
+
+def _weighted_layers(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in parent.named_children():
+        if not isinstance(child, Metric) and next(child.parameters(), None) is not None:
+            yield prefix + name, child
+            yield from _weighted_layers(child, f"{prefix}{name}.")

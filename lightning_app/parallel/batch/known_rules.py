@@ -1,0 +1,101 @@
+"""Remembering how each kind of call can be divided, and trying that again when the network may have changed."""
+
+import zlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_app.errors import UserError
+from lightning_app.parallel import torch_internals
+from lightning_app.parallel.batch.calls import LayerCall
+from lightning_app.parallel.batch.collation import Collation
+from lightning_app.parallel.batch.division_rules import COUPLED, NoRule, Rule, Search
+from lightning_app.parallel.group import Group
+from lightning_app.parallel.operations import has_users_hooks_inside
+
+# Weights that begin at zero can hide that samples depend on each other, so a rule is tried again at these calls.
+_TRIED_AT = (1, *(8 * 16**power for power in range(6)))
+_PLAIN = frozenset({bool, int, float, str, type(None)})
+
+
+@dataclass
+class _Known:
+    rule: Rule | NoRule | None = None
+    calls: int = 0
+    last_trial: int = 0
+    settings: set[Hashable] = field(default_factory=set)
+    """Those with which the rule has been tried."""
+
+
+class KnownRules:
+    """All ranks of ``world`` ask together, and get the same answer. ``refused`` is told of each new ``NoRule``."""
+
+    def __init__(self, world: Group, refused: Callable[[LayerCall, str], None]) -> None:
+        self.world, self.refused = world, refused
+        self._known: dict[Hashable, _Known] = {}
+        self._latest: dict[Hashable, Rule | None] = {}
+
+    def find(self, call: LayerCall, collation: Collation | None) -> Rule | None:
+        """A call that is recomputed in a backward pass gets the answer that it had."""
+        if not (torch_internals.is_in_backward() and call.kind in self._latest):
+            rule = self._find(call, collation, self._known.setdefault(call.kind, _Known()))
+            self._latest[call.kind] = rule if isinstance(rule, Rule) else None
+        return self._latest[call.kind]
+
+    def _find(self, call: LayerCall, collation: Collation | None, known: _Known) -> Rule | NoRule | None:
+        rule, number = known.rule, known.calls
+        known.calls += 1
+        if isinstance(rule, NoRule) and (number != 1 or rule.reason in (None, COUPLED)):
+            return rule  # Any other reason may be a cache, which the first call has filled.
+        settings = tuple(self.world.meet(f"about to call {call.name}", _settings_of(call)))
+        if None in settings:
+            return None
+        samples = rule.samples(call, collation) if isinstance(rule, Rule) else None
+        if isinstance(rule, Rule) and samples is not None:
+            is_new = settings not in known.settings
+            if samples < 2 or not (is_new or number in _TRIED_AT):
+                return rule
+            is_late = not is_new and number > known.last_trial + 1
+            found = Search(call, collation, self.world, is_late).check(rule, is_thorough=number in _TRIED_AT)
+            if is_late and found == NoRule(COUPLED):
+                raise UserError(
+                    f"The forward of {call.name} now mixes the samples of a batch, although it did not at first and "
+                    "none of its attributes or arguments has changed. Its latest calls were divided among the ranks, "
+                    "so the run stops. Pass what switches this on as an argument, or move that code into the step."
+                )
+        else:
+            found = Search(call, collation, self.world).first_that_holds()
+        known.rule, known.last_trial = found, number
+        known.settings.add(settings)
+        if isinstance(found, NoRule) and found.reason and (number or found.reason == COUPLED):
+            self.refused(call, found.reason)
+        return found
+
+
+def _settings_of(call: LayerCall) -> int | None:
+    """A checksum of what could switch the call's behaviour: its layers' numbers, flags and texts, and its arguments'.
+
+    None if a layer inside has a hook, which is to see the whole batch.
+    """
+    if has_users_hooks_inside(call.layer):
+        return None
+    values = [*call.arguments[0], *call.arguments[1].values()]
+    values = [value for value in values if not isinstance(value, Tensor) or not value.ndim]
+    for layer in call.layer.modules():
+        if not isinstance(layer, torch_internals.BatchNorm):
+            values += torch_internals.own_tensors(layer)
+        values += vars(layer).values()
+    with torch_internals.without_modes():
+        found = [v if type(v) in _PLAIN else _outline(v) for v in values if type(v) in _PLAIN or isinstance(v, Tensor)]
+    return zlib.crc32(repr(found).encode())
+
+
+def _outline(tensor: Tensor) -> Any:
+    """Reading a number on a GPU would make the host wait."""
+    if isinstance(tensor, nn.Parameter):
+        return 0
+    if type(tensor) is not Tensor or tensor.numel() != 1 or tensor.is_meta:
+        return tensor.grad_fn is None
+    return tensor.item() if tensor.is_cpu else torch_internals.write_count(tensor), tensor.grad_fn is None

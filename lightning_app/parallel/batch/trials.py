@@ -1,0 +1,203 @@
+"""Running a network's forward to learn something about it, with no effect on the run."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_app.parallel.batch.seeds import remember_random_state
+from lightning_app.parallel.operations import READS, Gathering, WeightWrites, name_of_operation
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.snapshot import Snapshot
+from lightning_app.parallel.torch_internals import BatchNorm, is_in_transform, without_modes
+from lightning_app.parallel.trees import tensors_in
+
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
+_WEIGHTED = {"linear", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
+_REDUCTIONS = {"sum", "nansum", "mean", "nanmean", "prod", "max", "min", "amax", "amin", "median", "quantile", "norm"}
+_REDUCTIONS |= {"linalg_vector_norm", "std", "var", "std_mean", "var_mean", "logsumexp", "count_nonzero", "any", "all"}
+_MODES = ("__torch_function__", "handle_torch_function")
+
+
+class CannotTry(Exception):
+    """Ends a trial before something that could not be taken back, or that needs all samples. It says what that is."""
+
+
+class Reduction(NamedTuple):
+    name: str
+    elements: int
+    results: int
+
+
+def dropout_rates(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The dropout rates that layers keep: Dropout's ``p``, an LSTM's or attention's ``dropout``, a ``drop_prob``."""
+    for layer in module.modules():
+        drops = any(word in type(layer).__name__ for word in ("Drop", "StochasticDepth"))
+        for name, value in list(vars(layer).items()):
+            if isinstance(value, float) and value and ("drop" in name or (drops and name == "p")):
+                yield layer, name
+
+
+class Trial(TorchFunctionMode):
+    """Watches a forward pass without gradients. Its weights and its random draws are the real ones.
+
+    Attributes:
+        obstacle: Why it was ended, if it was. The user's code may have caught the exception.
+        has_hidden_inputs: Whether a gradient would go to a tensor that is neither an argument nor a weight.
+        reductions: All that it has made, in order.
+    """
+
+    running: ClassVar[list["Trial"]] = []
+
+    def __init__(self, state: Snapshot, with_gradients: bool) -> None:
+        super().__init__()
+        self.state, self.with_gradients = state, with_gradients
+        self.obstacle: str | None = None
+        self.has_hidden_inputs = False
+        self.reductions: list[Reduction] = []
+        self._writes = WeightWrites(state.uncopied)
+        self._sources = WeakIdKeyDictionary()  # For a tensor, a bit for each reduction behind it.
+        self._read = 0
+
+    @classmethod
+    def refuse(cls, obstacle: str) -> None:
+        """End any trial that is running."""
+        for one in cls.running:
+            one.obstacle = obstacle
+        if cls.running:
+            raise CannotTry(obstacle)
+
+    def reductions_behind(self, outputs: list[Tensor]) -> list[int]:
+        """The numbers of those that ``outputs`` are computed from, and of those of floats that Python has read."""
+        bits = self._read | self._sources_of(outputs)
+        return [number for number in range(len(self.reductions)) if bits >> number & 1]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of_operation(func), kwargs or {}
+        if Gathering.now or is_in_transform():
+            return func(*args, **kwargs)
+        if self._writes.is_write(name, args, kwargs):
+            self.refuse("it changes weights or a large buffer")
+        if self.with_gradients and (name in ("register_hook", "retain_grad") or kwargs.get("scale_grad_by_freq")):
+            self.refuse("it looks at a gradient, which has to be that of all samples")
+        if name == "requires_grad__get__" and self.with_gradients and _is_asked_outside_torch():
+            return func(*args) or _may_have_gradient(args[0])
+        if name in _DROPOUTS:
+            return args[0] if args else kwargs["input"]
+        if name == "scaled_dot_product_attention" and "dropout_p" in kwargs:
+            kwargs = kwargs | {"dropout_p": 0.0}
+        if name in _WEIGHTED and len(args) > 1 and _is_zero_weight(args[1]):  # It would hide all that comes before it.
+            pattern = torch.arange(args[1].numel(), device=args[1].device).sin().view(args[1].shape)
+            args = (args[0], (pattern / args[1][0].numel() ** 0.5).to(args[1].dtype), *args[2:])
+        tensors = tensors_in((args, kwargs))
+        if not torch.is_grad_enabled() and not name.endswith("__get__"):
+            self.has_hidden_inputs |= any(tensor.grad_fn is not None for tensor in tensors)
+        result = func(*args, **kwargs)
+        self._writes.note(name, args, result)
+        self._follow_reductions(name, tensors, tensors_in(args[0] if name == "__setitem__" else result))
+        return result
+
+    def _follow_reductions(self, name: str, given: list[Tensor], made: list[Tensor]) -> None:
+        """A mask's ``all()`` or a length's ``max()`` that Python reads chooses a kernel or a shape, and no values."""
+        bits = self._sources_of(given)
+        if name in _REDUCTIONS and len(given) == 1 and made:
+            bits |= 1 << len(self.reductions)
+            self.reductions.append(Reduction(name + "_of_floats" * given[0].is_floating_point(), *_sizes(given, made)))
+        if name in READS:
+            of_floats = (n for n, one in enumerate(self.reductions) if bits >> n & 1 and one.name.endswith("floats"))
+            self._read |= sum(1 << number for number in of_floats)
+        for tensor in made if bits else ():
+            self._sources[tensor] = bits
+
+    def _sources_of(self, tensors: list[Tensor]) -> int:
+        bits = 0
+        for tensor in tensors if self.reductions else ():
+            bits |= self._sources.get(tensor, 0)
+        return bits
+
+
+@contextmanager
+def trial(layer: nn.Module, *others: Any) -> Iterator[Trial]:
+    """Inside the block, gradients and dropout are off, and BatchNorm uses its running statistics.
+
+    Afterwards the generators, the layers' attributes and ``others`` are as they were.
+    """
+    with Patches() as patches:
+        patches.on_undo(remember_random_state())
+        for inner, name in list(dropout_rates(layer)):
+            patches.set(inner, name, 0.0)
+        for inner in layer.modules():
+            if isinstance(inner, BatchNorm) and inner.training:
+                patches.set(inner, "training", False)
+        state = Snapshot(layer, *others)
+        patches.on_undo(state.restore)
+        Trial.running.append(mode := Trial(state, torch.is_grad_enabled()))
+        patches.on_undo(Trial.running.pop)
+        if state.holds_iterator:
+            Trial.refuse("it holds an iterator")
+        with full_precision(), torch.no_grad(), mode:
+            yield mode
+        if mode.obstacle:
+            raise CannotTry(mode.obstacle)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """A GPU may round float32 products to ten bits, differently for each batch size.
+
+    torch has an older and a newer set of switches for that. Reading an older one raises while the two disagree, and
+    writing it overwrites the newer ones. So both are set, and both are restored.
+    """
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    switches = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+    before = [switch.fp32_precision for switch in switches]
+
+    def set_all(convolutions: bool, products: str, precisions: list[str]) -> None:
+        cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(products)
+        for switch, precision in zip(switches, precisions, strict=True):
+            switch.fp32_precision = "none"  # It then follows its back end's switch, as it may have done before.
+            if switch.fp32_precision != precision:
+                switch.fp32_precision = precision
+
+    for switch in switches:
+        switch.fp32_precision = "ieee"
+    products = torch.get_float32_matmul_precision()
+    try:
+        convolutions = cudnn.allow_tf32
+    except RuntimeError:  # It disagrees with "ieee".
+        convolutions = True
+    set_all(False, "highest", ["ieee"] * len(switches))
+    try:
+        yield
+    finally:
+        set_all(convolutions, products, before)
+
+
+def _sizes(given: list[Tensor], made: list[Tensor]) -> tuple[int, int]:
+    with without_modes():
+        return given[0].numel(), made[0].numel()
+
+
+def _may_have_gradient(tensor: Tensor) -> bool:
+    return not isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+
+
+def _is_asked_outside_torch() -> bool:
+    """Code that hooks a gradient asks first whether there will be one."""
+    frame: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
+    while frame.f_code.co_name in _MODES:
+        frame = frame.f_back
+    return not frame.f_globals.get("__name__", "").startswith(("torch.", "lightning_app."))
+
+
+def _is_zero_weight(tensor: Any) -> bool:
+    with without_modes():
+        has_values = type(tensor) is nn.Parameter and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
+        return has_values and not tensor[0].any() and not tensor.any()

@@ -1,1 +1,0 @@
-"""Global batches: each rank's share of one, and the random state that goes with it."""

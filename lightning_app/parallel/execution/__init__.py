@@ -1,1 +1,0 @@
-"""The forward and backward pass of one step."""

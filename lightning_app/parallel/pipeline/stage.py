@@ -1,0 +1,130 @@
+"""One stage's part of a step: what it receives, which blocks it runs, and what it sends on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_app.parallel.batch.seeds import reseed
+from lightning_app.parallel.blocks import Output, Slot, intercept
+from lightning_app.parallel.packing import pack
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.pipeline.routes import Route
+from lightning_app.parallel.pipeline.stand_ins import StandIns
+from lightning_app.parallel.plan import Obstacle
+from lightning_app.parallel.sharding.remote import View, seen_as
+
+
+class StageEnded(BaseException):
+    """Leaves the user's step. It is no ``Exception``, so that the step's own handlers let it pass."""
+
+
+class StageRun:
+    """Runs the module's step on one microbatch as ``stage`` sees it. With nothing ``received``, only its losses."""
+
+    def __init__(
+        self,
+        route: Route,
+        stage: int,
+        received: dict[Output, Tensor] | None,
+        seed: tuple[int, ...],
+        stand_ins: StandIns,
+    ) -> None:
+        self.route, self.stage, self.seed, self.stand_ins = route, stage, seed, stand_ins
+        self.is_dry = received is None
+        self.values = received or {}
+        self._next, self._inside = 0, False
+
+    def __call__(self, step: Callable[[], Any]) -> Any:
+        """Return the step's output on the last stage, and None on the others."""
+        reseed(*self.seed)
+        try:
+            with Patches() as patches, self.stand_ins:
+                intercept(self.route.blocks, self._block, patches)
+                later = (
+                    call.name for call, at in zip(self.route.calls, self.route.stages, strict=True) if at > self.stage
+                )
+                if end := next(later, None):  # Before FSDP's hook, which would gather that block's weights.
+                    hook = self.route.blocks[end].register_forward_pre_hook(partial(self._end, end), prepend=True)
+                    patches.on_undo(hook.remove)
+                output = step()
+        except StageEnded:
+            return None
+        if self._next != len(self.route.calls):
+            raise Obstacle(f"it calls {self.route.calls[self._next].name} in some steps only")
+        return output
+
+    def outgoing(self, device: torch.device) -> list[Tensor]:
+        return [slot.flatten(self.values[key]).to(device) for key, slot in self.route.crossing[self.stage + 1].items()]
+
+    def _end(self, name: str, *hook_arguments: Any) -> None:
+        calls, index = self.route.calls, self._next
+        if (
+            not self._inside
+            and index < len(calls)
+            and calls[index].name == name
+            and self.route.stages[index] > self.stage
+        ):
+            raise StageEnded
+
+    def _block(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._inside:
+            return forward(*args, **kwargs)
+        index, calls = self._next, self.route.calls
+        if index == len(calls) or calls[index].name != name:
+            raise Obstacle(f"it calls {name} in some steps only")
+        self._next += 1
+        if self.route.stages[index] > self.stage:  # The step has called its forward method directly.
+            raise StageEnded
+        is_needed = any(loss.block == index for loss in self.route.losses) if self.is_dry else True
+        with self.stand_ins.paused():
+            if self.route.stages[index] < self.stage or not is_needed:
+                form = calls[index].form
+                assert form is not None
+                output = form.unpack([self._answer(index, slot) for slot in calls[index].slots])
+            else:
+                self.stand_ins.require_real((args, kwargs), f"the input of {name}")
+                self._inside = True
+                with seen_as(View.PLANNED):
+                    output = forward(*args, **kwargs)
+                self._inside = False
+                self._keep(index, output)
+        # Random draws between blocks must agree among the stages, although only one of them ran this block.
+        reseed(*self.seed, index)
+        return output
+
+    def _answer(self, index: int, slot: Slot) -> Tensor:
+        value, device = self.values.get(Output(index, slot.number)), self.stand_ins.device
+        return (
+            self.stand_ins.add(slot.zeros(device))
+            if value is None
+            else value.to(slot.home(device), slot.dtype, copy=True)
+        )
+
+    def _keep(self, index: int, output: Any) -> None:
+        call = self.route.calls[index]
+        sent = [slot for slot in call.slots if Output(index, slot.number) in self.route.crossing[self.stage + 1]]
+        packed = pack(output) if sent or self.route.is_predicted else None
+        tensors = packed.tensors if packed else []
+        if self.route.is_predicted:
+            expected = call.form, [(slot.shape, slot.dtype) for slot in call.slots]
+            if not packed or (packed._replace(tensors=[]), [(t.shape, t.dtype) for t in tensors]) != expected:
+                raise Obstacle(f"the output of {call.name} does not follow from its outputs for other shapes")
+        for slot in sent:
+            if len(tensors) != len(call.slots) or tensors[slot.number].shape != slot.shape:
+                raise Obstacle(f"the shape of the output of {call.name} depends on the values of its input")
+            self.values[Output(index, slot.number)] = tensors[slot.number].clone()  # The step may change it in place.
+
+
+@contextmanager
+def without_fused_encoder() -> Iterator[None]:
+    """In evaluation, torch's TransformerEncoderLayer would run as one kernel and call none of its submodules."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)

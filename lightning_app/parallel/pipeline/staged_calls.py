@@ -1,0 +1,174 @@
+"""What becomes of a network's call under a pipeline: overlapped, divided among the stages, or left to lock step."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_app.parallel import torch_internals
+from lightning_app.parallel.batch.batch_norm import training_batch_norms
+from lightning_app.parallel.batch.batch_shard import plain
+from lightning_app.parallel.batch.calls import LayerCall
+from lightning_app.parallel.batch.dividing import Divider
+from lightning_app.parallel.batch.division_rules import Rule
+from lightning_app.parallel.batch.rows import Scope
+from lightning_app.parallel.batch.seeds import remember_random_state
+from lightning_app.parallel.blocks import ancestors, is_within
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.pipeline.lock_step import LockStep
+from lightning_app.parallel.pipeline.microbatches import count_microbatches
+from lightning_app.parallel.pipeline.overlapped import OverlappedCall, run_forward
+from lightning_app.parallel.pipeline.recutting import cut_network
+from lightning_app.parallel.pipeline.report import describe_stages
+from lightning_app.parallel.pipeline.route_finding import RouteFinder
+from lightning_app.parallel.pipeline.schedules import Event
+from lightning_app.parallel.pipeline.stage import without_fused_encoder
+from lightning_app.parallel.placed_model import PlacedModel
+from lightning_app.parallel.plan import Obstacle, Plan
+from lightning_app.parallel.sharding.remote import View, seen_as
+
+_SETBACKS = 3  # After so many calls of one kind that had to run in lock step, overlapping is not tried again.
+_LEAST_PART = 0.1  # Of the module's weights. A smaller network is not worth stages of its own.
+_WIDENING = 4  # A layer whose output is more than so many times its input is taken for a head over many classes.
+
+
+class StagedCalls(Divider):
+    """With several replicas, it first divides a call among those. Otherwise ``scope`` divides among the stages.
+
+    Attributes:
+        timeline: This rank's passes in the latest step.
+    """
+
+    def __init__(self, placed: PlacedModel, scope: Scope, lock_step: LockStep) -> None:
+        super().__init__(placed.module, placed.mesh, scope)
+        self.placed, self.lock_step, self.pipeline = placed, lock_step, placed.mesh.pipeline
+        self.timeline: list[Event] = []
+        self._finders: dict[nn.Module, RouteFinder] = {}
+        self._setbacks: Counter[Hashable] = Counter()
+        self._sizes: dict[nn.Module, int] = {}
+
+    def install(self, patches: Patches) -> None:
+        super().install(patches)
+        with seen_as(View.PLANNED):
+            self._sizes = {layer: sum(p.numel() for p in layer.parameters()) for layer in self.module.modules()}
+
+    def begin_step(self) -> None:
+        super().begin_step()
+        self.timeline = []
+
+    def serve(self, call: LayerCall, run: Callable[[LayerCall, Rule], Any] | None = None) -> tuple[Any] | None:
+        if self.replicas > 1:
+
+            def on_share(own: LayerCall, rule: Rule) -> Any:
+                samples = rule.samples(call, self.collation) or 0
+                return ((self._may_overlap(call) and self._overlap(own, rule, samples)) or (own.run(),))[0]
+
+            return super().serve(call, on_share)
+        if self._is_wide_head(call):
+            return super().serve(call, self._on_lent_weights)
+        if not (self._may_overlap(call) and (rule := self.rules.find(call, None))):
+            return None
+        self.checksum.add(call.inputs.tensors)
+        return self._overlap(
+            call.with_tensors(list(map(plain, call.inputs.tensors))), rule, rule.samples(call, None) or 0
+        )
+
+    def _refused(self, call: LayerCall, reason: str) -> None:
+        super()._refused(call, reason)
+        if call.name in ancestors(self.placed.plan.cuts) and torch.is_grad_enabled():
+            self._announce(call, reason)
+
+    def _announce(self, call: LayerCall, reason: str) -> None:
+        self.scope.notice(
+            f"Notice: the pipeline's stages take turns in {call.name}, because {reason}. That costs time, which ddp and "
+            "fsdp do not lose.",
+            f"lock step in {call.name.partition('.')[0]}",
+        )
+
+    def _is_wide_head(self, call: LayerCall) -> bool:
+        """Whether the stages had better get the layer's weights than its output, such as a language model's logits."""
+        first, size = call.inputs.tensors[0], self._sizes[call.layer]
+        if self.placed.root or not first.is_floating_point() or next(call.layer.buffers(), None) is not None:
+            return False
+        widths = [p.shape[0] for p in call.layer.parameters() if p.ndim == 2 and p.shape[1:] == first.shape[-1:]]
+        is_head = (
+            bool(widths) and max(widths) > _WIDENING * first.shape[-1] and 2 * max(widths) * first.shape[-1] > size
+        )
+        return is_head and first.shape[:-1].numel() * max(widths) >= max(self.scope.smallest, size)
+
+    def _on_lent_weights(self, call: LayerCall, rule: Rule) -> Any:
+        """Each stage runs the layer on some samples. A weight's gradients are added up on the stage that holds it."""
+        chain, placed = self.lock_step.new_chain(), self.placed
+
+        def lend(weight: Tensor) -> Tensor:
+            holders = placed.plan.ranks_holding(placed.name_of(weight) or "")
+            return (
+                weight if len(holders) == self.pipeline.size else chain.enter(chain.broadcast([weight], holders[0]))[0]
+            )
+
+        with self.lock_step.inside(), placed.as_placed(), Patches() as patches:
+            torch_internals.swap_parameters(call.layer, lend, patches)
+            self.lock_step.in_graph.add(call.name)
+            return call.run()
+
+    def _may_overlap(self, call: LayerCall) -> bool:
+        is_large = self._sizes[call.layer] >= _LEAST_PART * self._sizes[self.module]
+        if not (is_large and next(call.layer.children(), None) is not None and self._setbacks[call.kind] < _SETBACKS):
+            return False
+        if training_batch_norms(call.layer):
+            self._refused(call, "BatchNorm is to see the whole batch")
+            return False
+        # Recomputation would repeat the exchanges in the middle of a backward pass.
+        is_recomputed = torch_internals.has_saved_tensor_hooks() or torch_internals.is_in_autograd_function()
+        return not (
+            is_recomputed or torch_internals.is_in_backward() or any(map(self.placed.name_of, call.inputs.tensors))
+        )
+
+    def _overlap(self, call: LayerCall, rule: Rule, samples: int) -> tuple[Any] | None:
+        """The output on all stages, or None if the call is to run in lock step. ``samples`` are those of all replicas."""
+        placed = self.placed
+        if rule.inputs is None or samples < 2 * self.replicas:
+            return None
+        count = count_microbatches(rule.samples(call, None) or 0, samples, placed.layout, 1)[1]
+        # Each microbatch draws from a seed of its own, and the step's draws go on as if the call had made one.
+        seed, restore = (int(torch.randint(2**31, ())),), remember_random_state()
+        overlapped = OverlappedCall(placed, self.lock_step.new_chain(), self.scope, self.timeline)
+        try:
+            with self.lock_step.inside(), placed.as_placed(View.ZEROS), without_fused_encoder():
+                parts = overlapped.microbatches(call, rule, count)
+                if (plan := self._plan_for(call, parts, seed)) is None:
+                    return None
+                finder = self._finders.setdefault(call.layer, RouteFinder(placed, call.layer))
+                kind = call.kind, tuple(layer.training for layer in call.layer.modules())
+                may_predict = not (self._setbacks[call.kind] or placed.root)
+                routes = finder.find(plan, kind, seed, partial(run_forward, call), parts, may_predict)
+                self.lock_step.in_graph.add(call.name)
+                return (overlapped.run(call, rule, routes, parts, seed, partial(self._again, call)),)
+        except Obstacle as obstacle:
+            self._finders.pop(call.layer, None)
+            self._setbacks[call.kind] += 1
+            if self._setbacks[call.kind] == _SETBACKS:
+                self._refused(call, str(obstacle))
+            return None
+        finally:
+            restore()
+
+    def _again(self, call: LayerCall) -> Any:
+        with self.inside():
+            return call.run()
+
+    def _plan_for(self, call: LayerCall, parts: list[list[Tensor]], seed: tuple[int, ...]) -> Plan | None:
+        """The plan with the cuts inside the call's layer. A network gets cuts of its own at its first call."""
+        placed, name = self.placed, call.name
+        related = [other for other in placed.plan.networks if is_within(other, name) or is_within(name, other)]
+        if not (related or placed.root) and (plan := cut_network(placed, self.lock_step, call, parts[0], seed)):
+            self.scope.notice(describe_stages(plan, "gpipe", len(parts)), f"stages of {name}")
+            self._finders.clear()
+            related = [name]
+        cuts = placed.plan.networks[related[0]] if related else placed.plan.cuts
+        has_own_cuts = len(related) == 1 or not placed.plan.networks
+        return replace(placed.plan, cuts=cuts) if has_own_cuts and name in ancestors(cuts) else None

@@ -1,0 +1,392 @@
+"""The user's module as it is laid out over the ranks."""
+
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
+
+from lightning_app.parallel import torch_internals
+from lightning_app.parallel.group import local
+from lightning_app.parallel.mesh import Mesh
+from lightning_app.parallel.parallelize import parallelize
+from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.plan import Plan
+from lightning_app.parallel.sharding.averaging import GradientAverager
+from lightning_app.parallel.sharding.borrowing import Borrowing
+from lightning_app.parallel.sharding.joining import copy_first_rank, gather_entries, leave_split, make_whole
+from lightning_app.parallel.sharding.optimizer_states import note_other_stages
+from lightning_app.parallel.sharding.remote import Elsewhere, View, seen_as
+from lightning_app.parallel.sharding.root_unit import Root
+from lightning_app.parallel.sharding.shard_access import WholeWeights
+from lightning_app.parallel.sharding.shard_copies import Copies
+from lightning_app.parallel.sharding.spilling import spilling
+from lightning_app.parallel.sharding.stages import Stages
+from lightning_app.parallel.snapshot import same
+from lightning_app.processes import tuning
+from lightning_app.processes.scratch import SCRATCH
+
+Backward = Callable[[list[Tensor]], None]
+_WORTH_COLLECTING = 10_000_000  # parameters
+
+
+class PlacedModel:
+    """Owns every change that a run makes to the module, and takes them all back in ``release``.
+
+    Until ``place`` has been called, the module is whole and all methods treat it so.
+    """
+
+    def __init__(self, module: LightningModule, mesh: Mesh) -> None:
+        self.module, self.mesh, self.layout, self.device = module, mesh, mesh.layout, mesh.device
+        self.patches = Patches()
+        """For changes that last until ``release``, whatever the plan."""
+        self.plan = Plan()
+        self.stages: Stages | None = None
+        self.root: Root | None = None
+        """FSDP's outermost unit, if the weights are sharded."""
+        self.has_begun = False
+        """Whether a step has run."""
+        self.runs_alone = False
+        """Whether a step is running without the other ranks beside it: in a trace, or on one stage of a schedule."""
+        self.until_joined = Patches()
+        """For changes that last as long as the plan."""
+        self.earlier_cuts: Sequence[str] = ()
+        """Those that the user or a checkpoint has chosen."""
+        self._weights = WholeWeights(self.device, self._meet) if self.layout.sharding else None
+        self.borrowing = Borrowing(mesh, self.name_of) if mesh.pipeline.size > 1 else None
+        self._averager: GradientAverager | None = None
+        self._originals: dict[str, nn.Parameter] = {}
+        self._names: dict[int, str] = {}
+        self._has_buffers = self._has_hooks = False
+
+    # Placing and releasing
+
+    @property
+    def is_placed(self) -> bool:
+        return bool(self._originals)
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.stages or self.root)
+
+    def place(self, plan: Plan) -> None:
+        """Give all ranks the first one's weights, and ``parallelize`` the module. All ranks call it."""
+        module, layout, mesh = self.module, self.layout, self.mesh
+        self.plan, self._originals = plan, dict(module.named_parameters())
+        self._has_buffers = any(True for _ in module.buffers())
+        if layout.splits_model:
+            self.move_all_but_parameters()
+            copy_first_rank(module, mesh.world)
+            SCRATCH.clear()  # All ranks have their weights, so none will look for another's files.
+        else:
+            mesh.world.broadcast([*module.to(self.device).parameters(), *module.buffers()])
+        self.stages, self.root = parallelize(module, plan, mesh, self._weights, self.until_joined)
+        self._names = {id(parameter): name for name, parameter in module.named_parameters()}
+        if self.stages and self.borrowing:
+            self._lend_to_hooks(self.borrowing, self.stages)
+        if layout.splits_model:
+            tuning.return_freed_memory()
+
+    def move(self, plan: Plan) -> None:
+        """Follow a plan that has some weights on other stages."""
+        assert self.stages is not None
+        with self.as_placed():
+            self.stages.move(plan, optimizers := self.module.trainer.optimizers)
+        self.plan = plan
+        for optimizer in optimizers:
+            self.place_state(optimizer)
+        tuning.return_freed_memory()
+
+    def move_all_but_parameters(self) -> None:
+        """Move buffers and the states of metrics to the device."""
+        if self.device.type != "cpu":
+            self.module.zero_grad()
+            torch_internals.convert_tensors(
+                self.module, lambda t: t if isinstance(t, nn.Parameter) else t.to(self.device)
+            )
+
+    def adopt(self, optimizers: Iterable[Optimizer]) -> None:
+        """Give optimizers the shards of parameters that were listed before the sharding, or while gathered."""
+        if self.root:
+            with self.as_placed():
+                _replace_parameters(optimizers, self.root.weights.copies.shards)
+
+    def place_state(self, optimizer: Optimizer) -> None:
+        """Some optimizers, such as Adagrad, make their state when they are built. Lay that out like the weights."""
+        note_other_stages(optimizer, self.stages.elsewhere if self.stages else ())
+        with self.as_placed():
+            for parameter, state in list(optimizer.state.items()):
+                if isinstance(parameter, Elsewhere):
+                    del optimizer.state[parameter]
+                    continue
+                for key, value in state.items():
+                    if type(value) is Tensor and key != "step":
+                        state[key] = _laid_out_like(parameter, value)
+
+    def join(self, optimizers: Iterable[Optimizer]) -> None:
+        """Undo ``place``: every rank gets the whole model, on the CPU. Optimizer state stays where it is."""
+        is_large = self.root and sum(p.numel() for p in self.module.parameters()) > _WORTH_COLLECTING
+        self._remove_plan()
+        _replace_parameters(optimizers, {key: self._originals[name] for key, name in self._names.items()})
+        if is_large:
+            gc.collect()  # FSDP's own state refers to the shards, which are to be freed one by one.
+        if self.stages:
+            self.stages.share_buffers()
+        if self.layout.splits_model and self._originals:
+            # By their present names: pruning, for one, renames a weight.
+            known = ((name, self._names.get(id(parameter))) for name, parameter in self.module.named_parameters())
+            originals = {name: self._originals[old] for name, old in known if old}
+            make_whole(self.module, self.mesh.world, self.device, self._originals | originals)
+        self.plan, self.stages, self._originals, self._names = Plan(), None, {}, {}
+
+    def release(self, optimizers: Iterable[Optimizer], stays_split: bool) -> None:
+        """Take back all changes, except that the weights may stay split. That needs no answer from another rank."""
+        try:
+            if stays_split and self.mesh.world.size > 1:
+                self._remove_plan()
+                holders = {name: self.plan.ranks_holding(name)[0] for name, _ in self.module.named_buffers()}
+                leave_split(
+                    self.module, self._originals, {n: int(self.mesh.grid[0, at, 0]) for n, at in holders.items()}
+                )
+            else:
+                self.join(optimizers)
+        finally:
+            self.patches.undo()
+
+    @contextmanager
+    def whole(self, optimizers: Sequence[Optimizer], device: torch.device) -> Iterator[None]:
+        """Inside the block the module is an ordinary one on ``device``. Afterwards all ranks have rank 0's weights."""
+        world = self.mesh.world
+        with self.as_placed(View.GUARDED):
+            plan, own = self.plan, {name: parameter.grad for name, parameter in self.module.named_parameters()}
+            gradients = world.broadcast_object(self.gather({name: g for name, g in own.items() if g is not None}))
+            self.join(optimizers)
+            for name, parameter in self.module.to(device).named_parameters():
+                parameter.grad = gradients[name].to(device, copy=True) if name in gradients else None
+            yield
+            world.meet("leaving whole_model()")
+            now = {name: parameter.grad for name, parameter in self.module.to("cpu").named_parameters()}
+            changed = (
+                {name: g for name, g in now.items() if not same(g, gradients.get(name))} if world.rank == 0 else {}
+            )
+            changed = world.broadcast_object(changed)
+            self.place(plan)
+            self.adopt(optimizers)
+            for name, parameter in self.own_entries(dict(self.module.named_parameters())).items():
+                gradient: Any = changed[name] if name in changed else own.get(name)
+                parameter.grad = _laid_out_like(parameter, gradient) if changed.get(name) is not None else gradient
+
+    def is_out_of_date(self) -> bool:
+        """Whether the user's code has added or replaced parameters since the plan was made."""
+        planned = self.plan.holders if self.stages else self._originals
+        return any(self.name_of(p) != name or name not in planned for name, p in self.module.named_parameters())
+
+    def _remove_plan(self) -> None:
+        if self.root:
+            self.root.free()
+            self.module.zero_grad()
+        if self._averager:
+            self._averager.close()
+        self.until_joined.undo()
+        self.root = self._averager = None
+        if self._weights:
+            self._weights.copies = Copies()
+
+    def _lend_to_hooks(self, borrowing: Borrowing, stages: Stages) -> None:
+        borrowing.serve(stages, self.until_joined)
+        for name, layer in self.module.named_modules() if self.root else ():
+            if name in self.plan.units or (any(True for _ in layer.parameters(False)) and name):
+                self.until_joined.on_undo(layer.register_forward_pre_hook(borrowing.before_layer, prepend=True).remove)
+
+    # Running the user's code
+
+    @property
+    def is_gathering(self) -> bool:
+        """Whether the code that is running is FSDP's, or ours, and so sees the shards themselves."""
+        return self._weights is not None and self._weights.paused
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        """The name of a parameter, given as itself, as its shard or as its gathered copy."""
+        shard = self.root.weights.copies.shards.get(id(tensor), tensor) if self.root else tensor
+        return self._names.get(id(shard))
+
+    def run_step(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run a step, or a stage's part of one. The root unit stays gathered until a backward pass or ``free``."""
+        if (root := self.root) is None:
+            return function(*args)
+        root.gather()
+        outer, root.in_step = root.in_step, True
+        try:
+            return root.run(function, *args)
+        finally:
+            root.in_step = outer
+
+    def run_hook(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run code that all ranks run. It can use any weight or gradient as if the model were whole."""
+
+        def borrowing() -> Any:
+            in_step = self.borrowing is not None and self.borrowing.in_step
+            if self.borrowing:
+                self.borrowing.lends_to_one = not self.has_begun
+            view = seen_as(View.GUARDED if self.has_begun and not in_step else View.PLANNED)
+            with view, self.borrowing.active() if self.borrowing else nullcontext():
+                return hook(*args, **kwargs)
+
+        return self.root.run(borrowing) if self.root else borrowing()
+
+    @contextmanager
+    def as_placed(self, view: View = View.EMPTY) -> Iterator[None]:
+        """For code that knows about shards and stages, such as an optimizer, even if the user's code has called it."""
+        with ExitStack() as stack:
+            if self._weights:
+                stack.enter_context(self._weights.pause())
+            if self.borrowing:
+                stack.enter_context(self.borrowing.pause())
+            stack.enter_context(seen_as(view))
+            yield
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        before, self.runs_alone = self.runs_alone, True
+        try:
+            yield
+        finally:
+            self.runs_alone = before
+
+    def free(self) -> None:
+        """Free the gathered weights that no backward pass has freed."""
+        if self.root:
+            self.root.free()
+
+    def _meet(self, weight: str) -> None:
+        if self.root and not self.borrowing:  # Otherwise the ranks have met to borrow the weight.
+            with self.root.weights.pause():
+                self.mesh.world.meet(f"using {weight}, which fsdp has to gather from all ranks")
+
+    # Gradients and buffers
+
+    def backward(self, roots: list[Tensor], backward: Backward, exchange: bool, is_local: bool) -> None:
+        """Run a backward pass. With ``exchange``, or in a sharded stage, average the gradients.
+
+        Under ddp that overlaps with the pass: from its start if it ``is_local``, and else from ``release_gradients``.
+        """
+        replicas = self.mesh.replicas
+        with self.as_placed() if self.layout.splits_model else nullcontext(), Patches() as patches:
+            self._has_hooks = self.layout.whole_batch and replicas.size > 1 and self._average_before_hooks(patches)
+            if self.stages:
+                self.stages.keep_one_sum()
+            if self.root:
+                with self.root.one_exchange() if self.stages and not self.layout.reshards else nullcontext():
+                    self.root.backward(roots, backward, exchange)
+            elif exchange and replicas.size > 1 and not self.stages:
+                if self._averager is None:
+                    self._averager = GradientAverager(self.module, replicas, not self.module.automatic_optimization)
+                return self._averager.run(partial(backward, roots), is_local)
+            else:
+                backward(roots)
+            if exchange:
+                self.exchange_gradients()
+
+    def release_gradients(self) -> None:
+        """The rest of the running backward pass has no collectives of the step's."""
+        if self._averager and not self._has_hooks:
+            self._averager.release()
+
+    def _average_before_hooks(self, patches: Patches) -> bool:
+        """A hook on a weight, such as a clamp, is to see the whole batch's gradient. Returns whether there is any."""
+        replicas, found = self.mesh.replicas, False
+
+        def average(name: str, gradient: Tensor | None) -> Tensor | None:
+            replicas.meet(f"running the gradient hook of {name}, which needs all ranks' samples")
+            return None if gradient is None else replicas.all_reduce(gradient.to_dense() / replicas.size)
+
+        for name, parameter in self.module.named_parameters():
+            hooked = self.root.weights.copies.original(parameter) if self.root else parameter
+            if hooked is not None and hooked.requires_grad and torch_internals.has_gradient_hooks(hooked):
+                torch_internals.run_before_gradient_hooks(hooked, partial(average, name), patches)
+                found = True
+        return found
+
+    def exchange_gradients(self) -> None:
+        """Average over the replicas, unless FSDP has, and add up the gradients of weights that several stages hold."""
+        own = [parameter for parameter in self.module.parameters() if not isinstance(parameter, Elsewhere)]
+        unsharded = [parameter for parameter in own if parameter.ndim == 0] if self.root else own
+        self.mesh.replicas.sum_gradients(unsharded, divisor=self.mesh.replicas.size)
+        if self.stages:
+            self.stages.sum_tied_gradients()
+
+    @torch.no_grad()
+    def clip_by_norm(self, parameters: Sequence[Tensor], limit: float) -> None:
+        """Clip by the norm over all stages and shards, in which each element counts once."""
+        with self.as_placed():
+            pairs = [(parameter, local(parameter.grad)) for parameter in parameters if parameter.grad is not None]
+            counted = [gradient for parameter, gradient in pairs if self._is_first_copy(parameter)]
+            square = nn.utils.get_total_norm(counted).to(self.device, torch.float64) ** 2
+            norm = self.mesh.pipeline.all_reduce(self.mesh.shards.all_reduce(square)).sqrt()
+            factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+            for _, gradient in pairs:
+                gradient.mul_(factor.to(gradient.device))
+
+    def _is_first_copy(self, parameter: Tensor) -> bool:
+        is_sharded = isinstance(parameter, DTensor) and parameter.placements[-1].is_shard()
+        first_stage = self.plan.ranks_holding(self.name_of(parameter) or "")[0]
+        return first_stage == self.mesh.stage_rank and (is_sharded or self.mesh.shards.rank == 0)
+
+    def copy_buffers(self) -> None:
+        """Give all replicas the first one's buffers, such as BatchNorm's running statistics."""
+        if self._has_buffers:
+            with self.as_placed():
+                self.mesh.replicas.broadcast(self.module.buffers())
+
+    # State
+
+    def state_dict(self) -> dict[str, Any]:
+        """All entries, with this rank's shards, and with empty tensors for the weights of other stages."""
+        with self.as_placed():
+            return self.module.state_dict()
+
+    def own_entries(self, entries: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Those of the named ``entries`` for which this rank has values."""
+        return self.stages.own_entries(entries) if self.stages else dict(entries)
+
+    def gather(self, entries: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Bring named tensors to rank 0, whole and on the CPU. The other ranks get an empty dictionary."""
+        with self.as_placed(), spilling() if self.is_split else nullcontext():
+            return gather_entries(self.own_entries(entries), list(entries), self.mesh.world, self.device)
+
+    def own_weights(self) -> dict[tuple[str, Any], Tensor]:
+        """What this rank holds, by name and by which shard it is. Tensors under the same key are copies."""
+        self.free()
+        parts: dict[tuple[str, Any], Tensor] = {}
+        for name, parameter in self.own_entries(dict(self.module.named_parameters())).items():
+            if isinstance(parameter, DTensor):
+                place = zip(parameter.device_mesh.get_coordinate() or (), parameter.placements, strict=True)
+                parts[name, tuple(i for i, placement in place if placement.is_shard())] = local(parameter)
+            elif not nn.parameter.is_lazy(parameter):
+                parts[name, ()] = parameter
+        if self.root:  # Each rank keeps a slice of what it writes, so all must have written the same.
+            parts["the weights that your code wrote to", self.mesh.stage_rank] = self.root.weights.written.clone()
+            self.root.weights.written.zero_()
+        return parts
+
+
+def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
+    if isinstance(parameter, DTensor) and value.shape == parameter.shape:
+        value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return value.to(local(parameter).device)
+
+
+def _replace_parameters(optimizers: Iterable[Optimizer], by_id: Mapping[int, Tensor]) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for index, old in enumerate(group["params"]):
+                if by_id.get(id(old), old) is not old:
+                    group["params"][index] = new = by_id[id(old)]
+                    if old in optimizer.state:
+                        optimizer.state[new] = optimizer.state.pop(old)

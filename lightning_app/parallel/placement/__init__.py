@@ -1,1 +1,0 @@
-"""Applying a plan to the user's module, and taking it back."""

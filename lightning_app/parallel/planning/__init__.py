@@ -1,1 +1,0 @@
-"""Deciding where a model is cut and which submodules are sharded together."""
