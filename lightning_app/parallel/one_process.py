@@ -53,16 +53,23 @@ class OneProcess:
         return self.is_active and (module.startswith("torch.distributed.nn") or not module.startswith(_KNOWS_THE_RANKS))
 
     def _choose(self, real: Any, frame: FrameType | None) -> Any:
-        functions = set()
-        while frame and _module_of(frame) in _PASSES_CALLS_ON:
-            functions.add(frame.f_code.co_name)
-            frame = frame.f_back
+        functions, outer = set(), frame
+        while outer and (_module_of(outer) in _PASSES_CALLS_ON or _is_mode(outer)):
+            if not _is_mode(outer):
+                functions.add(outer.f_code.co_name)
+                frame = outer.f_back
+            outer = outer.f_back
         if not self.applies_to(frame) or (functions & _AMONG_REAL_RANKS and not self.is_alone()):
             return real
         if _module_of(frame).startswith("torchmetrics."):  # It would copy its states, only to gather them from itself.
             return None
         self.was_used |= not functions <= {"is_initialized", "WORLD"}
         return self.own_group
+
+
+def _is_mode(frame: FrameType) -> bool:
+    """A function of ``torch.distributed`` hands itself to each ``TorchFunctionMode``, which calls it again."""
+    return "torch_function" in frame.f_code.co_name or frame.f_code.co_qualname.startswith("WholeWeights.")
 
 
 def _module_of(frame: FrameType | None) -> str:

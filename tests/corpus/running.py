@@ -3,8 +3,9 @@
 import functools
 import inspect
 from collections import Counter
-from contextlib import redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from io import StringIO
+from unittest import mock
 
 import lightning as L
 from lightning.pytorch.loggers import Logger
@@ -24,32 +25,35 @@ class Memory(Logger):
             self.rows.setdefault(name, []).append((step, float(value)))
 
 
-def counting(case, calls):
-    """A subclass that counts the calls of the steps and hooks which the case has."""
+@contextmanager
+def counting(case):
+    """Counts the calls of the steps and hooks that the case has."""
+    calls = Counter()
 
-    def counted(name):
-        @functools.wraps(method := getattr(case, name))
+    def counted(name, method):
+        @functools.wraps(method)
         def call(*args, **kwargs):
             calls[name] += 1
             return method(*args, **kwargs)
 
         return call
 
-    names = [name for name in dir(L.LightningModule) if name.startswith("on_") or name.endswith("_step")]
-    own = [n for n in names if inspect.isfunction(one := getattr(case, n)) and one is not getattr(L.LightningModule, n)]
-    return type(f"_{case.__name__}", (case,), {name: counted(name) for name in own})
+    with ExitStack() as stack:
+        for name, default in inspect.getmembers(L.LightningModule, inspect.isfunction):
+            if (name.startswith("on_") or name.endswith("_step")) and (method := getattr(case, name)) is not default:
+                stack.enter_context(mock.patch.object(case, name, counted(name, method)))
+        yield calls
 
 
 def observe(case, **layout):
     """What the run gave, what it printed, and how far it moved the weights."""
     L.seed_everything(0, verbose=False)
-    calls = Counter()
-    module, logger = counting(case, calls)(), Memory()
+    module, logger = case(), Memory()
     before = {name: value.clone() for name, value in module.state_dict().items()}
     quiet = dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     options = {"max_epochs": 2, "log_every_n_steps": 1, "logger": logger, **quiet, **case.trainer_options}
     trainer = L.Trainer(**options, **layout)
-    with redirect_stdout(StringIO()) as printed:
+    with redirect_stdout(StringIO()) as printed, counting(case) as calls:
         returned = module.run(trainer)
     result = {
         "weights and buffers": dict(module.state_dict()),

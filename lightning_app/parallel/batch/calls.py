@@ -1,7 +1,7 @@
 """Stepping in where a step calls one of the module's networks."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,18 @@ class LayerCall(NamedTuple):
     def with_tensors(self, tensors: list[Tensor]) -> "LayerCall":
         return self._replace(inputs=self.inputs._replace(tensors=tensors))
 
+    def input_like(self, output: Tensor) -> int | None:
+        """For an output of a subclass of Tensor, the number of an input of that class."""
+        kinds = [type(tensor) for tensor in self.inputs.tensors]
+        return kinds.index(type(output)) if type(output) is not Tensor and type(output) in kinds else None
+
+    def like_input(self, output: Tensor, number: int | None) -> Tensor:
+        """Tensors travel between ranks as plain ones. A subclass notes something of each sample, as its input does."""
+        if number is not None:
+            output = output.as_subclass(type(given := self.inputs.tensors[number]))
+            vars(output).update(vars(given))
+        return output
+
     def run(self) -> Any:
         args, kwargs = self.inputs.unpack(self.inputs.tensors)
         return self.forward(*args, **kwargs)
@@ -43,6 +55,8 @@ class CallHandler:
     def __init__(self, module: nn.Module, repeats: bool = False) -> None:
         self.module, self.repeats = module, repeats
         self.is_active = self.is_inside = False
+        self.outer: CallHandler | None = None
+        """The handler that gets each call before this one."""
         self._layers: dict[str, nn.Module] = {}
         self._handled: set[str] = set()
 
@@ -60,10 +74,11 @@ class CallHandler:
 
     @contextmanager
     def inside(self) -> Iterator[None]:
-        """Calls within the block are not handled."""
+        """Calls within the block are not handled, here or by ``outer``."""
         before, self.is_inside = self.is_inside, True
         try:
-            yield
+            with self.outer.inside() if self.outer else nullcontext():
+                yield
         finally:
             self.is_inside = before
 

@@ -141,7 +141,9 @@ class Divider(CallHandler):
                 if is_first and self.on_last_collective:
                     joined[number].register_hook(lambda _, done=self.on_last_collective: done())
             ranks = Ranks(self.scope, tuple(own[number][at] for own in shapes), key_of(self._count, number))
-            joined[number] = self._leave_call(joined[number], at, ranks, elements, call)
+            joined[number] = call.like_input(
+                self._leave_call(joined[number], at, ranks, elements), rule.like_inputs[number]
+            )
         return (output.unpack(joined),)
 
     def _enter_call(self, tensor: Tensor, cut: Cut, number: int) -> Tensor:
@@ -154,17 +156,14 @@ class Divider(CallHandler):
         own = _moved(ranks.rows_of(_moved(tensor, at, 0)), 0, at) if cut else ranks.shared(plain(tensor))
         return with_scaled_gradient(own, 1 / self.replicas)
 
-    def _leave_call(self, own: Tensor, at: int, ranks: Ranks, elements: int, call: LayerCall) -> Tensor:
+    def _leave_call(self, own: Tensor, at: int, ranks: Ranks, elements: int) -> Tensor:
         """``elements`` are those of all the call's outputs, such as each layer's keys and values."""
         kind, smallest = type(own), self.scope.smallest
         rows = _moved(with_scaled_gradient(own if kind is Tensor else own.as_subclass(Tensor), self.replicas), at, 0)
         is_large = elements >= smallest and sum(ranks.counts) * rows.shape[1:].numel() >= smallest // 64
         whole = ranks.from_call(rows, is_large and at == 0 and kind is Tensor)
         whole = whole.movedim(0, at).contiguous() if at else whole
-        if kind is not Tensor:  # Such a subclass notes something of each sample, which its input has for them all.
-            whole = whole.as_subclass(kind)
-            vars(whole).update(vars(next(t for t in (*call.arguments[0], own) if type(t) is kind)))
-        return whole
+        return whole if kind is Tensor else whole.as_subclass(kind)
 
 
 def _moved(tensor: Tensor, source: int, destination: int) -> Tensor:

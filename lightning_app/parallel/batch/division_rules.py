@@ -34,6 +34,8 @@ class Rule(NamedTuple):
     output_ranks: tuple[int, ...] = ()
     in_objects: tuple[bool, ...] = ()
     """For each output, whether it lies inside an object such as a key-value cache, and not in a mere container."""
+    like_inputs: tuple[int | None, ...] = ()
+    """For each output, the input whose subclass of Tensor it has."""
 
     def samples(self, call: LayerCall, collation: Collation | None) -> int | None:
         """How many there are in a call, or None if the rule does not fit it."""
@@ -190,7 +192,8 @@ class Search:
             return NoRule(None, is_final=guess is not None)
         if _reduces_samples(whole, first):
             return NoRule(COUPLED)
-        return Rule(guess, tuple(outputs), tuple(t.ndim for t in whole.output.tensors), whole.in_objects)
+        ranks, like = (tuple(map(of, whole.output.tensors)) for of in (Tensor.dim, self.call.input_like))
+        return Rule(guess, tuple(outputs), ranks, whole.in_objects, like)  # type: ignore[arg-type]
 
     def _add_up_to(self, whole: Tensor, parts: list[Tensor], at: int) -> bool:
         sizes = [part.shape[at] for part in parts]

@@ -36,6 +36,7 @@ class PipelineExecutor(Executor):
             self.handlers.clear()
         if self.mesh.pipeline.size > 1:
             self.handlers.insert(0, self.lock_step)
+            self.lock_step.outer = self.divider
 
     @property
     def timeline(self) -> list[Event]:

@@ -98,13 +98,18 @@ class LockStep(CallHandler):
             except Exception as error:  # The step may catch it, and must then do so on all ranks.
                 self.group.meet(f"ending {call.name}", f"{call.name} has raised {error!r} on another stage.")
                 raise
-            about = output.form, get_random_state() if has_drawn_since(before) else None
+            about = (
+                output.form,
+                list(map(call.input_like, output.tensors)),
+                get_random_state() if has_drawn_since(before) else None,
+            )
         if isinstance(about := self.group.meet(f"ending {call.name}", about)[owner], str):
             raise RuntimeError(about)
-        form, random_state = about
+        form, like, random_state = about
         if random_state:
             set_random_state(random_state)
-        return Packed(form, [], []).unpack(chain.broadcast(output.tensors if output else (), owner))
+        tensors = chain.broadcast(output.tensors if output else (), owner)
+        return Packed(form, [], []).unpack(list(map(call.like_input, tensors, like)))
 
 
 def _needs_all_ranks(loss: CountedLoss) -> torch.Tensor:

@@ -95,7 +95,10 @@ class OverlappedCall:
             before.restore()
             raise Obstacle(problem)
         form, counts = self.placed.mesh.by_pipeline(ranks)[-1][1]
-        return with_deferred_objects(Packed(form, [], []).unpack(self._hand_out(call, outputs, counts)), in_lock_step)
+        tensors = self._hand_out(call, outputs, counts)
+        if len(tensors) == len(rule.like_inputs):
+            tensors = list(map(call.like_input, tensors, rule.like_inputs))
+        return with_deferred_objects(Packed(form, [], []).unpack(tensors), in_lock_step)
 
     def _pass_through(
         self, call: LayerCall, rule: Rule, routes: list[Route], parts: list[list[Tensor]], seed: tuple[int, ...]

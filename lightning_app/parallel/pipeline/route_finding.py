@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_app.parallel.batch.seeds import reseed
 from lightning_app.parallel.batch.step import RunStep
@@ -17,6 +17,7 @@ from lightning_app.parallel.plan import Obstacle, Plan
 from lightning_app.parallel.sharding.remote import View
 from lightning_app.parallel.snapshot import MISSING, Change, same
 from lightning_app.parallel.torch_internals import BatchNorm
+from lightning_app.parallel.trees import tensors_in
 
 
 class RouteFinder:
@@ -93,6 +94,5 @@ def _by_path(trace: Trace) -> dict[str, Change]:
 
 
 def _may_be_cache(change: Change) -> bool:
-    """Not if it may be a counter, or a tensor that replaces an earlier one and may depend on it."""
-    is_new = change.before is MISSING or change.before is None or change.target is None
-    return is_new and not (type(change.before) in (int, float) or isinstance(change.before, Tensor))
+    """Not if it may be a counter or a flag, or a tensor that replaces an earlier one and may depend on it."""
+    return (change.before is MISSING or change.before is None) and bool(tensors_in(change.after))

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_app.parallel.batch.seeds import remember_random_state
 from lightning_app.parallel.blocks import ancestors, count_parameters
 from lightning_app.parallel.packing import Packed
 from lightning_app.parallel.pipeline.timing import time_block
-from lightning_app.parallel.pipeline.tracing import Call, Tracer
+from lightning_app.parallel.pipeline.tracing import Call, Trace, Tracer
 from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.plan import Obstacle, Plan, stage_after
 
@@ -30,6 +30,20 @@ class SharedTracer(Tracer):
         super().__init__(placed.module, {*opened, *ancestors(plan.cuts if plan else ())}, placed.device)
         self.placed, self.plan, self.timed = placed, plan, timed
         self.stages: list[int] = []
+        self._have_parted = False
+
+    def run(self, call: Callable[[Any], Any], batch: Any, root: nn.Module | None = None) -> Trace:
+        """The code between blocks may fail on one rank only, since it sees zeros for the other ranks' weights."""
+        try:
+            trace = super().run(call, batch, root)
+        except Exception as error:
+            if not self._have_parted:
+                self._require_same(
+                    None, error if isinstance(error, Obstacle) else Obstacle(f"it cannot be traced ({error})")
+                )
+            raise
+        self._require_same(None)
+        return trace
 
     def name_of(self, tensor: Tensor) -> str | None:
         return self.placed.name_of(tensor) or super().name_of(tensor)
@@ -39,6 +53,7 @@ class SharedTracer(Tracer):
 
     def compute(self, call: Call, run: Callable[[], Packed], arguments: tuple[Any, Any]) -> Packed:
         self.stages.append(self._stage_of(call.name))
+        self._require_same(call.name)
 
         def answer() -> Any:
             restore = remember_random_state()  # Draws between blocks must stay the same on all ranks.
@@ -59,6 +74,12 @@ class SharedTracer(Tracer):
         owner = self.placed.plan.rank_of(self.stages[-1])
         form, tensors, call.needs, call.seconds, self.trace.losses = self.placed.mesh.pipeline.result_of(owner, answer)
         return Packed(form, [tensor if is_cpu else tensor.to(self.device) for tensor, is_cpu in tensors], [])
+
+    def _require_same(self, block: str | None, obstacle: Obstacle | None = None) -> None:
+        blocks, obstacles = zip(*self.placed.mesh.pipeline.meet("tracing", (block, obstacle)), strict=True)
+        if any(obstacles) or len(set(blocks)) > 1:
+            self._have_parted = True
+            raise next(filter(None, obstacles), Obstacle("it chooses its layers by weights that only one stage has"))
 
     def _stage_of(self, block: str) -> int:
         current = self.stages[-1] if self.stages else 0

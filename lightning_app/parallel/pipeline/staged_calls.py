@@ -117,7 +117,9 @@ class StagedCalls(Divider):
 
     def _may_overlap(self, call: LayerCall) -> bool:
         is_large = self._sizes[call.layer] >= _LEAST_PART * self._sizes[self.module]
-        if not (is_large and next(call.layer.children(), None) is not None and self._setbacks[call.kind] < _SETBACKS):
+        if not (
+            is_large and any(map(self._sizes.get, call.layer.children())) and self._setbacks[call.kind] < _SETBACKS
+        ):
             return False
         if training_batch_norms(call.layer):
             self._refused(call, "BatchNorm is to see the whole batch")
