@@ -5,3 +5,4 @@ trainer:
     class_path: lightning_app.strategies.PipelineStrategy
     init_args:
       schedule: interleaved_1f1b
+      whole_batch: false # The step runs once for each microbatch, so its loss must be a mean over samples.

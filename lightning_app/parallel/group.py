@@ -56,9 +56,9 @@ class Group:
         """All ranks, for code that also runs under Lightning's own strategies. With ``size`` 1, this rank alone."""
         return cls(dist.group.WORLD if dist.is_initialized() and size != 1 else None)
 
-    def first_rank_alone(self) -> Any:
-        """A new process group of this one's first rank. All ranks of the world call it."""
-        return dist.new_group([dist.get_global_rank(self.process_group, 0)])  # type: ignore[arg-type]
+    def each_rank_alone(self) -> Any:
+        """For the group of all ranks: a new process group of this rank alone."""
+        return dist.new_subgroups(1, group=self.process_group)[0]
 
     # Python objects. A tensor that the sender has on its GPU arrives on the receiver's own.
 

@@ -81,7 +81,7 @@ class Mesh:
         """A process group of this rank alone. All ranks ask together."""
         kept = rendezvous.kept_with(self.world.process_group)
         if "own" not in kept:
-            kept["own"] = torch.distributed.new_subgroups(1)[0]
+            kept["own"] = self.world.each_rank_alone()
         return kept["own"]
 
     def close(self, failed: bool = False) -> None:

@@ -125,7 +125,7 @@ class PlacedModel:
                 if isinstance(parameter, Elsewhere):
                     del optimizer.state[parameter]
                     continue
-                for key, value in state.items():
+                for key, value in state.items() if isinstance(state, dict) else ():
                     if type(value) is Tensor and key != "step":
                         state[key] = _laid_out_like(parameter, value)
 

@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer, loggers
+from lightning.pytorch import LightningModule, Trainer, loggers
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_app.parallel import torch_internals
+from lightning_app.parallel.forward_code import LIBRARIES, code_of_forward
 from lightning_app.parallel.patches import is_patch
 
 _OPAQUE = (type, ModuleType, Trainer, Optimizer, Logger, loggers.Logger, nn.Parameter, io.IOBase)
 # The machinery of a run, and objects that other threads change at any time.
 _SKIPPED = ("lightning_app.parallel.", "lightning_app.strategies.", "torch.distributed.", "queue", "threading")
-_LIBRARIES = ("torch", "lightning", "lightning_app", "torchmetrics", "transformers", "builtins", "abc", "typing")
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _TORCHS_OWN = frozenset(vars(nn.Module())) | torch_internals.BOOKKEEPING
 _DEPTH, _SEARCHED = 4, 32  # How far to look beyond a layer, and the longest container whose items are looked into.
@@ -61,14 +61,15 @@ class Snapshot:
         roots: Where to begin. Every layer of a module is visited, but no parameter. So are the variables that the
             methods of a layer's class use.
         by_value: Compare tensors, which waits for a GPU. Otherwise go by torch's count of their changes.
+        of_forward: Leave out what a LightningModule holds and its forward does not mention.
 
     Attributes:
         holds_iterator: Whether one was found, whose position could not be put back.
         uncopied: The tensors that are too large to be put back.
     """
 
-    def __init__(self, *roots: Any, by_value: bool = True) -> None:
-        self.by_value, self.holds_iterator = by_value, False
+    def __init__(self, *roots: Any, by_value: bool = True, of_forward: bool = False) -> None:
+        self.by_value, self.of_forward, self.holds_iterator = by_value, of_forward, False
         self.metrics: dict[str, Metric] = {}
         self.uncopied: list[Tensor] = []
         self._seen: dict[int, Any] = {}
@@ -113,12 +114,14 @@ class Snapshot:
             self._comparisons.append(partial(_changed_keys, hooks, dict(hooks), place.at("hooks")))
         if buffers := torch_internals.buffer_table(layer):
             self._visit(buffers, place._replace(is_buffer=True), _DEPTH)
+        if self.of_forward and isinstance(layer, LightningModule):
+            attributes = {name: attributes[name] for name in code_of_forward(type(layer)).names if name in attributes}
         for name, value in (*attributes.items(), *layer.named_children()):
             if type(value) not in _PLAIN and name not in _TORCHS_OWN and not name.startswith("__"):
                 self._visit(value, place.at(name), _DEPTH)
         if id(kind := type(layer)) not in self._seen:
             self._seen[id(kind)] = kind
-            for name, value in _class_variables(kind):
+            for name, value in _class_variables(kind, code_of_forward(kind).names if self.of_forward else None):
                 self._visit(value, Place(name), _DEPTH)
 
     def _comparison(self, item: Any, place: Place) -> Callable[[], Iterator[Change]] | None:
@@ -179,7 +182,7 @@ def _parts(item: Any) -> list[tuple[Any, Any]]:
 
 def _variables(function: FunctionType) -> list[tuple[str, Any]]:
     """The containers and generators that a function of the user's finds around it."""
-    if (function.__module__ or "").partition(".")[0] in _LIBRARIES:
+    if (function.__module__ or "").partition(".")[0] in LIBRARIES:
         return []
     found = [(name, function.__globals__.get(name)) for name in function.__code__.co_names]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -189,9 +192,11 @@ def _variables(function: FunctionType) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in found if isinstance(value, kinds) and not name.startswith("__")]
 
 
-def _class_variables(kind: type) -> Iterator[tuple[str, Any]]:
+def _class_variables(kind: type, names: list[str] | None) -> Iterator[tuple[str, Any]]:
     for base in kind.__mro__:
-        for name, value in vars(base).items() if base.__module__.partition(".")[0] not in _LIBRARIES else ():
+        for name, value in vars(base).items() if base.__module__.partition(".")[0] not in LIBRARIES else ():
+            if names is not None and name not in names:
+                continue
             if isinstance(value, FunctionType):
                 yield from _variables(value)
             elif isinstance(value, list | dict | set) and not name.startswith("__"):

@@ -80,7 +80,7 @@ def _compare(job: Job, given: Any) -> Comparison:
             timed.append(_row(job, candidate, hardware, load))
         except UserError as error:
             reason = (
-                f"The stages could not overlap in the whole step, because {error}."
+                f"plan cannot follow the step through stages, because {error}."
                 if isinstance(error, Obstacle)
                 else str(error)
             )
@@ -150,10 +150,10 @@ def _row(job: Job, candidate: Candidate, hardware: Hardware, load: Load) -> tupl
 
 
 def _require_overlap(job: Job, layout: Layout) -> None:
-    """A pipeline in lock step is slower than fsdp, and no smaller."""
+    """A pipeline in lock step is slower than fsdp, and no smaller. The replay needs one pass through the stages."""
     if job.precision == "16-mixed":
         raise UserError("Pipelines refuse 16-mixed. With bf16-mixed they would be compared too.")
-    if not layout.whole_batch and (reason := obstacle_to_schedules(job.module)):
+    if reason := obstacle_to_schedules(job.module):
         raise Obstacle(reason)
     norms = training_batch_norms(job.module)
     obstacles = {

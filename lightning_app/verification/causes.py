@@ -43,14 +43,14 @@ NO_MEAN = "the loss is not a mean over samples, but a function of one, such as i
 COUPLED = "the loss couples samples, as a contrastive loss, mixup or a statistic of the batch does."
 STATE = "a step or hook changes weights, buffers or other state from the samples that it sees."
 LOGGED = "what is logged as {} depends on how the batch is divided, or is computed from one rank's samples."
-UNREPEATABLE = "the step gives another result when it is run again, so it keeps state or has a generator of its own."
+UNREPEATABLE = "the step differs when it is run again: it keeps state, or has random numbers from its own generator."
 DIVIDED = "the step gives another loss or gradient on the shares of a batch than on the whole of it."
 UNKNOWN = "none was found. Look for code that reads the rank or the world size."
 DESPITE_WHOLE_BATCH = (
     "the step sees the whole batch, so it cannot depend on how that is divided. Look for code that reads the rank, and "
     "for a custom autograd function whose backward pass is not linear."
 )
-_NOT_FOR_SHARES = " So whole_batch false is wrong for this job: leave it at its default."
+NOT_FOR_SHARES = "whole_batch false is wrong for this job, so leave it at its default."
 
 
 def find_causes(verdict: Verdict, plain: Trainer, follower: Follower) -> list[str]:
@@ -61,9 +61,9 @@ def find_causes(verdict: Verdict, plain: Trainer, follower: Follower) -> list[st
     loaders = [getattr(loader, "loader", loader) for loader in loaders if loader is not None]
     other_samples = follower.has_other_samples or verdict.failures("data")
     if follower.record.whole_batch:
-        return [OTHER_SAMPLES if other_samples else DESPITE_WHOLE_BATCH]
-    *causes, last = _causes_of_shares(verdict, plain, follower, loaders)
-    return [*causes, last + _NOT_FOR_SHARES * (last not in (OTHER_SAMPLES, UNKNOWN))]
+        in_step = _causes_in_step(plain.lightning_module, follower.training_batches, verdict.tolerance)
+        return [OTHER_SAMPLES if other_samples else UNREPEATABLE if in_step == [UNREPEATABLE] else DESPITE_WHOLE_BATCH]
+    return _causes_of_shares(verdict, plain, follower, loaders)
 
 
 def judge_shares(plain: Trainer, follower: Follower, tolerance: float) -> str:

@@ -26,10 +26,10 @@ def first_rank_alone() -> Iterator[None]:
     world = Group.world()
     with ExitStack() as undo:
         if world.size > 1:
-            group: Any = world.first_rank_alone()
+            group: Any = world.each_rank_alone()
+            undo.callback(dist.destroy_process_group, group)
             if world.rank == 0:
                 counts = {name: os.environ[name] for name in _PROCESS_COUNTS if name in os.environ}
-                undo.callback(dist.destroy_process_group, group)
                 undo.callback(setattr, dist.group, "WORLD", dist.group.WORLD)
                 undo.callback(os.environ.update, counts)
                 os.environ.update(dict.fromkeys(counts, "1"))

@@ -15,7 +15,7 @@ from lightning_app.parallel.batch.trials import full_precision
 from lightning_app.processes.scratch import temporary_folder
 from lightning_app.strategies import GlobalBatchStrategy
 from lightning_app.verification import comparing
-from lightning_app.verification.causes import find_causes, judge_shares
+from lightning_app.verification.causes import NOT_FOR_SHARES, OTHER_SAMPLES, find_causes, judge_shares
 from lightning_app.verification.comparing import Verdict
 from lightning_app.verification.recording import Follower, Recorder, Run
 from lightning_app.verification.reference import PlainStrategy, first_rank_alone
@@ -122,6 +122,7 @@ def _judge(job: _Job, record: Recorder, tolerance: float) -> Verdict:
         verdict.notes.append(f"The callback {type(callback).__name__} was left out, since it cannot be copied.")
     if not verdict.passed:
         verdict.causes = find_causes(verdict, plain, follower)
+        verdict.notes += [NOT_FOR_SHARES] * (not record.whole_batch and OTHER_SAMPLES not in verdict.causes)
     elif record.whole_batch and record.strategy.world_size > 1:
         verdict.notes.append(judge_shares(plain, follower, tolerance))
     return verdict

@@ -121,7 +121,7 @@ def test_an_optimizer_keeps_its_own_defaults(cli):
         (None, "--trainer.strategy lightning_app.strategies.FSDP2Strategy", "FSDP2Strategy"),
         ("pipeline", "", "PipelineStrategy"),
         ("fsdp", "--trainer.strategy=pipeline", "PipelineStrategy"),
-        ("{class_path: lightning_app.strategies.DDPStrategy, init_args: {find_unused_parameters: true}}",
+        ("{class_path: lightning_app.strategies.DDPStrategy, init_args: {timeout: 99}}",
          "--trainer.strategy fsdp", "FSDP2Strategy"),
     ],
 )  # fmt: skip

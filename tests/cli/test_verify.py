@@ -19,7 +19,7 @@ from lightning_app.verification.comparing import (
     compare_losses,
     compare_weights,
 )
-from tests.strategies.harness import on_ranks
+from tests.strategies.harness import meet, on_ranks
 from tests.strategies.modules import Base
 
 CLASS_WEIGHTS = torch.tensor([1.0, 2.0, 5.0])
@@ -78,14 +78,16 @@ class DrawsNoise(Module):
         self.optimizers().step()
 
 
-def check(module=Module, strategy="DDPStrategy", own_sampler=False, options=None, **arguments):
+def check(module=Module, strategy="DDPStrategy", own_sampler=False, options=None, whole_batch=True, **arguments):
     def build():
         torch.manual_seed(0)
         data = TensorDataset(torch.randn(27, 4), torch.tensor([0, 0, 1, 0, 2, 0, 0, 1, 1, 2, 2, 1, 2, 1] * 2)[:27])
         sampler = DistributedSampler(data, 2, torch.distributed.get_rank()) if own_sampler else None
         return module(**arguments), DataLoader(data, batch_size=7 if own_sampler else 14, sampler=sampler)
 
-    return verify(build, getattr(strategies, strategy)(), accelerator="cpu", devices=2, **options or {})
+    return verify(
+        build, getattr(strategies, strategy)(whole_batch=whole_batch), accelerator="cpu", devices=2, **options or {}
+    )
 
 
 SOUND = {
@@ -97,7 +99,8 @@ SOUND = {
         "optimizer": torch.optim.SGD,
         "options": {"accumulate_grad_batches": 2, "gradient_clip_val": 0.01},
     },
-    "stated weight": {"module": StatesItsWeight, "loss": "class-weighted"},
+    "stated weight": {"module": StatesItsWeight, "loss": "class-weighted", "whole_batch": False},
+    "shares": {"strategy": "PipelineStrategy", "whole_batch": False},
 }
 UNSOUND = {
     "batch norm": ({"norm": nn.BatchNorm1d}, causes.BATCH_NORM),
@@ -131,10 +134,19 @@ def test_a_sound_module_passes_with_its_dropout_off(processes, case):
 @on_ranks(2)
 @pytest.mark.parametrize("case", UNSOUND)
 def test_each_cause_fails_and_is_named(processes, case):
-    verdict = check(**UNSOUND[case][0])
-    assert not verdict.passed
+    meet(processes)
+    verdict = check(**UNSOUND[case][0], whole_batch=False)
+    assert not verdict.passed and causes.NOT_FOR_SHARES in verdict.notes
     assert verdict.causes == [UNSOUND[case][1]]
     assert verdict.largest("gradient")[0].relative > 10 * verdict.tolerance
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("case", ["batch norm", "summed", "masked by hand", "coupled", "random", None])
+def test_the_default_passes_and_says_whether_shares_would(processes, case):
+    arguments, cause = UNSOUND.get(case, ({}, "is a mean over samples"))
+    verdict = check(**arguments)
+    assert verdict.passed and cause in verdict.notes[-1], str(verdict)
 
 
 def test_a_missing_gradient_a_wrong_update_and_nan_all_fail():

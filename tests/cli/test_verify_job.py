@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from lightning_app.strategies import DDPStrategy, FSDP2Strategy, PipelineStrategy
 from lightning_app.verification import causes, verify
-from tests.corpus import loaders
+from tests.corpus import late, loaders
 from tests.corpus.case import CASES, Validated, points
 from tests.corpus.test_corpus import in_layout, one_process
 from tests.strategies.harness import on_ranks
@@ -122,7 +122,7 @@ UNSOUND = {
 @pytest.mark.parametrize("case", UNSOUND)
 def test_a_difference_outside_the_first_steps_fails_and_is_named(processes, case):
     module, options, cause = UNSOUND[case]
-    verdict = check(module, **options)
+    verdict = check(module, partial(DDPStrategy, whole_batch=False), **options)
     assert (verdict.passed, verdict.causes) == (False, [cause]), str(verdict)
 
 
@@ -143,7 +143,7 @@ def test_the_plain_process_sees_no_other_rank(processes):
             seen.append((dist.get_world_size(), self.all_gather(torch.ones(1)).numel(), total.item()))
 
     seen = []
-    assert check(_Counts).passed
+    assert check(_Counts, partial(DDPStrategy, whole_batch=False)).passed
     assert seen == [(2, 2, 2), (1, 1, 1)][: 2 - dist.get_rank()]
     assert dist.get_world_size() == 2
 
@@ -171,18 +171,18 @@ def test_nothing_is_written_and_what_cannot_be_compared_is_named(processes):
     assert stopping.best_score.isinf() and not list(Path().iterdir())
 
 
-def verdict_of(case):
+def verdict_of(case, whole_batch=True):
     def build():
         L.seed_everything(0, verbose=False)
         return case(), None
 
-    strategy = DDPStrategy(timeout=90, **case.strategy_options.get("ddp", {}))
+    strategy = DDPStrategy(timeout=90, whole_batch=whole_batch, **case.strategy_options.get("ddp", {}))
     return verify(build, strategy, accelerator="cpu", devices=2, **{"max_epochs": 2, **case.trainer_options})
 
 
 def differs_from_one_process(run_on_ranks, case):
     """By the corpus's own comparison, at the default tolerance of ``verify``."""
-    result, expected = run_on_ranks(partial(in_layout, case, "ddp", 2, "cpu"), 2)[0][0], one_process(case)
+    result, expected = run_on_ranks(partial(in_layout, case, "ddp", 2, "cpu", "shares"), 2)[0][0], one_process(case)
     keys = ("weights and buffers", "metrics", "logged")
     try:
         torch.testing.assert_close([result[key] for key in keys], [expected[key] for key in keys], rtol=2e-3, atol=1e-4)
@@ -191,23 +191,30 @@ def differs_from_one_process(run_on_ranks, case):
     return False
 
 
+STOPPED = ("SurvivalFromBagsOfTiles", "NoneForShare", "SkipsBatch", "AssignsOwnGradients", "MaxNormEmbedding")
+"""The cases that are refused on shares."""
+
+
 def corpus(keep):
     return pytest.mark.parametrize("case", [case for case in CASES if keep(case)], ids=lambda case: case.__name__)
 
 
 @pytest.mark.slow
-@corpus(lambda case: "ddp" in case.announced)
-def test_an_announced_case_that_differs_fails_and_an_option_is_named(run_on_ranks, case):
-    verdict = run_on_ranks(partial(verdict_of, case), 2)[0]
+@corpus(
+    lambda case: (
+        "ddp" not in {*case.shares, *case.refused} and case.__module__ != late.__name__ and case.__name__ not in STOPPED
+    )
+)
+def test_a_case_that_differs_on_shares_fails_and_a_cause_is_named(run_on_ranks, case):
+    verdict = run_on_ranks(partial(verdict_of, case, whole_batch=False), 2)[0]
     if verdict.passed:
         assert not differs_from_one_process(run_on_ranks, case)
     else:
         assert verdict.causes and causes.UNKNOWN not in verdict.causes, str(verdict)
-        assert all("--trainer." in cause for cause in verdict.causes), str(verdict)
 
 
 @pytest.mark.slow
-@corpus(lambda case: case.core and "ddp" not in {*case.announced, *case.refused})
+@corpus(lambda case: case.core and "ddp" not in case.refused)
 def test_a_core_case_that_matches_passes(run_on_ranks, case):
     verdict = run_on_ranks(partial(verdict_of, case), 2)[0]
     assert verdict.passed, str(verdict)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.nn import functional as F
 
 from lightning_app import UserError
+from lightning_app.strategies import DDPStrategy
 from tests.planner.jobs import BLOCK, DEPTH, POINTS, ROWS, WIDTH, Blocks, planned, row_of
 
 SIZE = 4 * DEPTH * BLOCK
@@ -45,7 +46,7 @@ def test_gathered_samples_are_counted_and_rule_out_a_pipeline():
             everyone = self.all_gather(self.blocks(batch[0]), sync_grads=True).flatten(0, 1)
             return (everyone[:, None] * everyone[None]).square().mean()
 
-    comparison = planned(Gathers, 4)
+    comparison = planned(Gathers, 4, strategy=DDPStrategy(whole_batch=False))
     assert row_of(comparison, "ddp").memory.activations > 2 * 4 * ROWS * ROWS * WIDTH
     assert not any(row.name.startswith("pipeline") for row in comparison.rows)
 
@@ -66,7 +67,7 @@ def test_what_cannot_be_counted_gives_a_lower_bound(extra, reason):
         def training_step(self, batch):
             return extra(self.blocks(batch[0])).square().sum()
 
-    assert [reason in one for one in planned(Unusual).uncounted] == [True]
+    assert [reason in one for one in planned(Unusual, strategy=DDPStrategy(whole_batch=False)).uncounted] == [True]
 
 
 def test_a_tensor_in_an_attribute_counts_if_the_step_uses_it():

@@ -12,12 +12,20 @@ NAMES, MODULES, OPTIONS = (
     json.loads((STORED / f"{name}.json").read_text()) for name in ("names", "modules", "options")
 )
 
+IN_CHANGELOG = {
+    "DDPStrategy": [
+        "find_unused_parameters is gone",
+        *(f"{name} has moved" for name in ("sharded_checkpoints", "timeout", "compile")),
+    ],
+    "PipelineStrategy": ["schedule defaults to None, not '1f1b'"],
+}
+
 
 @pytest.mark.parametrize("path", NAMES)
 def test_a_name_imports_and_takes_the_same_calls(path):
     today = signature_of(path)
     if NAMES[path] is not None:
-        assert breaks(NAMES[path], today) == []
+        assert set(breaks(NAMES[path], today)) == set(IN_CHANGELOG.get(path.partition(":")[2], ()))
 
 
 def test_each_package_still_exports_its_names():

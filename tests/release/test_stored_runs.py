@@ -91,7 +91,17 @@ def test_every_key_of_a_config_keeps_its_value(cli, stored, job):
     released, today = (
         leaves(yaml.safe_load(text)) for text in (config.read_text(), cli(f"fit --config {config} --print_config").out)
     )
-    assert {key: today.get(key, "gone") for key in released} == released
+    for key, value in released.items():
+        upgraded = {"check_division": "gone", "find_unused_parameters": "gone", "whole_batch": True, "schedule": None}
+        assert today.get(key, "gone") == upgraded.get(key.removeprefix(".trainer.strategy.init_args."), value), key
+
+
+def test_a_config_of_today_keeps_what_were_the_earlier_defaults(cli, stored):
+    options = "--trainer.strategy.whole_batch false --trainer.strategy.schedule 1f1b"
+    Path("today.yaml").write_text(
+        text := cli(f"fit --config {run_folder('pipeline_2')}/config.yaml {options} --print_config").out
+    )
+    assert "whole_batch: false" in text and cli("fit --config today.yaml --print_config").out == text
 
 
 def test_a_stock_trainer_reads_a_file(stored):

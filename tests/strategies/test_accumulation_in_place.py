@@ -63,7 +63,13 @@ def test_no_second_gradient_is_made():
     layer = nn.Linear(WIDTH, WIDTH)
     with AddingInPlace(large_weights(layer.parameters())):
         output = layer(torch.ones(2, WIDTH))
-    assert torch.autograd.grad(output.sum(), layer.weight, allow_unused=True) == (None,)
+    arrived = []
+    node = torch.autograd.graph.get_gradient_edge(layer.weight).node
+    node.register_prehook(arrived.extend)
+    torch.autograd.grad(output.sum(), layer.bias, retain_graph=True)
+    assert layer.weight.grad is None
+    output.sum().backward()
+    assert arrived == [None]
     assert layer.weight.grad.equal(torch.full((WIDTH, WIDTH), 2.0))
 
 

@@ -176,7 +176,8 @@ class Arguments:
         (self.x, self.t, self.w), self.y, self.m = self.leaves, torch.randint(V, shape), torch.rand(shape) > 0.4
 
     def divide(self, smallest):
-        self.scope = Scope(Group.world(), print)
+        self.scope = Scope(world := Group.world(), world, print)
+        self.scope.open()
         self.scope.smallest, ranks = 0, Ranks(self.scope, self.counts, 0)
         self.x = ranks.joined(ranks.rows_of(self.x))
         self.scope.smallest = smallest
@@ -246,10 +247,10 @@ def test_what_a_step_keeps_can_be_read_by_one_rank_and_nothing_else_can(processe
     assert kept.rows.local().shape == own_rows(whole[:, 0], divided.counts, Group.world()).shape
     with pytest.raises(UserError, match=r"let all ranks call its \.cpu"):
         divided.x.mean() if dist.get_rank() else Group.world().barrier()
-    with pytest.raises(UserError, match="using different large outputs"):
+    with pytest.raises(UserError, match="Only some ranks are using"):
         (divided.x.exp() if dist.get_rank() else divided.x.tanh()).numpy(force=True)
     divided.scope.close()
     if dist.get_rank():
         torch.testing.assert_close(kept.exp().mean(), whole.sigmoid()[:, 0].exp().mean())
-        with pytest.raises(UserError, match="Only some ranks have kept"):
-            on_one.sum()
+    with pytest.raises(UserError, match="Only some ranks are using"):
+        on_one.sum() if dist.get_rank() else divided.scope.world.barrier()

@@ -32,14 +32,19 @@ def test_shares_cover_a_batch_once_and_evenly(rows, parts):
     assert max(share.rows for share in shares) - min(share.rows for share in shares) <= 1
 
 
+def own_samples(delivery, replica):
+    """A batch with fewer samples than replicas is delivered whole, and counts on the first."""
+    return [] if replica and delivery.share.rows == delivery.share.total else delivery.batch.tolist()
+
+
 @quick
 @given(rows=st.integers(1, 12), parts=st.integers(1, 5))
 def test_a_nested_batch_is_the_same_once_divided_and_joined(rows, parts):
     x, names = torch.arange(rows * 13).view(rows, 13), [f"row {row}" for row in range(rows)]
     batch = {"pair": Pair(x, x[:, 0]), "record": Record(x, names), "scale": 0.5}
-    shares = [Share.of(rows, part, parts) for part in range(parts)]
+    shares = [Share.of(rows, part, parts) for part in range(min(parts, rows))]
     pieces = [take_rows(batch, share) for share in shares]
-    assert [count_rows(piece) for piece in pieces] == [max(share.rows, 1) for share in shares]
+    assert [count_rows(piece) for piece in pieces] == [share.rows for share in shares]
     joined = join_rows(pieces, [share.rows for share in shares])
     assert joined["pair"].x.equal(x) and joined["pair"].y.equal(x[:, 0]) and joined["record"].x.equal(x)
     assert (joined["record"].names, joined["scale"]) == (names, 0.5)
@@ -59,7 +64,7 @@ def test_replicas_see_the_shuffled_batches_of_one_process_from_any_position(rows
 
     def seen(replica, replicas, first):
         shared = SharedLoader(loader, replica, replicas, lambda: Position(5, 2, first))
-        return [part.batch.tolist()[: part.share.rows] for part in shared]
+        return [own_samples(part, replica) for part in shared]
 
     alone = seen(0, 1, 0)
     together = zip(*(seen(replica, replicas, first) for replica in range(replicas)), strict=True)
@@ -101,7 +106,7 @@ def test_a_data_set_that_augments_in_getitems_gives_the_samples_of_one_process(r
 
     def seen(replica, replicas):
         shared = SharedLoader(DataLoader(Noisy(range(rows)), batch), replica, replicas, lambda: Position(5, 2, 0))
-        return [value for part in shared for value in part.batch.tolist()[: part.share.rows]]
+        return [value for part in shared for value in own_samples(part, replica)]
 
     alone = seen(0, 1)
     assert sorted(value for replica in range(replicas) for value in seen(replica, replicas)) == alone

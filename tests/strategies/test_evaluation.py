@@ -1,7 +1,5 @@
 """Each sample counts once, in ``self.log``, torchmetrics and predictions, and the rest of Lightning still works."""
 
-from contextlib import redirect_stdout
-from io import StringIO
 from pathlib import Path
 
 import lightning as L
@@ -185,14 +183,14 @@ class Normalised(m.Base):
 
 
 @on_ranks(2)
-def test_batch_norm_in_a_stage_tracks_each_microbatch_once_and_is_noticed_once(processes):
+def test_batch_norm_in_a_stage_tracks_each_microbatch_once_on_shares(processes):
     module = Normalised()
-    trainer = trainer_for("pipeline", processes, {"microbatches": 4, "split_at": ["2"]}, max_steps=1)
-    with redirect_stdout(StringIO()) as text:
-        trainer.fit(module, module.loader(), module.loader())
+    trainer = trainer_for(
+        "pipeline", processes, {"microbatches": 4, "split_at": ["2"], "whole_batch": False}, max_steps=1
+    )
+    trainer.fit(module, module.loader(), module.loader())
     weights = weights_of(trainer)
     assert [weights[f"net.{layer}.num_batches_tracked"] for layer in (1, 3)] == [4, 4]
-    assert text.getvalue().count("BatchNorm takes its statistics per microbatch") == trainer.is_global_zero
 
 
 class Holdings(L.Callback):

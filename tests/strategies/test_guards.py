@@ -2,7 +2,7 @@
 
 import os
 import random
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from io import StringIO
 from pathlib import Path
 
@@ -73,7 +73,9 @@ def test_learning_rates_that_differ_stop_the_run(processes, layout):
             return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "own"}
 
     module = Watches()
-    with pytest.raises(UserError, match=r"After step 6 .* \[0.05\] on rank 0 and \[0.1\] on rank 1.*sync_dist=True"):
+    with pytest.raises(
+        UserError, match=r"After step 6 .* \[0.05\] on rank 0 and \[0.1\] on rank 1.*differs between the ranks"
+    ):
         trainer_for(layout, processes, max_epochs=3).fit(module, module.loader(), module.loader())
 
 
@@ -216,8 +218,9 @@ def test_a_fingerprint_sees_the_order_of_samples_but_not_their_names_or_strides(
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("whole_batch", [False, True])
 @pytest.mark.parametrize("declared", [False, True])
-def test_a_replay_buffer_that_the_steps_fill_is_noticed_or_declared(processes, declared):
+def test_a_replay_buffer_that_the_steps_fill_must_be_declared_if_it_differs_by_rank(processes, declared, whole_batch):
     class Replay(IterableDataset):
         differs_by_rank = declared
 
@@ -229,7 +232,10 @@ def test_a_replay_buffer_that_the_steps_fill_is_noticed_or_declared(processes, d
             memory.append((torch.randn(6), torch.tensor(0)))
             return super().loss(batch)
 
-    memory, trainer = list(m.Base().dataset()), trainer_for("ddp", processes, max_epochs=2)
-    with redirect_stdout(StringIO()) as printed:
+    memory, trainer = (
+        list(m.Base().dataset()),
+        trainer_for("ddp", processes, {"whole_batch": whole_batch}, max_epochs=2),
+    )
+    with nullcontext() if declared or whole_batch else pytest.raises(UserError, match="set differs_by_rank"):
         trainer.fit(Agent(), DataLoader(Replay(), 4))
-    assert ("Notice: a data loader now gives" in printed.getvalue()) == (trainer.is_global_zero and not declared)
+    assert trainer.global_step == 1 + (declared or whole_batch)

@@ -109,7 +109,7 @@ def test_ranks_that_gather_different_weights_stop(processes):
 
     module = Outside()
     with pytest.raises(UserError, match=r"rank 0 is using net.0.weight, .* rank 1 is using net.1.weight"):
-        trainer_for("fsdp", processes, max_epochs=1).fit(module, module.loader())
+        trainer_for("fsdp", processes, {"whole_batch": False}, max_epochs=1).fit(module, module.loader())
 
 
 @on_ranks(2)

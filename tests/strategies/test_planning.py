@@ -1,4 +1,4 @@
-"""A pipeline is planned in set-up, from a batch whose taking changes nothing."""
+"""A pipeline is cut without changing any batch or draw."""
 
 import copy
 import itertools
@@ -20,9 +20,8 @@ from tests.strategies.harness import assert_same_weights, on_ranks, plainly_trai
 SHARDED = {"stages": 2, "shard_size": 2, "min_params": 1}
 
 
-class NotesCuts(m.Base):
+class NotesShapes(m.Base):
     def configure_optimizers(self):
-        self.cuts = self.trainer.strategy.cuts
         self.shapes = [tuple(parameter.shape) for parameter in self.parameters()]
         return super().configure_optimizers()
 
@@ -92,31 +91,25 @@ class Sees(L.Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.seen.append(batch[0].flatten())
 
-
-class SeesFromTheStart(Sees):
     def on_fit_start(self, trainer, module):
         self.seen.append(torch.tensor([random.random(), np.random.rand(), torch.rand(())]))
 
 
 @on_ranks(1)
 @pytest.mark.parametrize("kind", LOADERS)
-@pytest.mark.parametrize("callback", [Sees, SeesFromTheStart])
-def test_the_plan_precedes_the_optimizer_and_disturbs_no_batch_or_draw(processes, kind, callback):
+def test_the_plan_disturbs_no_batch_or_draw(processes, kind):
     def run(layout, options):
         L.seed_everything(5, verbose=False)
-        module, sees, loader = NotesCuts(), callback(), LOADERS[kind]()
+        module, sees, loader = NotesShapes(), Sees(), LOADERS[kind]()
         trainer_for(layout, processes, options, max_epochs=2, callbacks=[sees]).fit(module, loader)
-        return module, torch.cat(sees.seen)
+        return torch.cat(sees.seen)
 
-    module, seen = run("pipeline", {"schedule": "interleaved_1f1b"})
-    # A hook may change a stream before its first batch, so the plan then waits for that batch.
-    assert (module.cuts is None) == (callback is SeesFromTheStart and kind in ("hidden stream", "generator", "cycle"))
-    assert seen.equal(run("ddp", {})[1])
+    assert run("pipeline", {"schedule": "interleaved_1f1b", "whole_batch": False}).equal(run("ddp", {}))
 
 
 @on_ranks(2)
 def test_the_optimizer_is_built_on_the_true_shapes(processes):
-    module = NotesCuts()
+    module = NotesShapes()
     trainer_for("pipeline", processes, max_steps=1).fit(module, module.loader())
     assert module.shapes == [tuple(parameter.shape) for parameter in m.Base().parameters()]
 
@@ -141,7 +134,7 @@ def test_a_hook_may_still_change_the_first_batch(processes):
 def test_blocks_are_timed_only_where_their_times_decide(processes, options, timed):
     class Counted(nn.Linear):
         def forward(self, x):
-            backward_passes.append(torch.is_grad_enabled() and not module.trainer.optimizers)
+            backward_passes.append(torch.is_grad_enabled() and type(self.weight) is torch.Tensor)
             return super().forward(x)
 
     module, backward_passes = m.Base(), []
@@ -176,7 +169,7 @@ class ReadsOptimizer(m.Base):
 
 class AddsTeacher(m.Base):
     def on_fit_start(self):
-        with self.trainer.strategy.whole_model() if self.trainer.world_size > 2 else nullcontext():
+        with self.trainer.strategy.whole_model() if self.trainer.num_devices > 2 else nullcontext():
             self.teacher = copy.deepcopy(self.net).requires_grad_(False)
 
     def loss(self, batch):

@@ -129,7 +129,7 @@ class Normalised(m.Base):
 
 @on_ranks(3)
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
-def test_a_filler_sample_stays_out_of_synchronised_batch_norm(processes, device, layout):
+def test_batch_norm_with_uneven_shares_and_fewer_samples_than_ranks(processes, device, layout):
     module, trainer = Normalised(), trainer_for(layout, processes, device=device, max_epochs=3, sync_batchnorm=True)
     trainer.fit(module, module.loader())
     assert_same_weights(weights_of(trainer), plainly_trained(Normalised).state_dict())

@@ -71,19 +71,6 @@ def test_reloaded_training_and_validation_data_are_drawn_independently():
     assert len(torch.cat(module.trained + module.validated).unique()) == 48
 
 
-def test_a_seed_that_a_hook_sets_gets_a_notice(capsys):
-    class Seeds(Keeps):
-        def on_validation_epoch_start(self):
-            torch.manual_seed(123)
-
-        def on_validation_batch_start(self, batch, batch_idx):
-            torch.rand(3)
-
-    ours().validate(Seeds(), DataLoader(range(2)), verbose=False)
-    notices = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Notice:")]
-    assert [notice.split()[1:3] for notice in notices] == [["on_validation_epoch_start", "seeds"]]
-
-
 class Chunks(Sampler):
     def __init__(self):
         self.generator, self.start = torch.Generator().manual_seed(0), 0
@@ -143,7 +130,7 @@ def test_a_transfer_hook_draws_other_numbers_on_each_replica(processes):
             return torch.rand(len(batch))
 
     module, ranks = Noisy(), [None] * processes
-    trainer_for("ddp", processes, {"check_division": False}, max_epochs=1).fit(module, DataLoader(Stream(), 4))
+    trainer_for("ddp", processes, {"whole_batch": False}, max_epochs=1).fit(module, DataLoader(Stream(), 4))
     torch.distributed.all_gather_object(ranks, torch.cat(module.trained).tolist())
     assert len({*ranks[0], *ranks[1]}) == 12
 
@@ -159,3 +146,16 @@ def test_written_predictions_name_their_samples_after_a_shuffle_or_a_skipped_bat
     lines = (tmp_path / "predictions.csv").read_text().splitlines()
     assert lines == ["index,x,late", "5,5,", "4,4,", "2,2,-2", "3,3,-3"]
     assert not (tmp_path / "predictions.pt").exists()
+
+
+def test_a_seed_that_a_hook_sets_reaches_the_steps_of_that_loop():
+    class Seeds(Keeps):
+        def on_validation_epoch_start(self):
+            torch.manual_seed(123)
+
+        def validation_step(self, batch, batch_idx):
+            drawn.append(torch.rand(3))
+
+    drawn = []
+    ours().validate(Seeds(), DataLoader(range(2)), verbose=False)
+    assert torch.cat(drawn).equal(torch.rand(6, generator=torch.Generator().manual_seed(123)))

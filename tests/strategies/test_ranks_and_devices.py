@@ -38,7 +38,7 @@ class Fused(m.Base):
 @pytest.mark.parametrize("device", ["cpu", "pretend"])
 @pytest.mark.parametrize("microbatches", [2, 4])
 def test_zero_bubble_serves_a_fused_optimizer(processes, device, microbatches):
-    module, options = Fused(), {"schedule": "zero_bubble", "microbatches": microbatches}
+    module, options = Fused(), {"schedule": "zero_bubble", "whole_batch": False, "microbatches": microbatches}
     trainer = trainer_for("pipeline", processes, options, device=device, max_epochs=3)
     trainer.fit(module, module.loader())
     assert_same_weights(weights_of(trainer), plainly_trained(m.Base).state_dict())

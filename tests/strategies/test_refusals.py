@@ -36,11 +36,11 @@ class OwnSampler(m.Base):
     ("layout", "options", "module_class", "message"),
     [
         ("pipeline", {}, OneLayer, "cannot be cut into 2 stages, only into 1"),
-        ("pipeline", {}, OwnSampler, "its own DistributedSampler"),
+        ("pipeline", {"whole_batch": False}, OwnSampler, "its own DistributedSampler"),
         ("pipeline", {"split_at": ["nowhere"]}, m.Base, "no such module. Choose from: net.0, net.2, "),
         ("pipeline", {"split_at": ["0"]}, m.Base, "would leave a stage empty"),
         ("pipeline", {"stages": 3}, m.Base, "3 stages cannot run on 2 processes"),
-        ("pipeline", {"microbatches": 1}, m.Base, "at least 2 microbatches"),
+        ("pipeline", {"microbatches": 1, "whole_batch": False}, m.Base, "at least 2 microbatches"),
         ("pipeline", {"stages": 2, "shard_size": 2}, m.Base, "does not divide the 1 replica that 2 processes make"),
         ("fsdp", {"layer_classes": ["Conv2d"]}, m.Base, "no such layer. Choose from: Linear, Sequential"),
         ("fsdp", {"shard_size": 3}, m.Base, "does not divide the 2 processes. Choose from: 1, 2"),

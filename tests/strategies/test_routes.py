@@ -2,10 +2,8 @@
 
 from contextlib import redirect_stdout
 from io import StringIO
-from pathlib import Path
 
 import pytest
-import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_app.parallel.pipeline.routes import predict_sizes
+from lightning_app.parallel.pipeline.tracing import Tracer
 from tests.strategies import modules as m
 from tests.strategies.harness import assert_same_weights, on_ranks, plain_fit, trainer_for, weights_of
 
@@ -51,7 +50,7 @@ class Layer(nn.Linear):
 
 class Sequences(m.Base):
     def build(self):
-        return nn.ModuleList([Layer(), Layer(), Layer(), nn.Linear(6, 3)])
+        return nn.Sequential(Layer(), Layer(), Layer(), nn.Linear(6, 3))
 
     def loader(self):
         samples = [(m.draw(n, 6, seed=n + row), (m.labels(n) + row) % 4 - 1) for n in LENGTHS for row in range(4)]
@@ -59,14 +58,13 @@ class Sequences(m.Base):
 
     def loss(self, batch):
         x, y = batch
-        for layer in self.net:
-            x = layer(x)
+        x = self.net(x)
         return F.cross_entropy(x.flatten(0, 1), y[:, : x.shape[1]].flatten(), ignore_index=-1)
 
 
 class CropsInALayer(Sequences):
     def build(self):
-        return nn.ModuleList([Layer(longest=8), Layer(), Layer(), nn.Linear(6, 3)])
+        return nn.Sequential(Layer(longest=8), Layer(), Layer(), nn.Linear(6, 3))
 
 
 class UsesOnlyTheShape(Sequences):
@@ -90,9 +88,7 @@ class CropsInTheStep(Sequences):
 class CropsOnlyTheLoss(Sequences):
     def loss(self, batch):
         x, y = batch
-        for layer in self.net:
-            x = layer(x)
-        return F.cross_entropy(x[:, :8].flatten(0, 1), y[:, :8].flatten(), ignore_index=-1)
+        return F.cross_entropy(self.net(x)[:, :8].flatten(0, 1), y[:, :8].flatten(), ignore_index=-1)
 
 
 class SkipsALayerWhenLong(Sequences):
@@ -103,25 +99,25 @@ class SkipsALayerWhenLong(Sequences):
         return F.cross_entropy(x.flatten(0, 1), y.flatten(), ignore_index=-1)
 
 
-def fit(module, processes, **options):
-    strategy = {"stages": 2, "split_at": ["net.2"], "check_division": False}
+def fit(module, processes, whole_batch=True, **options):
+    strategy = {"stages": 2, "split_at": ["net.2"], "whole_batch": whole_batch}
     trainer = trainer_for("pipeline", processes, strategy, max_epochs=1, limit_val_batches=0, **options)
     trainer.fit(module, module.loader())
     return weights_of(trainer)
 
 
 @on_ranks(2, 4)
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(("whole_batch", "accumulate"), [(True, 1), (False, 2)])
 @pytest.mark.parametrize(
     "module_class", [Sequences, CropsInALayer, UsesOnlyTheShape, CropsInTheStep, CropsOnlyTheLoss, SkipsALayerWhenLong]
 )
-def test_varying_lengths_train_as_in_one_process(processes, module_class, accumulate):
+def test_varying_lengths_train_as_in_one_process(processes, module_class, whole_batch, accumulate):
     expected = module_class()
     plain_fit(expected, [list(expected.loader())], accumulate=accumulate)
     with redirect_stdout(StringIO()) as printed:
-        weights = fit(module_class(), processes, accumulate_grad_batches=accumulate)
+        weights = fit(module_class(), processes, whole_batch, accumulate_grad_batches=accumulate)
     assert_same_weights(weights, expected.state_dict())
-    assert "lock step" not in printed.getvalue()
+    assert "take turns" not in printed.getvalue()
 
 
 @pytest.mark.ranks
@@ -141,14 +137,13 @@ def test_sharded_and_recomputed_stages_overlap(processes, options):
 
 @on_ranks(2)
 def test_only_the_first_two_lengths_are_traced(processes):
-    class Noted(Sequences):
-        def loss(self, batch):
-            if not torch.is_grad_enabled():
-                Path(f"{self.global_step}.traced").touch()  # Any note in memory would be taken back with the trace.
-            return super().loss(batch)
+    module, traced = Sequences(), set()
 
-        def batch_weight(self, batch):
-            return (batch[1] != -1).sum()
+    def note(tracer, *args, run=Tracer.run, **kwargs):
+        traced.add(module.global_step)
+        return run(tracer, *args, **kwargs)
 
-    fit(Noted(), processes)
-    assert {path.stem for path in Path().glob("*.traced")} == {"0", "1"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Tracer, "run", note)
+        fit(module, processes)
+    assert traced == {0, 1}

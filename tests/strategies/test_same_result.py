@@ -34,6 +34,7 @@ def all_cases():
         yield case(2, layout, m.Awkward, {"clip_value": 0.01})
         yield case(2, layout, m.Awkward, {"clip_norm": 0.01}, slow)
         yield case(2, layout, m.BuiltLate)
+        yield case(3, layout, m.Uneven, {"accumulate": 2}, slow, whole_batch=False)
         yield case(2, layout, m.LeNet, marks=slow)
         yield case(2, layout, m.Pressure, marks=slow)
     yield case(2, "ddp", m.GPT2, marks=slow)
@@ -58,11 +59,20 @@ def all_cases():
     yield case(2, "pipeline", m.Awkward, shard_size=2, min_params=1)
     yield case(3, "pipeline", m.Tied, marks=slow, shard_size=1, min_params=1)
     for schedule in ("gpipe", "interleaved_1f1b", "zero_bubble"):
-        yield case(4, "pipeline", m.Tied, marks=exhaustive, **sharded, schedule=schedule, reshard_after_forward=True)
+        yield case(
+            4,
+            "pipeline",
+            m.Tied,
+            marks=exhaustive,
+            **sharded,
+            schedule=schedule,
+            reshard_after_forward=True,
+            whole_batch=False,
+        )
     yield case(4, "pipeline", m.Penalised, marks=exhaustive, **sharded)
-    yield case(4, "pipeline", m.GPT2, marks=exhaustive, **sharded, whole_batch=True)
-    yield case(4, "pipeline", m.Tied, {"accumulate": 2}, slow, **sharded, whole_batch=True)
-    yield case(4, "pipeline", m.Awkward, marks=slow, stages=2, whole_batch=True)
+    yield case(4, "pipeline", m.GPT2, marks=exhaustive, **sharded, whole_batch=False)
+    yield case(4, "pipeline", m.Tied, {"accumulate": 2}, slow, **sharded, whole_batch=False)
+    yield case(4, "pipeline", m.Awkward, marks=slow, stages=2, whole_batch=False)
     yield case(2, "pipeline", m.Branching)
     yield case(2, "pipeline", m.Uneven, microbatches=3)
     yield case(2, "pipeline", m.Awkward, split_at=["layers.2"])
@@ -73,7 +83,11 @@ def all_cases():
                 marks = [] if (module, processes) == (m.Awkward, 2) else slow
                 is_sample = (schedule == "1f1b") + (module is m.Awkward) + (processes == 2) >= 2
                 marks = marks + [pytest.mark.exhaustive] * (not is_sample)
-                yield case(processes, "pipeline", module, marks=marks, schedule=schedule, stages=stages)
+                yield case(
+                    processes, "pipeline", module, marks=marks, schedule=schedule, stages=stages, whole_batch=False
+                )
+                if schedule == "gpipe":
+                    yield case(processes, "pipeline", module, marks=slow if processes == 2 else marks, stages=stages)
 
 
 class LoggedLosses(L.Callback):

@@ -1,4 +1,4 @@
-"""Under whole_batch large outputs stay divided and a pipeline's stages overlap, with the result of a stock Trainer."""
+"""Large outputs stay divided and a pipeline's stages overlap, with the result of a stock Trainer."""
 
 import time
 from contextlib import redirect_stdout
@@ -12,13 +12,16 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_app.errors import UserError
 from lightning_app.parallel.batch.rows import Rows, Scope
-from lightning_app.parallel.pipeline.overlapped import Overlap
+from lightning_app.parallel.pipeline.overlapped import OverlappedCall
+from tests.corpus import late
+from tests.corpus.case import Case, points
 from tests.strategies.harness import meet, on_ranks, trainer_for, weights_of
 
 
 class Job(L.LightningModule):
-    steps = 0
+    steps, calls = 0, 1
 
     def __init__(self):
         super().__init__()
@@ -47,10 +50,10 @@ class Llama(Job):
         from transformers import LlamaConfig, LlamaForCausalLM
 
         sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 4}
-        return LlamaForCausalLM(LlamaConfig(vocab_size=50, tie_word_embeddings=True, use_cache=False, **sizes))
+        return LlamaForCausalLM(LlamaConfig(vocab_size=80, tie_word_embeddings=True, **sizes))
 
     def data(self):
-        return torch.randint(50, (21, 7)), torch.rand(21, 7) > 0.4
+        return torch.randint(80, (21, 7)), torch.rand(21, 7) > 0.4
 
     def loss(self, ids, mask):
         return self.net(ids, labels=ids.masked_fill(~mask, -100)).loss
@@ -64,12 +67,48 @@ class Preference(Llama):
 
 
 class T5(Llama):
+    calls = 2
+
     def build(self):
         from transformers import T5Config, T5ForConditionalGeneration
 
         sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": 2}
-        config = T5Config(vocab_size=50, dropout_rate=0.0, decoder_start_token_id=0, use_cache=False, **sizes)
+        config = T5Config(vocab_size=80, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
         return T5ForConditionalGeneration(config)
+
+
+class WideHead(Llama):
+    """Only the last stage holds its head."""
+
+    def build(self):
+        network = super().build()
+        network.lm_head.weight = nn.Parameter(network.lm_head.weight.detach().clone())
+        return network
+
+
+class ReadsItsCache(Llama):
+    def loss(self, ids, mask):
+        first = self.net(ids[:, :4])
+        return (
+            first.logits.square().mean()
+            + self.net(ids[:, 4:], past_key_values=first.past_key_values).logits.square().mean()
+        )
+
+
+class OwnForward(Job):
+    """Its layers hang on the module itself, and are defined in another order than they are called."""
+
+    def build(self):
+        self.head = nn.Linear(6, 4)
+        return nn.ModuleList(nn.Linear(6, 6) for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.net:
+            x = layer(x).tanh()
+        return self.head(x)
+
+    def loss(self, x, y):
+        return F.cross_entropy(self(x), y)
 
 
 class UNet(nn.Module):
@@ -95,6 +134,8 @@ class Dice(Job):
 
 
 class Contrastive(Job):
+    calls = 2
+
     def build(self):
         return nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(6, 6), nn.Tanh())))
 
@@ -103,6 +144,8 @@ class Contrastive(Job):
 
 
 class Penalty(Contrastive):
+    calls = 1
+
     def loss(self, x, y):
         output = self.net(x.requires_grad_())
         [slopes] = torch.autograd.grad(output.square().sum(), x, create_graph=True)
@@ -190,7 +233,7 @@ class RetainsGradient(Contrastive):
 
 def fit_and_compare(kind, layout, processes, is_silent=True, **options):
     job, plain = kind(), kind()
-    trainer = trainer_for(layout, processes, {"whole_batch": True, **options}, max_epochs=1)
+    trainer = trainer_for(layout, processes, options, max_epochs=1)
     with redirect_stdout(StringIO()) as said:
         trainer.fit(job)
     optimizer = plain.configure_optimizers()
@@ -203,8 +246,8 @@ def fit_and_compare(kind, layout, processes, is_silent=True, **options):
 
 
 @on_ranks(2, 3)
-@pytest.mark.parametrize("layout", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", [Llama, Preference, T5, Dice])
+@pytest.mark.parametrize("layout", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow), "pipeline"])
+@pytest.mark.parametrize("kind", [WideHead, Preference, T5, Dice])
 def test_no_rank_gathers_the_logits(processes, layout, kind):
     gathered = []
     with pytest.MonkeyPatch.context() as patch:
@@ -212,18 +255,22 @@ def test_no_rank_gathers_the_logits(processes, layout, kind):
         patch.setattr(Rows, "_announce", lambda rows: gathered.append(rows.shape))
         patch.setattr(Scope, "add", lambda *args, add=Scope.add: gathered.append(None) or add(*args))
         fit_and_compare(kind, layout, processes)
-    assert None in gathered and not [shape for shape in gathered if shape and (shape[-1] == 50 or len(shape) == 4)]
+    assert None in gathered and not [shape for shape in gathered if shape and (shape[-1] == 80 or shape[-1] == 6)]
 
 
 @on_ranks(2, 4)
-@pytest.mark.parametrize("kind", [Llama, T5, Dice, Contrastive, Penalty, UnusedOutput])
+@pytest.mark.parametrize(
+    "kind", [Llama, Preference, WideHead, T5, Dice, Contrastive, Penalty, UnusedOutput, OwnForward]
+)
 def test_a_pipeline_divides_each_call_into_microbatches(processes, kind):
     outputs = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Scope, "smallest", 100)
-        patch.setattr(Overlap, "run", lambda *args, run=Overlap.run: outputs.append(run(*args)) or outputs[-1])
+        patch.setattr(
+            OverlappedCall, "run", lambda *args, run=OverlappedCall.run: outputs.append(run(*args)) or outputs[-1]
+        )
         fit_and_compare(kind, "pipeline", processes, stages=2)
-    assert len(outputs) >= 3 and all(outputs)
+    assert len(outputs) == 3 * kind.calls
 
 
 @on_ranks(2)
@@ -232,6 +279,7 @@ def test_a_pipeline_divides_each_call_into_microbatches(processes, kind):
     [
         ("ddp", mix),
         ("ddp", average),
+        ("ddp", normalise_gradient),
         *(("pipeline", one) for one in (mix, average, store_in_training, normalise_gradient)),
     ],
 )
@@ -245,6 +293,49 @@ def test_other_uses_of_a_divided_output(processes, kind):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Scope, "smallest", 0)
         fit_and_compare(kind, "ddp", processes)
+
+
+@on_ranks(2)
+def test_a_cache_that_the_stages_have_filled_can_be_used(processes):
+    fit_and_compare(ReadsItsCache, "pipeline", processes, is_silent=False)
+
+
+class Counted(list):
+    fetched = 0
+
+    def __getitem__(self, index):
+        self.fetched += 1
+        return super().__getitem__(index)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+@pytest.mark.parametrize("collate", [None, late.Graphs], ids=["tensors", "graphs"])
+def test_a_rank_loads_and_computes_only_its_samples(processes, layout, collate):
+    samples = Counted(late.chains()[:32] if collate else zip(*points(32), strict=True))
+    module, rows, gathered = (late.BatchOfGraphs if collate else Case)(), [], []
+
+    def note(layer, x, forward=nn.Linear.forward):
+        rows.extend([len(x)] * (torch.is_grad_enabled() and layer.out_features == 4))
+        return forward(layer, x)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nn.Linear, "forward", note)
+        patch.setattr(Scope, "smallest", 100)
+        patch.setattr(Rows, "_announce", lambda rows: gathered.append(rows.shape))
+        patch.setattr(module, "train_dataloader", lambda: DataLoader(samples, 16, collate_fn=collate))
+        trainer_for(layout, processes, max_epochs=1).fit(module)
+    assert (samples.fetched, rows, gathered) == (16, [8, 8], [])
+
+
+@on_ranks(2)
+def test_a_switch_that_no_trial_can_see_stops_the_run(processes):
+    module = Late()
+    module.net.change = lambda net, hidden: hidden + hidden.flip(0) * (module.global_step > 4)
+    with pytest.raises(UserError, match="now mixes the samples"):
+        trainer_for("ddp", processes, max_epochs=9).fit(
+            module, DataLoader(TensorDataset(*module.data()), 8, drop_last=True)
+        )
 
 
 class Waiting(nn.Linear):

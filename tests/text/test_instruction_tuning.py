@@ -74,7 +74,7 @@ def shared_model(processes, *args, **options):
         ("fsdp", {}, False),
         ("pipeline", {}, True),
         pytest.param("fsdp", {"activation_checkpointing": True}, True, marks=pytest.mark.slow),
-        pytest.param("fsdp", {"whole_batch": True}, True, marks=pytest.mark.slow),
+        pytest.param("fsdp", {"whole_batch": False}, True, marks=pytest.mark.slow),
         pytest.param("pipeline", {"activation_checkpointing": True}, False, marks=pytest.mark.slow),
     ],
 )

@@ -24,6 +24,10 @@ class LayerCall(NamedTuple):
     kind: Hashable
     """Calls of one kind can be treated alike."""
 
+    @property
+    def title(self) -> str:
+        return self.name or "the module's forward"
+
     def with_tensors(self, tensors: list[Tensor]) -> "LayerCall":
         return self._replace(inputs=self.inputs._replace(tensors=tensors))
 
@@ -52,6 +56,8 @@ class CallHandler:
             backward pass, where they must be treated as before.
     """
 
+    takes_own_forward = False
+
     def __init__(self, module: nn.Module, repeats: bool = False) -> None:
         self.module, self.repeats = module, repeats
         self.is_active = self.is_inside = False
@@ -63,6 +69,8 @@ class CallHandler:
     def install(self, patches: Patches) -> None:
         names = {layer: name for name, layer in reversed(list(_weighted_layers(self.module, "")))}
         self._layers = {name: layer for layer, name in names.items()}
+        if self.takes_own_forward and _is_own_network(self.module):
+            self._layers[""] = self.module
         intercept(self._layers, self._enter, patches)
 
     def begin_step(self) -> None:
@@ -94,7 +102,7 @@ class CallHandler:
             return forward(*args, **kwargs)
         self._handled.add(name)
         layer, options = self._layers[name], tuple(map(_kind_of, (*args, *kwargs.values())))
-        tensors = tuple((tensor.ndim, tensor.dtype) for tensor in inputs.tensors)
+        tensors = tuple((tensor.ndim, tensor.dtype, tensor.shape[:1] == (1,)) for tensor in inputs.tensors)
         kind = (layer, layer.training, torch.is_grad_enabled(), *kwargs, options, tensors)
         output = self.handle(LayerCall(name, layer, forward, (args, kwargs), inputs, kind))
         return forward(*args, **kwargs) if output is None else output[0]
@@ -103,6 +111,16 @@ class CallHandler:
 def _kind_of(argument: Any) -> object:
     """A number that is 0 often switches something off."""
     return bool(argument) if isinstance(argument, int | float) else type(argument)
+
+
+def _is_own_network(module: nn.Module) -> bool:
+    """Whether only the module's own forward joins most of its layers, and no submodule's."""
+
+    def is_network(layer: nn.Module) -> bool:
+        return type(layer).forward is not nn.Module.forward and next(_weighted_layers(layer, ""), None) is not None
+
+    in_networks = {parameter for child in module.children() if is_network(child) for parameter in child.parameters()}
+    return 2 * len(in_networks) < len(list(module.parameters()))
 
 
 def _weighted_layers(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

@@ -43,6 +43,8 @@ class Divider(CallHandler):
         on_last_collective: Called in a backward pass once the rest of it needs no other rank.
     """
 
+    takes_own_forward = True
+
     def __init__(self, module: nn.Module, mesh: Mesh, scope: Scope) -> None:
         super().__init__(module)
         self.scope, self.group, self.replicas = scope, scope.group, mesh.replicas.size
@@ -83,7 +85,7 @@ class Divider(CallHandler):
 
     def _refused(self, call: LayerCall, reason: str) -> None:
         """A layer without weights of its own costs little: those inside it are divided in its place."""
-        if next(call.layer.parameters(recurse=False), None) is not None and self.replicas > 1:
+        if next(call.layer.parameters(recurse=False), None) is not None and call.name and self.replicas > 1:
             self.scope.notice(
                 f"Notice: every rank runs {call.name} on the whole batch, because {reason}. That costs time and memory.",
                 f"undivided {call.name.partition('.')[0]}",

@@ -1,23 +1,18 @@
 """Remembering how each kind of call can be divided, and trying that again when the network may have changed."""
 
-import zlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
-
-from torch import Tensor, nn
 
 from lightning_app.errors import UserError
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.batch.calls import LayerCall
 from lightning_app.parallel.batch.collation import Collation
 from lightning_app.parallel.batch.division_rules import COUPLED, NoRule, Rule, Search
+from lightning_app.parallel.batch.switches import checksum_of_switches
 from lightning_app.parallel.group import Group
-from lightning_app.parallel.operations import has_users_hooks_inside
 
 # Weights that begin at zero can hide that samples depend on each other, so a rule is tried again at these calls.
 _TRIED_AT = (1, *(8 * 16**power for power in range(6)))
-_PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
 @dataclass
@@ -49,7 +44,7 @@ class KnownRules:
         known.calls += 1
         if isinstance(rule, NoRule) and (number != 1 or rule.reason in (None, COUPLED)):
             return rule  # Any other reason may be a cache, which the first call has filled.
-        settings = tuple(self.world.meet(f"about to call {call.name}", _settings_of(call)))
+        settings = tuple(self.world.meet(f"about to call {call.name}", checksum_of_switches(call)))
         if None in settings:
             return None
         samples = rule.samples(call, collation) if isinstance(rule, Rule) else None
@@ -61,7 +56,7 @@ class KnownRules:
             found = Search(call, collation, self.world, is_late).check(rule, is_thorough=number in _TRIED_AT)
             if is_late and found == NoRule(COUPLED):
                 raise UserError(
-                    f"The forward of {call.name} now mixes the samples of a batch, although it did not at first and "
+                    f"The call of {call.title} now mixes the samples of a batch, although it did not at first and "
                     "none of its attributes or arguments has changed. Its latest calls were divided among the ranks, "
                     "so the run stops. Pass what switches this on as an argument, or move that code into the step."
                 )
@@ -69,33 +64,7 @@ class KnownRules:
             found = Search(call, collation, self.world).first_that_holds()
         known.rule, known.last_trial = found, number
         known.settings.add(settings)
-        if isinstance(found, NoRule) and found.reason and (number or found.reason == COUPLED):
+        is_one_sample = call.inputs.tensors[0].shape[:1] == (1,)
+        if isinstance(found, NoRule) and found.reason and (number or found.reason == COUPLED) and not is_one_sample:
             self.refused(call, found.reason)
         return found
-
-
-def _settings_of(call: LayerCall) -> int | None:
-    """A checksum of what could switch the call's behaviour: its layers' numbers, flags and texts, and its arguments'.
-
-    None if a layer inside has a hook, which is to see the whole batch.
-    """
-    if has_users_hooks_inside(call.layer):
-        return None
-    values = [*call.arguments[0], *call.arguments[1].values()]
-    values = [value for value in values if not isinstance(value, Tensor) or not value.ndim]
-    for layer in call.layer.modules():
-        if not isinstance(layer, torch_internals.BatchNorm):
-            values += torch_internals.own_tensors(layer)
-        values += vars(layer).values()
-    with torch_internals.without_modes():
-        found = [v if type(v) in _PLAIN else _outline(v) for v in values if type(v) in _PLAIN or isinstance(v, Tensor)]
-    return zlib.crc32(repr(found).encode())
-
-
-def _outline(tensor: Tensor) -> Any:
-    """Reading a number on a GPU would make the host wait."""
-    if isinstance(tensor, nn.Parameter):
-        return 0
-    if type(tensor) is not Tensor or tensor.numel() != 1 or tensor.is_meta:
-        return tensor.grad_fn is None
-    return tensor.item() if tensor.is_cpu else torch_internals.write_count(tensor), tensor.grad_fn is None

@@ -134,7 +134,7 @@ def trial(layer: nn.Module, *others: Any) -> Iterator[Trial]:
         for inner in layer.modules():
             if isinstance(inner, BatchNorm) and inner.training:
                 patches.set(inner, "training", False)
-        state = Snapshot(layer, *others)
+        state = Snapshot(layer, *others, of_forward=True)
         patches.on_undo(state.restore)
         Trial.running.append(mode := Trial(state, torch.is_grad_enabled()))
         patches.on_undo(Trial.running.pop)

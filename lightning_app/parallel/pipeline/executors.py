@@ -69,7 +69,7 @@ class ScheduleExecutor(PipelineExecutor):
     def __init__(self, placed: PlacedModel, scope: Scope, add_logs: AddLogs) -> None:
         super().__init__(placed, scope)
         self.add_logs, self.scheduled = add_logs, ScheduledSteps(placed)
-        self._finder = RouteFinder(placed, self.module)
+        self._finder = RouteFinder(placed, None)
         self._given_up: set[Hashable] = set()
         self._was_scheduled = False
 

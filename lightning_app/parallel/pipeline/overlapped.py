@@ -83,7 +83,7 @@ class OverlappedCall:
         Raises:
             Obstacle: On all ranks. The call has then changed nothing.
         """
-        before = Snapshot(call.layer, by_value=False)
+        before = Snapshot(call.layer, by_value=False, of_forward=True)
         outputs, problem = self._pass_through(call, rule, routes, parts, seed)
         # Each microbatch would make such a change once more, and only on one stage.
         paths = (change.place.path for change in before.changes())

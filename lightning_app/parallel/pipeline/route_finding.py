@@ -21,9 +21,9 @@ from lightning_app.parallel.trees import tensors_in
 
 
 class RouteFinder:
-    """``root`` is the layer that is called, or the module if its step is."""
+    """``root`` is the layer that is called, or None for a whole step."""
 
-    def __init__(self, placed: PlacedModel, root: nn.Module) -> None:
+    def __init__(self, placed: PlacedModel, root: nn.Module | None) -> None:
         self.placed, self.module, self.mesh, self.root = placed, placed.module, placed.mesh, root
         self._routes = Routes()
 
@@ -75,9 +75,7 @@ class RouteFinder:
         with placed.as_placed(View.ZEROS), placed.alone(), without_fused_encoder():
             reseed(*seed)
             try:
-                return placed.run_step(
-                    tracer.run, call, data, None if self.root is self.module else self.root
-                ), tracer.stages
+                return placed.run_step(tracer.run, call, data, self.root), tracer.stages
             finally:
                 placed.free()
 

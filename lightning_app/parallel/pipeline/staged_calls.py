@@ -84,7 +84,7 @@ class StagedCalls(Divider):
 
     def _announce(self, call: LayerCall, reason: str) -> None:
         self.scope.notice(
-            f"Notice: the pipeline's stages take turns in {call.name}, because {reason}. That costs time, which ddp and "
+            f"Notice: the pipeline's stages take turns in {call.title}, because {reason}. That costs time, which ddp and "
             "fsdp do not lose.",
             f"lock step in {call.name.partition('.')[0]}",
         )

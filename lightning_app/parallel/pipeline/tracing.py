@@ -117,7 +117,7 @@ class Tracer(TorchFunctionMode):
         Raises:
             Obstacle: If a pipeline's stages could not overlap in this step.
         """
-        snapshot, logged = Snapshot(self.module if root is None else root), list[Entry]()
+        snapshot, logged = Snapshot(self.module if root is None else root, of_forward=root is not None), list[Entry]()
         if snapshot.holds_iterator:
             raise Obstacle("it holds an iterator")
         hooked = {name: child for name, child in self.modules.items() if not isinstance(child, Metric)}
