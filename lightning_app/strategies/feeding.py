@@ -28,6 +28,7 @@ from lightning_app.parallel.batch.step import Step
 from lightning_app.parallel.batch.workers import copied
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.snapshot import Snapshot
 from lightning_app.parallel.trees import leaves, map_instances, tensors_in
 from lightning_app.strategies import checks, guards, internals
 
@@ -199,10 +200,12 @@ class Feed:
             return Indivisible()
         if (loader := deliveries[0].loader).form_on_device is None:
             loader.form_on_device, restore = Form(), remember_random_state()
+            data_set = Snapshot(getattr(loader.loader, "dataset", None))  # It may have a generator of its own.
             with suppress(Exception):  # The data set may work only in a worker process.
                 if examples := deliveries[0].source.examples():
                     loader.form_on_device = learn_form(*(self._on_device(batch, number) for batch in examples))
             restore()
+            data_set.restore()
         return loader.form_on_device
 
     def _compare_batches(self, batch: Any) -> None:

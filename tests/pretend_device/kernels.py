@@ -21,7 +21,7 @@ def install(name):
     library = torch.library.Library("aten", "IMPL")
     library.impl("lstm.input", _recurrent(torch.lstm), "AutogradPrivateUse1")
     library.impl("gru.input", _recurrent(torch.gru), "AutogradPrivateUse1")
-    for kernel in _SYNC_BATCH_NORM:
+    for kernel in (native_batch_norm, *_SYNC_BATCH_NORM):
         library.impl(kernel.__name__, kernel, "PrivateUse1")
     _libraries.append(library)
 
@@ -52,6 +52,16 @@ def _per_channel(values, like):
 
 def _sum_per_channel(values):
     return values.sum([0, *range(2, values.ndim)])
+
+
+def native_batch_norm(*arguments):
+    """Its schema does not say that it writes the running statistics, so the fallback would not copy them back."""
+    on_cpu = [one.cpu() if isinstance(one, torch.Tensor) else one for one in arguments]
+    outputs = torch.native_batch_norm(*on_cpu)
+    for statistic, updated in zip(arguments[3:5], on_cpu[3:5], strict=True):
+        if statistic is not None:
+            statistic.data.copy_(updated)
+    return tuple(output.to(arguments[0].device) for output in outputs)
 
 
 def batch_norm_stats(inputs, eps):

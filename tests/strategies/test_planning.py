@@ -5,6 +5,7 @@ import itertools
 import random
 from contextlib import nullcontext, redirect_stdout
 from io import StringIO
+from pathlib import Path
 
 import lightning as L
 import numpy as np
@@ -134,16 +135,17 @@ def test_a_hook_may_still_change_the_first_batch(processes):
 def test_blocks_are_timed_only_where_their_times_decide(processes, options, timed):
     class Counted(nn.Linear):
         def forward(self, x):
-            backward_passes.append(torch.is_grad_enabled() and type(self.weight) is torch.Tensor)
+            if torch.is_grad_enabled() and type(self.weight) is torch.Tensor:
+                Path("timed").touch()
             return super().forward(x)
 
-    module, backward_passes = m.Base(), []
+    module = m.Base()
     module.net[0] = Counted(6, 8)
     trainer = trainer_for("pipeline", processes, options, max_steps=1)
     with redirect_stdout(StringIO()) as text:
         trainer.fit(module, module.loader())
     if trainer.is_global_zero:
-        assert (any(backward_passes), "Time" in text.getvalue()) == (timed, timed)
+        assert (Path("timed").exists(), "Time" in text.getvalue()) == (timed, timed)
 
 
 @on_ranks(1)
