@@ -24,7 +24,10 @@ DATA = {
     "MIMIC-IV segment": "long-recordings/83404654_0013.hea",
     "Challenge 2015": "challenge-2015",
 }
-TARGETS = {"sbp": 85, "dbp": 90}  # percent of the calibration mean's error on the VitalDB case. Elsewhere it is 100.
+TARGETS = {
+    "sbp": 85,
+    "dbp": 90,
+}  # percent of the calibration mean's error on the VitalDB case. RemoteParameter it is 100.
 PERCENT, COVERAGE = "PercentOfCalibrationBaseline", "IntervalCoverage"
 COLUMNS = {
     "Model": "MAE",

@@ -1,4 +1,4 @@
-"""Losses of the user's own under ``whole_batch``, beside a stock Trainer on one process with one thread.
+"""Losses of the user's own over large outputs, beside a stock Trainer on one process with one thread.
 
 Memory is how far the fullest rank's anonymous pages rise during training, its first step included. Time is that of the
 fastest step. How far the weights have moved shows whether the result is the same.
@@ -12,8 +12,9 @@ REPEATS = 1
 _ONE = ("one process", 1, 16)
 # A layout, its processes, and the samples in a batch.
 _JOBS = {
-    "Llama": (_ONE, ("ddp", 4, 16), ("ddp", 2, 4), ("ddp", 8, 16)),
-    **dict.fromkeys(("Preference", "T5", "Dice", "RetinaNet"), (_ONE, ("ddp", 4, 16))),
+    "Llama": (_ONE, ("ddp", 4, 16), ("fsdp", 4, 16), ("pipeline", 4, 16), ("ddp", 2, 4), ("ddp", 8, 16)),
+    **dict.fromkeys(("Preference", "Dice", "GraphJob"), (_ONE, ("ddp", 4, 16), ("pipeline", 4, 16))),
+    **dict.fromkeys(("T5", "RetinaNet"), (_ONE, ("ddp", 4, 16))),
     **dict.fromkeys(("Contrastive", "DeepLlama"), (_ONE, ("pipeline", 2, 16))),
 }
 
@@ -30,9 +31,14 @@ def run(options: Namespace) -> None:
     peaks = harness.medians(results, "peak_mb")
     harness.print_targets(
         *(
-            (f"{job}: a rank of 4 over one process, in memory", ratio, "at most", 0.5)
-            for job in ("Llama", "Preference", "T5", "Dice")
-            for ratio in [harness.ratio(peaks, _name(job, "ddp", 4, 16), _name(job, *_ONE))]
+            (
+                f"{name}: a rank's memory over one process's",
+                harness.ratio(peaks, name, _name(job, *_ONE)),
+                "at most",
+                0.5,
+            )
+            for job in ("Llama", "Preference", "T5", "Dice", "GraphJob")
+            for name in (_name(job, layout, 4, 16) for layout in ("ddp", "fsdp", "pipeline"))
         )
     )
 

@@ -1,4 +1,4 @@
-"""Steps whose loss is their own and reads large outputs, in a stock Trainer on one process or under ``whole_batch``."""
+"""Steps whose loss is their own and reads large outputs, in a stock Trainer on one process or in a layout."""
 
 import sys
 from typing import Any
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.contenders.figures import Peak, private_mb, report, step_seconds
 from benchmarks.contenders.probe import StepEnds
-from lightning_app.strategies import DDPStrategy, PipelineStrategy
+from lightning_app.strategies import DDPStrategy, FSDP2Strategy, PipelineStrategy
 
 STEPS, TOKENS, VOCABULARY, CLASSES, PIXELS = 4, 256, 32_000, 64, 192
 
@@ -120,19 +120,51 @@ class Contrastive(Job):
         return F.cross_entropy(10 * vectors @ vectors.T, torch.arange(len(vectors)))
 
 
+class Graphs:
+    """Each sample is a ring of nodes."""
+
+    def __init__(self, samples: list[Tensor]) -> None:
+        self.nodes, self.count = torch.cat(samples), len(samples)
+        self.owner = torch.arange(len(samples)).repeat_interleave(torch.tensor([len(nodes) for nodes in samples]))
+        self.neighbour = torch.cat(
+            [own.roll(1) for own in torch.arange(len(self.nodes)).split(list(map(len, samples)))]
+        )
+
+
+class GraphNetwork(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(256 if number else 8, 256) for number in range(12))
+
+    def forward(self, graphs: Graphs) -> Tensor:
+        states = graphs.nodes
+        for layer in self.layers:
+            states = F.gelu(layer(states + states[graphs.neighbour]))
+        return states.new_zeros(graphs.count, 256).index_add(0, graphs.owner, states) / 1000
+
+
+class GraphJob(Job):
+    def __init__(self, samples: int) -> None:
+        super().__init__()
+        self.net, self.data = GraphNetwork(), [torch.randn(1500 + 7 * number, 8) for number in range(samples)]
+
+    def training_step(self, batch: Any) -> Tensor:
+        return F.cross_entropy(self.net(batch), torch.arange(batch.count))
+
+
 def main(name: str, layout: str, devices: str, samples: str) -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     job, ends = globals()[name](int(samples)), StepEnds()
-    rows = TensorDataset(*job.data)
-    strategies: dict[str, Any] = {"ddp": DDPStrategy, "pipeline": PipelineStrategy}
-    strategy = strategies[layout](whole_batch=True) if layout in strategies else "auto"
+    rows, collate = (job.data, Graphs) if isinstance(job, GraphJob) else (TensorDataset(*job.data), None)
+    strategies: dict[str, Any] = {"ddp": DDPStrategy, "fsdp": FSDP2Strategy, "pipeline": PipelineStrategy}
+    strategy = strategies[layout]() if layout in strategies else "auto"
     quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = Trainer(
         strategy=strategy, accelerator="cpu", devices=int(devices), max_epochs=1, callbacks=[ends], **quiet
     )
     before = parameters_to_vector(job.parameters()).detach()
-    trainer.fit(job, DataLoader(rows, len(rows), sampler=list(range(len(rows))) * STEPS))
+    trainer.fit(job, DataLoader(rows, len(rows), sampler=list(range(len(rows))) * STEPS, collate_fn=collate))
     report(step_seconds=step_seconds(ends.times), peak_mb=job.peak - job.before)
     report(moved=(parameters_to_vector(job.parameters()).detach() - before).double().norm().item())
 

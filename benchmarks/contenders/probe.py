@@ -53,27 +53,8 @@ class GuardClock(Callback):
 
         strategy: Any = trainer.strategy
         strategy.patches.wrap(strategy, "check_weights", timed)
-        strategy.patches.wrap(strategy.feed, "check_first_batch", timed)
+        strategy.patches.wrap(strategy.feed, "_compare_batches", timed)
+        strategy.patches.wrap(strategy.steps, "_judge", timed)
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         report(guard_seconds=self.seconds)
-
-
-class CheckClock(Callback):
-    """Reports the time that the strategy spends finding out whether the steps depend on how a batch is divided."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-
-    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        def timed(check: Any, *args: Any) -> Any:
-            start = now()
-            findings = check(*args)
-            self.seconds += now() - start
-            return findings
-
-        strategy: Any = trainer.strategy
-        strategy.patches.wrap(strategy.steps, "_check", timed)
-
-    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
-        report(check_seconds=self.seconds)

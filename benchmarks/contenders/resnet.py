@@ -21,7 +21,7 @@ def main(steps: str, accelerator: str, devices: str, options: str) -> None:
     torch.manual_seed(0)
     samples = TensorDataset(torch.randn(BATCH, 3, 64, 64), torch.randint(10, (BATCH,)))
     batches = DataLoader(samples, BATCH, sampler=list(range(BATCH)) * (1 + int(steps)))
-    strategy = DDPStrategy(whole_batch=chosen.pop("whole_batch", False))
+    strategy = DDPStrategy(whole_batch=chosen.pop("whole_batch", True))
     quiet = {"logger": False, "enable_checkpointing": False}
     trainer = Trainer(
         strategy=strategy,

@@ -15,9 +15,9 @@ from lightning_app.checkpoints import unpickling
 from lightning_app.checkpoints.archives import Damaged, check_file, local_copy, pinned_path
 from lightning_app.checkpoints.filling import fill_module, own_entries
 from lightning_app.checkpoints.folder import INDEX
-from lightning_app.checkpoints.limits import Unacceptable, check_sharing
 from lightning_app.checkpoints.safetensors_files import read_safetensors
 from lightning_app.checkpoints.unpickling import Unbuilt
+from lightning_app.config.limits import Unacceptable, check_sharing
 from lightning_app.console import listing, say
 from lightning_app.errors import UserError
 from lightning_app.locations import Location, location

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_app.checkpoints import unpickling
 from lightning_app.checkpoints.archives import Damaged, check_file, is_legacy, local_copy, pinned_path
 from lightning_app.checkpoints.folder import INDEX, attach_tensors, load_whole
-from lightning_app.checkpoints.limits import Unacceptable, check_sharing
+from lightning_app.config.limits import Unacceptable, check_sharing
 from lightning_app.errors import AS_WEIGHTS, UserError
 from lightning_app.locations import Location, location, version_of
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from lightning_app.checkpoints import KEY
 from lightning_app.checkpoints.hyperparameters import SECTIONS, still_needed, stored_arguments
-from lightning_app.checkpoints.trust import check_spec
 from lightning_app.checkpoints.unpickling import first_unbuilt
+from lightning_app.config.trust import check_spec
 from lightning_app.console import in_prose
 from lightning_app.errors import UserError
 
@@ -119,7 +119,7 @@ def builder(spec: Any, base: type[T], overrides: dict[str, Any], source: str | o
     # Here, so that a task trains and saves without the parser.
     from jsonargparse import ArgumentError, ArgumentParser
 
-    from lightning_app.checkpoints.configuring import instantiate, limited_yaml, refusals
+    from lightning_app.config.configuring import instantiate, limited_yaml, refusals
 
     target = check_spec(spec := _without(spec, overrides), source)
     if not (isinstance(target, type) and issubclass(target, base)):

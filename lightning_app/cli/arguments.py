@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from lightning_app.checkpoints.limits import Unacceptable, load_yaml, read_limited, refused
+from lightning_app.config.limits import Unacceptable, load_yaml, read_limited, refused
 from lightning_app.errors import UserError
 
 STRATEGIES = {

@@ -26,9 +26,7 @@ from lightning_app.callbacks.rates import RateMonitor
 from lightning_app.callbacks.run_files import RunFiles
 from lightning_app.callbacks.run_logger import RunLogger
 from lightning_app.checkpoints import SafeCheckpointIO, load_whole, read_checkpoint
-from lightning_app.checkpoints.configuring import instantiate, limited_yaml
 from lightning_app.checkpoints.filling import fill_module, fitting_entries
-from lightning_app.checkpoints.limits import Unacceptable, check_yaml
 from lightning_app.checkpoints.reading import require_resumable
 from lightning_app.checkpoints.sizes import build_to_fit
 from lightning_app.cli import COMMANDS, config_versions, runs
@@ -37,6 +35,8 @@ from lightning_app.cli.devices import choose_devices
 from lightning_app.cli.parsing import Parser
 from lightning_app.cli.quiet import quieten
 from lightning_app.cli.stored import StoreSettings, classes_in, defaults_from
+from lightning_app.config.configuring import instantiate, limited_yaml
+from lightning_app.config.limits import Unacceptable, check_yaml
 from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
 from lightning_app.locations import is_remote, is_url, location

@@ -9,8 +9,8 @@ import yaml
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lightning_app.checkpoints.configuring import refusals
 from lightning_app.cli.arguments import STRATEGIES, pairs
+from lightning_app.config.configuring import refusals
 from lightning_app.errors import UserError
 
 _STRATEGY = "trainer.strategy"

@@ -13,8 +13,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_app.checkpoints import KEY
 from lightning_app.checkpoints.hyperparameters import SECTIONS, LeftOut, still_needed, without_left_out
 from lightning_app.checkpoints.settings import class_path, stored_in, with_hyperparameters
-from lightning_app.checkpoints.trust import check_spec
 from lightning_app.cli.arguments import STRATEGIES
+from lightning_app.config.trust import check_spec
 from lightning_app.console import in_prose, say
 from lightning_app.errors import UserError
 from lightning_app.parallel.trees import children

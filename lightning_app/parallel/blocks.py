@@ -12,7 +12,7 @@ from lightning_app.parallel.patches import Patches
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-class Slot:
+class TensorSpec:
     """The form of one tensor that a block returns, its order in memory included, since ``view`` depends on that."""
 
     def __init__(self, tensor: Tensor, number: int) -> None:

@@ -64,7 +64,9 @@ class Executor:
             )
         self.scope.close()
         if (placed.root and not placed.stages) or self._synchronises_shares(step):
-            self.mesh.replicas.meet("past the last layer of its step")  # The others may still need this rank.
+            self.mesh.replicas.all_gather_checked(
+                "past the last layer of its step"
+            )  # The others may still need this rank.
         if not (step.trains and self.module.automatic_optimization):
             placed.free()
         if repeated:
@@ -84,7 +86,7 @@ class Executor:
                 backward(roots)
 
         if self._step and (step.counts_targets or synchronises):  # Another rank may still be in a layer.
-            self.mesh.world.meet("beginning a backward pass inside the step")
+            self.mesh.world.all_gather_checked("beginning a backward pass inside the step")
         with self._running(step):
             self.placed.backward(roots, scaled, step.is_last, is_local=not (step.is_whole or synchronises))
 
@@ -131,7 +133,7 @@ class Executor:
         return any(self._synchronises_all(step) or isinstance(norm, nn.SyncBatchNorm) for norm in norms)
 
     def _with_whole_weight_gradients(self, run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """``torch.autograd.grad`` would give each replica its own term of a weight's gradient. This takes their mean."""
+        """``torch.autograd.grad`` would give each replica its own term of a weight's gradient, and not their mean."""
         gradients, replicas = run(outputs, *args, **kwargs), self.mesh.replicas
         if kwargs.get("accumulate_grad") or self.is_in_call or is_in_transform():
             return gradients

@@ -24,6 +24,7 @@ FOR_UNIT, FOR_WEIGHTS, FOR_ROWS, FOR_TARGETS = _REQUESTS = (
 )
 BUCKET = 1 << 22  # Elements in one collective: few calls for a small model, and little spare memory for a large one.
 _MESSAGE_BYTES = 2048  # Enough for some thirty logged values. A longer message takes a second collective.
+_POSTED = 9  # Messages that may be on their way. A stage then runs up to three microbatches ahead of the next.
 _HEADER = struct.Struct("<8sQ")
 _MAGIC = b"lapp-msg"
 _CPU = torch.device("cpu")
@@ -47,9 +48,10 @@ class Group:
         self.process_group = process_group
         self.rank, self.size = (process_group.rank(), process_group.size()) if process_group else (0, 1)
         self.transport: Transport | None = None
+        self._posted: list[tuple[Any, Tensor]] = []
         self.servers: dict[str, Callable[[list[Any]], Any]] = {}
         """Handlers for requests that only some ranks make, by the name of the activity. A rank that is waiting in
-        another ``meet`` calls the handler too, with None as its own payload, and then goes on waiting."""
+        another ``all_gather_checked`` calls the handler too, with None as its own payload, and then goes on waiting."""
 
     @classmethod
     def world(cls, size: int | None = None) -> Self:
@@ -62,7 +64,7 @@ class Group:
 
     # Python objects. A tensor that the sender has on its GPU arrives on the receiver's own.
 
-    def meet(self, activity: str, payload: Any = None) -> list[Any]:
+    def all_gather_checked(self, activity: str, payload: Any = None) -> list[Any]:
         """Every rank's small ``payload``, in one collective. ``activity`` completes the sentence "This rank is ...".
 
         Ranks that have taken different paths get an error, where a bare collective would hang or mix up numbers.
@@ -129,7 +131,7 @@ class Group:
     # Tensors
 
     def barrier(self) -> None:
-        self.meet("waiting at a barrier")
+        self.all_gather_checked("waiting at a barrier")
 
     def broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         """Overwrite ``tensors`` with those of ``source``."""
@@ -142,6 +144,22 @@ class Group:
             dist.send(tensor, group=self.process_group, group_dst=target)
         else:
             dist.recv(tensor, group=self.process_group, group_src=source)
+
+    def post(self, about: Any, tensors: Sequence[Tensor], target: int) -> None:
+        """Send without waiting. The target calls ``await_post``, and then ``send`` for each of the tensors."""
+        message = torch.frombuffer(bytearray(_pickled(about)), dtype=torch.uint8)
+        for tensor in (torch.tensor([len(message)]), message, *tensors):
+            self._posted.append((dist.isend(tensor, group=self.process_group, group_dst=target), tensor))
+        self.finish_posts(keep=_POSTED)
+
+    def await_post(self, source: int) -> Any:
+        self.send(length := torch.zeros(1, dtype=torch.int64), source, self.rank)
+        self.send(message := torch.empty(int(length), dtype=torch.uint8), source, self.rank)
+        return pickle.loads(message.numpy().data)
+
+    def finish_posts(self, keep: int = 0) -> None:
+        while len(self._posted) > keep:
+            self._posted.pop(0)[0].wait()
 
     def all_reduce(self, tensor: Tensor, operation: str = "sum") -> Tensor:
         """In place. ``operation`` is the name of one of torch's, such as sum or max."""
@@ -167,8 +185,11 @@ class Group:
         if not whole.numel():
             return whole
         length = own.shape[1:].numel() * own.element_size()
-        parts = whole.view(-1).view(torch.uint8).split([size * length for size in sizes])
-        whole.split(list(sizes))[self.rank].copy_(own)
+        parts = (memory := whole.view(-1).view(torch.uint8)).split([size * length for size in sizes])
+        whole.narrow(0, sum(sizes[: self.rank]), sizes[self.rank]).copy_(own)
+        if len(set(sizes)) == 1 and own.nbytes <= BUCKET:
+            memory.view(self.size, -1).copy_(self.all_gather(parts[self.rank]))
+            return whole
         while start < (longest := max(sizes) * length):  # In pieces, since each is padded and copied once more.
             padded = parts[0].new_empty(min(longest - start, BUCKET))
             pieces = [part[start : start + len(padded)] for part in parts]

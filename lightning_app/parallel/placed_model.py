@@ -22,7 +22,7 @@ from lightning_app.parallel.sharding.averaging import GradientAverager
 from lightning_app.parallel.sharding.borrowing import Borrowing
 from lightning_app.parallel.sharding.joining import copy_first_rank, gather_entries, leave_split, make_whole
 from lightning_app.parallel.sharding.optimizer_states import note_other_stages
-from lightning_app.parallel.sharding.remote import Elsewhere, View, seen_as
+from lightning_app.parallel.sharding.remote import RemoteParameter, View, seen_as
 from lightning_app.parallel.sharding.root_unit import Root
 from lightning_app.parallel.sharding.shard_access import WholeWeights
 from lightning_app.parallel.sharding.shard_copies import Copies
@@ -122,7 +122,7 @@ class PlacedModel:
         note_other_stages(optimizer, self.stages.elsewhere if self.stages else ())
         with self.as_placed():
             for parameter, state in list(optimizer.state.items()):
-                if isinstance(parameter, Elsewhere):
+                if isinstance(parameter, RemoteParameter):
                     del optimizer.state[parameter]
                     continue
                 for key, value in state.items() if isinstance(state, dict) else ():
@@ -170,7 +170,7 @@ class PlacedModel:
             for name, parameter in self.module.to(device).named_parameters():
                 parameter.grad = gradients[name].to(device, copy=True) if name in gradients else None
             yield
-            world.meet("leaving whole_model()")
+            world.all_gather_checked("leaving whole_model()")
             now = {name: parameter.grad for name, parameter in self.module.to("cpu").named_parameters()}
             changed = (
                 {name: g for name, g in now.items() if not same(g, gradients.get(name))} if world.rank == 0 else {}
@@ -267,7 +267,7 @@ class PlacedModel:
     def _meet(self, weight: str) -> None:
         if self.root and not self.borrowing:  # Otherwise the ranks have met to borrow the weight.
             with self.root.weights.pause():
-                self.mesh.world.meet(f"using {weight}, which fsdp has to gather from all ranks")
+                self.mesh.world.all_gather_checked(f"using {weight}, which fsdp has to gather from all ranks")
 
     # Gradients and buffers
 
@@ -303,7 +303,7 @@ class PlacedModel:
         replicas, found = self.mesh.replicas, False
 
         def average(name: str, gradient: Tensor | None) -> Tensor | None:
-            replicas.meet(f"running the gradient hook of {name}, which needs all ranks' samples")
+            replicas.all_gather_checked(f"running the gradient hook of {name}, which needs all ranks' samples")
             return None if gradient is None else replicas.all_reduce(gradient.to_dense() / replicas.size)
 
         for name, parameter in self.module.named_parameters():
@@ -315,7 +315,7 @@ class PlacedModel:
 
     def exchange_gradients(self) -> None:
         """Average over the replicas, unless FSDP has, and add up the gradients of weights that several stages hold."""
-        own = [parameter for parameter in self.module.parameters() if not isinstance(parameter, Elsewhere)]
+        own = [parameter for parameter in self.module.parameters() if not isinstance(parameter, RemoteParameter)]
         unsharded = [parameter for parameter in own if parameter.ndim == 0] if self.root else own
         self.mesh.replicas.sum_gradients(unsharded, divisor=self.mesh.replicas.size)
         if self.stages:

@@ -8,7 +8,7 @@ from lightning_app.errors import UserError
 from lightning_app.parallel.blocks import is_within
 
 
-class Obstacle(UserError):
+class CannotOverlap(UserError):
     """A pipeline's stages cannot overlap in a step. The message is the reason, such as "it calls the network twice"."""
 
 
@@ -41,7 +41,7 @@ class Plan:
     is_guessed: bool = False
     """Whether the cuts follow the order of the module's attributes, and no trace."""
     networks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """The submodules that have been cut again at their first call, each with its own cuts. ``holders`` follows those."""
+    """The submodules that were cut again at their first call, each with its own cuts. ``holders`` follows those."""
 
     @property
     def stages(self) -> int:
@@ -69,7 +69,7 @@ class Plan:
                 return stage
         if any(current in holders for holders in needed):
             return current
-        raise Obstacle(f"it calls {block} after the stage that holds it")
+        raise CannotOverlap(f"it calls {block} after the stage that holds it")
 
     @cached_property
     def _holders_within(self) -> dict[str, list[frozenset[int]]]:

@@ -12,7 +12,7 @@ from lightning_app.parallel.pipeline.microbatches import count_microbatches
 from lightning_app.parallel.pipeline.route_finding import lasting_change
 from lightning_app.parallel.pipeline.routes import Route
 from lightning_app.parallel.pipeline.tracing import Trace
-from lightning_app.parallel.plan import Obstacle, Plan
+from lightning_app.parallel.plan import CannotOverlap, Plan
 from lightning_app.parallel.sharding.units import plan_units
 from lightning_app.planner.comparison import Memory
 from lightning_app.planner.job import Job, Variant
@@ -148,7 +148,7 @@ def _cut(job: Job, layout: Layout, recording: Recording, rows: int) -> tuple[Pla
     def trace_with(opened: Collection[str], timed: bool) -> Trace:
         trace = job.trace(rows, opened)
         if not layout.whole_batch and (path := lasting_change(trace)):
-            raise Obstacle(f"it changes {path}")
+            raise CannotOverlap(f"it changes {path}")
         bounds = [0, *_starts(trace, recording)[1:], max(recording.seconds) + 1]
         for call, (start, stop) in zip(trace.calls, pairwise(bounds), strict=False):
             call.seconds = sum(recording.seconds.get(tick, 0.0) for tick in range(start, stop))
@@ -164,7 +164,7 @@ def _starts(trace: Trace, recording: Recording) -> list[int]:
     spans, starts = iter(recording.spans), []
     for call in trace.calls:
         if (span := next((span for span in spans if span.name == call.name), None)) is None:
-            raise Obstacle(f"it calls {call.name} in some steps only")
+            raise CannotOverlap(f"it calls {call.name} in some steps only")
         starts.append(span.start)
     return starts
 

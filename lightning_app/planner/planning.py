@@ -13,7 +13,7 @@ from lightning_app.errors import UserError
 from lightning_app.parallel.batch.batch_norm import training_batch_norms
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.pipeline.executors import needs_whole_statistics
-from lightning_app.parallel.plan import Obstacle
+from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.planner import candidates
 from lightning_app.planner.candidates import ON_SHARES, Candidate
 from lightning_app.planner.comparison import MARGIN, Comparison, Row
@@ -81,7 +81,7 @@ def _compare(job: Job, given: Any) -> Comparison:
         except UserError as error:
             reason = (
                 f"plan cannot follow the step through stages, because {error}."
-                if isinstance(error, Obstacle)
+                if isinstance(error, CannotOverlap)
                 else str(error)
             )
             omitted.setdefault(reason, []).append(candidate.name)
@@ -154,7 +154,7 @@ def _require_overlap(job: Job, layout: Layout) -> None:
     if job.precision == "16-mixed":
         raise UserError("Pipelines refuse 16-mixed. With bf16-mixed they would be compared too.")
     if reason := obstacle_to_schedules(job.module):
-        raise Obstacle(reason)
+        raise CannotOverlap(reason)
     norms = training_batch_norms(job.module)
     obstacles = {
         "BatchNorm is to see the whole batch": needs_whole_statistics(norms, job.syncs_batch_norm),
@@ -163,7 +163,7 @@ def _require_overlap(job: Job, layout: Layout) -> None:
         "the batch cannot be cut into microbatches": not job.batch.can_be_cut,
     }
     if reason := next((reason for reason, holds in obstacles.items() if holds), None):
-        raise Obstacle(reason)
+        raise CannotOverlap(reason)
 
 
 def _fitting(job: Job, given: Any, hardware: Hardware | None = None, load: Load | None = None) -> Row | None:

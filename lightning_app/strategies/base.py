@@ -124,7 +124,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
     def share(self) -> Share:
         """This replica's samples of the current batch: those that it loads, and runs the networks on."""
         step = self.feed.step
-        return Share.of(step.share.total, self.replica, self.replicas) if step.is_whole else step.share
+        return Share.of(step.share.total, self.replica, self.placed.layout.replicas) if step.is_whole else step.share
 
     @contextmanager
     def whole_model(self, device: torch.device | str | None = None) -> Iterator[None]:
@@ -140,11 +140,11 @@ class GlobalBatchStrategy(PortableCheckpoints):
         if not (self._is_connected and self.placed.is_split):
             yield
             if self._is_connected and not self.placed.layout.splits_model and self.placed.is_placed:
-                self.world.meet("leaving whole_model()")
+                self.world.all_gather_checked("leaving whole_model()")
                 self.world.broadcast([*self.module.parameters(), *self.module.buffers()])
             return
         self.steps.require_no_graph("whole_model()")
-        self.world.meet("entering whole_model()")
+        self.world.all_gather_checked("entering whole_model()")
         self.placing.forget_executor()  # In case the block raises, and the user's code goes on.
         with self.placed.whole(self.optimizers, torch.device(device or self.root_device)):
             yield
@@ -181,7 +181,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
             self.run_state = RunState(trainer, self.mesh, self.patches)
         self.save_points = SavePoints(trainer, self.world, self.signals, self.run_state.records)
         machines.require_checkpoint_on_all(
-            self.world.meet("setting up", getattr(self.launcher, "has_checkpoint", False))
+            self.world.all_gather_checked("setting up", getattr(self.launcher, "has_checkpoint", False))
         )
         join_what_was_left(self.module, self.world, self.root_device)
         handlers = (partial(self._on_signal, one) for one in (self.signals.on_signal, self.signals.on_requeue_signal))
@@ -457,9 +457,9 @@ class GlobalBatchStrategy(PortableCheckpoints):
             ):
                 raise
             raise UserError(
-                f"{step.method} communicates with other ranks, and raised {error!r} on rank {self.global_rank}. It sees "
-                "the whole batch and a world of one process, so it must not compute with global_rank. For a step that "
-                "is written for stock DDP, set --trainer.strategy.whole_batch false."
+                f"{step.method} communicates with other ranks, and raised {error!r} on rank {self.global_rank}. It "
+                "sees the whole batch and a world of one process, so it must not compute with global_rank. For a step "
+                "that is written for stock DDP, set --trainer.strategy.whole_batch false."
             ) from None
 
     def _finish_placing(self, step: Step, call: RunStep, batch: Any) -> None:

@@ -218,7 +218,7 @@ class PortableCheckpoints(MeshCollectives):
 
     def has_changed(self, fingerprint: dict[str, guards.Checksum], buffers: bool = True) -> bool:
         """Whether any rank's weights are no longer those of its ``fingerprint``. All ranks call it."""
-        return any(self.world.meet("comparing the weights", self.fingerprint(buffers) != fingerprint))
+        return any(self.world.all_gather_checked("comparing the weights", self.fingerprint(buffers) != fingerprint))
 
     def own_checksums(self) -> dict[tuple[str, Any], guards.Checksum]:
         with self.placed.as_placed():
@@ -227,7 +227,7 @@ class PortableCheckpoints(MeshCollectives):
     def note_infinite_weights(self, refuses_nan: bool = True) -> None:
         """A model may begin with infinite weights on purpose, such as the forbidden transitions of a CRF."""
         own = [(key[0], one.nans) for key, one in self.own_checksums().items() if one.infinities or one.nans]
-        found = [item for rank in self.world.meet("setting up", own) for item in rank]
+        found = [item for rank in self.world.all_gather_checked("setting up", own) for item in rank]
         self._infinite_at_start = frozenset(name for name, _ in found)
         if refuses_nan and (name := next((name for name, nans in found if nans), None)):
             raise UserError(
@@ -239,7 +239,7 @@ class PortableCheckpoints(MeshCollectives):
         """Raise on all ranks if weights are not finite, or if their copies or the learning rates differ."""
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
-        ranks = self.world.meet("checking the weights", (self.own_checksums(), rates))
+        ranks = self.world.all_gather_checked("checking the weights", (self.own_checksums(), rates))
         # A step can ruin the weights although its own loss was finite.
         for (name, _), checksum in (item for weights, _ in ranks for item in weights.items()):
             if checksum.nans or (checksum.infinities and name not in self._infinite_at_start):

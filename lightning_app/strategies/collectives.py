@@ -17,7 +17,7 @@ from lightning_app.parallel.group import Group
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.one_process import OneProcess
 from lightning_app.parallel.placed_model import PlacedModel
-from lightning_app.parallel.plan import Obstacle
+from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.parallel.snapshot import Snapshot
 from lightning_app.strategies import guards
 from lightning_app.strategies.logs import MERGED
@@ -36,7 +36,7 @@ class MeshCollectives(DDPStrategy):
         if self._is_alone:
             return Group()
         if self.mesh and self.placed.runs_alone:
-            raise Obstacle("it communicates with other ranks")
+            raise CannotOverlap("it communicates with other ranks")
         return self.mesh.world if self.mesh else Group.world(self.world_size)
 
     @property
@@ -69,7 +69,7 @@ class MeshCollectives(DDPStrategy):
         return self.world.broadcast_object(obj, src)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        return (min if all else max)(self.world.meet("taking a decision", bool(decision)))
+        return (min if all else max)(self.world.all_gather_checked("taking a decision", bool(decision)))
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if self.world_size == 1 or self.sees_one_process or group is MERGED or not isinstance(tensor, Tensor):
@@ -95,7 +95,7 @@ class MeshCollectives(DDPStrategy):
         step, tensor = self.running_step(), tensor if sync_grads else tensor.detach()
         is_whole = step is not None and step.is_whole
         checksum = guards.checksums({0: tensor.detach()})[0] if is_whole or self.mesh.layout.pipeline else None
-        ranks = world.meet("gathering a tensor", (tuple(tensor.shape), checksum))
+        ranks = world.all_gather_checked("gathering a tensor", (tuple(tensor.shape), checksum))
         originals = [0 if is_whole else self.mesh.coordinates(rank)[0] for rank in range(world.size)]
         copies = [(ranks[originals.index(original)], own) for original, own in zip(originals, ranks, strict=True)]
         if checksum and all(first[0] == own[0] and first[1].matches(own[1]) for first, own in copies):

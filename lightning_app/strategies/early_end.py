@@ -34,7 +34,7 @@ class EarlyEnd:
         hooks = defined_hooks([trainer.lightning_module, *callbacks], ["on_train_epoch_end"])
         owners = [owner for owner, name in hooks if package_of_hook(owner, name) != "lightning_app"]
         strategy: Any = trainer.strategy
-        if not any(strategy.world.meet("ending an epoch early", bool(owners))):
+        if not any(strategy.world.all_gather_checked("ending an epoch early", bool(owners))):
             return
         groups = [
             [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]

@@ -105,7 +105,9 @@ class Feed:
             if delivery.loader.state:
                 delivery.loader.state.stored = []
             if delivery.fingerprint is not None and not checks.may_differ_by_rank(delivery.loader):
-                guards.require_equal_loaders(self.mesh.world.meet("loading its first batch", delivery.fingerprint))
+                guards.require_equal_loaders(
+                    self.mesh.world.all_gather_checked("loading its first batch", delivery.fingerprint)
+                )
         self._is_whole = self.layout.whole_batch or not self._divide_alike(deliveries)
         batch = map_instances(Delivery, self._whole if self._is_whole else lambda delivery: delivery.batch, delivered)
         if self._has_hook_before_transfer:
@@ -214,13 +216,13 @@ class Feed:
         if self.mesh.has_copies and not is_divided:
             stage, replica = trainer.state.stage, 0 if self.layout.whole_batch else self.mesh.replica
             place = f"epoch {trainer.current_epoch + 1}" if trainer.training or not stage else f"the {stage.value} loop"
-            ranks = self.mesh.world.meet("loading its first batch", (replica, fingerprint(batch)))
+            ranks = self.mesh.world.all_gather_checked("loading its first batch", (replica, fingerprint(batch)))
             guards.require_equal_batches(ranks, place)
 
     def _compare_data_sets(self, loader: Any) -> None:
         if self.mesh.world.size > 1:
             own = (checks.lengths_of(loader), guards.columns(getattr(loader, "dataset", None)))
-            lengths, columns = zip(*self.mesh.world.meet("building a loader", own), strict=True)
+            lengths, columns = zip(*self.mesh.world.all_gather_checked("building a loader", own), strict=True)
             if checks.may_differ_by_rank(loader):
                 return guards.require_equal_loaders([batches for batches, _ in lengths])
             guards.require_equal_loaders(lengths)

@@ -51,7 +51,7 @@ def owners_on_all_ranks(trainer: Trainer, world: Group) -> list[HookOwner]:
     """The module, and the callbacks that every rank has. Only their hooks can wait for the other ranks."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     own = Counter(type(callback).__qualname__ for callback in callbacks)
-    ranks = world.meet("setting up", own)
+    ranks = world.all_gather_checked("setting up", own)
     common = {name for name, count in own.items() if all(other[name] == count for other in ranks)}
     return [trainer.lightning_module, *(c for c in callbacks if type(c).__qualname__ in common)]
 

@@ -74,7 +74,9 @@ class Logs:
 
     def _meet(self, payload: Any) -> list[Any]:
         trainer = self.module.trainer
-        ranks = self.world.meet(f"at the end of {self._place}", (payload, trainer.should_stop, self.remark))
+        ranks = self.world.all_gather_checked(
+            f"at the end of {self._place}", (payload, trainer.should_stop, self.remark)
+        )
         trainer.should_stop = any(stop for _, stop, _ in ranks)
         self.remarks = [remark for *_, remark in ranks if remark is not None]
         return [payload for payload, *_ in ranks]

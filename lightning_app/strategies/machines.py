@@ -55,7 +55,7 @@ def require_shared(folder: str, world: Group) -> None:
     name, deadline = world.result_of(0, write), time.monotonic() + _SECONDS
     while not (is_seen := location(name).exists()) and time.monotonic() < deadline:
         time.sleep(0.5)
-    ranks = world.meet("looking for the checkpoints' folder", is_seen)
+    ranks = world.all_gather_checked("looking for the checkpoints' folder", is_seen)
     if world.rank == 0:
         with suppress(OSError):
             remove(location(name))

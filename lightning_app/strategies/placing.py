@@ -24,7 +24,7 @@ from lightning_app.parallel.pipeline.executors import (
 from lightning_app.parallel.pipeline.report import describe_stages
 from lightning_app.parallel.pipeline.tracing import Tracer
 from lightning_app.parallel.placed_model import PlacedModel
-from lightning_app.parallel.plan import Obstacle, Plan
+from lightning_app.parallel.plan import CannotOverlap, Plan
 from lightning_app.parallel.sharding.units import plan_units
 from lightning_app.strategies import internals
 from lightning_app.strategies.hooks import defined_hooks
@@ -43,8 +43,8 @@ def obstacle_to_schedules(module: LightningModule) -> str | None:
 class Placing:
     """The model is placed in set-up, before the optimizer is built. A pipeline's first cuts go by memory.
 
-    By default each network is cut again at its first call. Under ``whole_batch: false`` the whole model is, from a trace
-    of the first step that the run is about: a validation may come before it, but the cuts must suit training.
+    By default each network is cut again at its first call. Under ``whole_batch: false`` the whole model is, from a
+    trace of the first step that the run is about: a validation may come before it, but the cuts must suit training.
     """
 
     def __init__(self, trainer: Trainer, placed: PlacedModel, scope: Scope, logs: Logs, cuts: Sequence[str]) -> None:
@@ -121,18 +121,18 @@ class Placing:
         def on_first_rank() -> tuple[Plan, str]:
             try:
                 if step.trains and (obstacle := obstacle_to_schedules(module)):
-                    raise Obstacle(obstacle)
+                    raise CannotOverlap(obstacle)
                 if step.is_whole or not (microbatches := microbatches_of(placed, step, batch)):
-                    raise Obstacle("its batch cannot be cut into microbatches")
+                    raise CannotOverlap("its batch cannot be cut into microbatches")
                 reseed(*step.own_seed)
                 trace = partial(Tracer.run, call=call, batch=microbatches[0].data)
                 with placed.alone():
                     plan = plan_stages(module, trace, placed.device, self.layout, cuts)
                 return plan, describe_stages(plan, pipeline.schedule, len(microbatches))
             except Exception as error:
-                if isinstance(error, UserError) and not isinstance(error, Obstacle):
+                if isinstance(error, UserError) and not isinstance(error, CannotOverlap):
                     raise
-                reason = str(error) if isinstance(error, Obstacle) else f"it cannot be traced ({error})"
+                reason = str(error) if isinstance(error, CannotOverlap) else f"it cannot be traced ({error})"
                 return self._untraced_plan(), lock_step_notice(step.method, reason)
 
         plan, text = placed.mesh.world.result_of(0, on_first_rank)
@@ -147,5 +147,5 @@ class Placing:
         if self.layout.sharding:
             with placed.as_placed():
                 own = sum(local(parameter).numel() for parameter in placed.module.parameters())
-            held = " + ".join(f"{count:,}" for count in placed.mesh.world.meet("setting up", own))
+            held = " + ".join(f"{count:,}" for count in placed.mesh.world.all_gather_checked("setting up", own))
             self.scope.notice(f"Parameters: {total:,} in all; each rank holds {held}", "parameters")

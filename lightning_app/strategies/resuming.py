@@ -74,7 +74,7 @@ class RunState:
             pending = "schedulers" if self._in_validation and internals.is_validation_over(trainer) else "validation"
         position = internals.loop_position(trainer, pending)
         own = _metric_states(trainer), self.records.state(self._in_validation) if position.batches else {}
-        ranks, records = zip(*self.mesh.world.meet("saving a checkpoint", own), strict=True)
+        ranks, records = zip(*self.mesh.world.all_gather_checked("saving a checkpoint", own), strict=True)
         state = {
             "position": tuple(position),
             "records": list(records),

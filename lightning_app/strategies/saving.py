@@ -78,7 +78,9 @@ class SavePoints:
         """Around what follows a training batch: any validation, and plateau schedulers."""
         trainer = self.trainer
         if internals.is_last_batch(trainer):  # Much can fail from here on, and the epoch's work is to outlive that.
-            self._waits_for_epoch_end = not all(self.world.meet("ending the last batch", self.records.is_complete()))
+            self._waits_for_epoch_end = not all(
+                self.world.all_gather_checked("ending the last batch", self.records.is_complete())
+            )
             self._save_ahead()
         as_usual(*args)
         if self._is_accumulating or internals.is_epoch_done(trainer):
@@ -101,7 +103,7 @@ class SavePoints:
                 self._stop()
         began, result = time.monotonic(), as_usual()
         is_long = time.monotonic() - began > max(SHORT_VALIDATION, self._save_seconds)
-        self._validation_is_long = any(self.world.meet("ending a validation", is_long))
+        self._validation_is_long = any(self.world.all_gather_checked("ending a validation", is_long))
         return result
 
     def before_validation_batch(self) -> None:

@@ -56,7 +56,7 @@ class Steps:
         is_split = self.layout.replicas > 1 and not step.is_whole
         if is_split and step.method != "predict_step" and hasattr(self.module, "batch_weight"):
             own = float(self.module.batch_weight(batch))  # type: ignore[operator]
-            weights = self.placed.mesh.world.meet("weighing a batch", own)
+            weights = self.placed.mesh.world.all_gather_checked("weighing a batch", own)
             changes["loss_scale"] = own / (sum(weights) / len(weights) or 1.0)
         if step.trains and (batches := trainer.accumulate_grad_batches) > 1:
             is_first = (internals.batches_begun(trainer) - 1) % batches == 0
@@ -77,7 +77,9 @@ class Steps:
                 memory = host_memory() / self.trainer.num_devices
                 memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else memory
                 is_needed |= sharding.cpu_offload or size > SPARE_MEMORY * memory
-            self._exchanges_each_batch = any(self.placed.mesh.world.meet("beginning to accumulate", is_needed))
+            self._exchanges_each_batch = any(
+                self.placed.mesh.world.all_gather_checked("beginning to accumulate", is_needed)
+            )
         return self._exchanges_each_batch
 
     def draw_on_from_here(self) -> None:
@@ -108,7 +110,9 @@ class Steps:
         self._has_graph = not self.module.automatic_optimization
 
     def check_last_step(self) -> None:
-        self._judge(list(filter(None, self.placed.mesh.world.meet("ending a loop", self._watch.catch_up()))))
+        self._judge(
+            list(filter(None, self.placed.mesh.world.all_gather_checked("ending a loop", self._watch.catch_up())))
+        )
 
     def require_no_graph(self, what: str) -> None:
         if self._has_graph:

@@ -54,7 +54,7 @@ class StopSignals:
 
     def exchange(self, world: Group) -> None:
         asks, self._own_save = self._own_save, False
-        ranks = world.meet("looking for a signal to stop", (self._own_signal, self._own_requeue, asks))
+        ranks = world.all_gather_checked("looking for a signal to stop", (self._own_signal, self._own_requeue, asks))
         signals, requeues, saves = zip(*ranks, strict=True)
         self.signal, self.requeues = max(signals), any(requeues)
         self.save_due |= any(saves)

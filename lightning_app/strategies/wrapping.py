@@ -25,7 +25,7 @@ def wrap_hooks(steps: Steps, owners: list[HookOwner], patches: Patches) -> None:
     def on_whole_model(name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = placed.run_hook(hook, *args, **kwargs)
         if not logs.is_collecting:  # Otherwise the exchange of logged values serves as this barrier.
-            placed.mesh.world.meet(f"past the hook {name}")
+            placed.mesh.world.all_gather_checked(f"past the hook {name}")
         return output
 
     def noting_seeds(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

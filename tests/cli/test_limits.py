@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from lightning_app import UserError
 from lightning_app.checkpoints import KEY, limits, read_weights
-from lightning_app.checkpoints.limits import (
+from lightning_app.config.limits import (
     MAX_ALIASED,
     MAX_CHARACTERS,
     MAX_DEPTH,

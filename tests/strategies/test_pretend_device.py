@@ -223,7 +223,11 @@ def test_a_tensor_in_a_message_arrives_on_the_receivers_own_device(processes, de
         weight=nn.Parameter(torch.ones(2, device=device)),
         lengths=torch.ones(2),
     )
-    received = [world.broadcast_object(message), *world.all_gather_object(message), *world.meet("testing", message)]
+    received = [
+        world.broadcast_object(message),
+        *world.all_gather_object(message),
+        *world.all_gather_checked("testing", message),
+    ]
     received.append(world.send_object(message, 0, 1) or message)
     assert [one.tensor.tolist()[0] for one in received] == [0, 0, 1, 0, 1, 0]
     for one in received:

@@ -99,7 +99,7 @@ SOURCES = {
     "parallel/torch_internals.py": torchs_source,
     "parallel/metric_internals.py": lambda: source_of(Metric),
     "tasks/causal/transformers_internals.py": lambda: " ".join(dir(import_module("transformers").PreTrainedConfig)),
-    "checkpoints/parser_internals.py": lambda: " ".join(dir(jsonargparse)),
+    "config/parser_internals.py": lambda: " ".join(dir(jsonargparse)),
 }
 
 

@@ -1,4 +1,4 @@
-"""All ranks run the same step on the same batch. Were one to draw other numbers, its outputs would meet wrong targets."""
+"""Checking that all ranks run the same step. Were one to draw other numbers, its outputs would meet wrong targets."""
 
 import math
 from collections.abc import Sequence

@@ -34,7 +34,7 @@ def synchronise(module: nn.Module, group: Group, is_divided: Callable[[nn.Module
     def run(name: str, layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not (_uses_batch(layer) and is_divided(layer)):
             return forward(*args, **kwargs)
-        group.meet(f"calling the BatchNorm layer {name}, which needs all ranks' samples")
+        group.all_gather_checked(f"calling the BatchNorm layer {name}, which needs all ranks' samples")
         with _OverReplicas(group):
             return forward(*args, **kwargs)
 

@@ -19,7 +19,7 @@ from lightning_app.parallel.batch.collation import Collation
 from lightning_app.parallel.batch.division_rules import Rule
 from lightning_app.parallel.batch.known_rules import KnownRules
 from lightning_app.parallel.batch.rows import Scope, key_of
-from lightning_app.parallel.batch.seeds import get_random_state, has_drawn_since, reseed, set_random_state
+from lightning_app.parallel.batch.seeds import OwnDraws
 from lightning_app.parallel.batch.shares import share_sizes
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.packing import Packed, pack
@@ -87,7 +87,7 @@ class Divider(CallHandler):
         """A layer without weights of its own costs little: those inside it are divided in its place."""
         if next(call.layer.parameters(recurse=False), None) is not None and call.name and self.replicas > 1:
             self.scope.notice(
-                f"Notice: every rank runs {call.name} on the whole batch, because {reason}. That costs time and memory.",
+                f"Notice: every rank runs {call.name} on the whole batch, because {reason}. That costs time.",
                 f"undivided {call.name.partition('.')[0]}",
             )
 
@@ -100,7 +100,8 @@ class Divider(CallHandler):
         assert self.collation is not None
         inputs, lengths = self.collation.part(call.arguments, sum(counts[:rank]), sum(counts[: rank + 1]))
         by_tensor = zip(
-            *self.group.meet(f"dividing the rows for {call.name}", list(filter(None, lengths))), strict=True
+            *self.group.all_gather_checked(f"dividing the rows for {call.name}", list(filter(None, lengths))),
+            strict=True,
         )
         return inputs, [(0, next(by_tensor)) if length else None for length in lengths]
 
@@ -113,20 +114,16 @@ class Divider(CallHandler):
             self._enter_call(t, cut, n) for n, (t, cut) in enumerate(zip(call.inputs.tensors, cuts, strict=True))
         ]
         own = [tensor.clone() if cut else tensor for tensor, cut in zip(entered, cuts, strict=True)]
-        # The step's own draws go on alike on all ranks. Those inside the call, such as dropout's, differ.
-        outside = get_random_state()
-        reseed(int(torch.randint(2**31, ())), group.rank)
-        before, self._is_dividing = get_random_state(), True
+        self._is_dividing = True
         try:
-            output = pack(run(call.with_tensors(own), rule))
+            with OwnDraws(group.rank, rule.draws) as own_draws:
+                output = pack(run(call.with_tensors(own), rule))
         finally:
             self._is_dividing = False
-        drew = has_drawn_since(before)
-        set_random_state(outside)
         tensors = output.tensors if output else []
         about = output and zlib.crc32(output.form), [(*t.shape,) for t in tensors], [t.requires_grad for t in tensors]
         forms, shapes, differentiable, draws = zip(
-            *group.meet("joining a network's outputs", (*about, drew)), strict=True
+            *group.all_gather_checked("joining a network's outputs", (*about, own_draws.has_drawn)), strict=True
         )
         if not output or len(set(forms)) > 1 or not all(rule.fits(own, shapes[0]) for own in shapes):
             return None

@@ -36,6 +36,8 @@ class Rule(NamedTuple):
     """For each output, whether it lies inside an object such as a key-value cache, and not in a mere container."""
     like_inputs: tuple[int | None, ...] = ()
     """For each output, the input whose subclass of Tensor it has."""
+    draws: bool = False
+    """Whether it draws random numbers that have not mattered, as for dropping layers at a rate of 0."""
 
     def samples(self, call: LayerCall, collation: Collation | None) -> int | None:
         """How many there are in a call, or None if the rule does not fit it."""
@@ -131,7 +133,7 @@ class Search:
             found = NoRule(f"it fails on a part of its input ({type(error).__name__})")
         restore()
         # Under a pipeline, each rank has seen only what its own layers do.
-        ranks = self.world.meet(f"finding out how to divide {self.call.name}", (found, size))
+        ranks = self.world.all_gather_checked(f"finding out how to divide {self.call.name}", (found, size))
         return min(ranks, key=lambda one: 2 if isinstance(one[0], Rule) else not one[0].is_final)
 
     def _split(self, guess: Dimensions | None, sizes: Sequence[int]) -> list[Packed]:
@@ -193,7 +195,7 @@ class Search:
         if _reduces_samples(whole, first):
             return NoRule(COUPLED)
         ranks, like = (tuple(map(of, whole.output.tensors)) for of in (Tensor.dim, self.call.input_like))
-        return Rule(guess, tuple(outputs), ranks, whole.in_objects, like)  # type: ignore[arg-type]
+        return Rule(guess, tuple(outputs), ranks, whole.in_objects, like, whole.draws)  # type: ignore[arg-type]
 
     def _add_up_to(self, whole: Tensor, parts: list[Tensor], at: int) -> bool:
         sizes = [part.shape[at] for part in parts]

@@ -30,7 +30,9 @@ def join_shares(share: Any, counts: tuple[int, ...], scope: Scope) -> tuple[Any]
         columns.append((path, tuple(column.shape[1:]), column.dtype) if isinstance(column, Tensor) else path)
 
     map_with_paths(note, share, is_leaf=_is_column)
-    if set(scope.group.meet("joining a batch", share is not None and key_of(columns))) != {key_of(columns)}:
+    if set(scope.group.all_gather_checked("joining a batch", share is not None and key_of(columns))) != {
+        key_of(columns)
+    }:
         return None
     if texts := leaves(share, _is_text):
         by_column = zip(*scope.group.all_gather_object(texts), strict=True)
@@ -46,7 +48,7 @@ def gather_samples(samples: list[Any] | None, group: Group) -> list[Any] | None:
         _SamplePickler(file).dump(samples)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
         samples = None
-    if not all(sizes := group.meet("joining a batch", samples is not None and file.tell())):
+    if not all(sizes := group.all_gather_checked("joining a batch", samples is not None and file.tell())):
         return None
     parts = group.concatenate(torch.frombuffer(file.getbuffer(), dtype=torch.uint8), sizes).split(sizes)
     return [sample for part in parts for sample in pickle.loads(part.numpy().data)]

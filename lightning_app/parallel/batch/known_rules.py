@@ -44,7 +44,7 @@ class KnownRules:
         known.calls += 1
         if isinstance(rule, NoRule) and (number != 1 or rule.reason in (None, COUPLED)):
             return rule  # Any other reason may be a cache, which the first call has filled.
-        settings = tuple(self.world.meet(f"about to call {call.name}", checksum_of_switches(call)))
+        settings = tuple(self.world.all_gather_checked(f"about to call {call.name}", checksum_of_switches(call)))
         if None in settings:
             return None
         samples = rule.samples(call, collation) if isinstance(rule, Rule) else None

@@ -23,7 +23,7 @@ from lightning_app.parallel.batch.forms import Form, learn_form
 from lightning_app.parallel.batch.seeds import Draw, derive, reseed
 from lightning_app.parallel.batch.shares import Share
 from lightning_app.parallel.batch.stateful import LoaderState, is_stateful
-from lightning_app.parallel.batch.workers import Collated, Shield, WholeLoader
+from lightning_app.parallel.batch.workers import Collated, WholeLoader, WorkerSignalGuard
 
 _SHUFFLES = {kind.__iter__ for kind in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)}
 
@@ -82,7 +82,7 @@ class SharedLoader:
         self._examples: tuple[Any, Any] | None = None
         self._requests = _Requests()
         self._fetcher: Any = None
-        self._shield: Shield | None = None
+        self._guard: WorkerSignalGuard | None = None
 
     def __getattr__(self, name: str) -> Any:
         # Lightning would save the state after a batch that it has only fetched, and load it too early.
@@ -98,9 +98,9 @@ class SharedLoader:
 
     def end_workers(self) -> None:
         """Persistent workers that are left to the garbage collector make it wait five seconds for each."""
-        if self._shield:
-            self._shield.lower()
-        self._fetcher = self._shield = None
+        if self._guard:
+            self._guard.lower()
+        self._fetcher = self._guard = None
 
     def _earlier(self) -> Sequence[Any]:
         siblings = self.siblings()
@@ -111,11 +111,11 @@ class SharedLoader:
             start = start._replace(seed=derive(start.seed, len(earlier)))
         resumes = bool(self.state and self.state.stored) and self._finished is None
         walk, self._finished = _Walk(start, self._finished), None
-        if self._shield is None and isinstance(self.loader, DataLoader) and self.loader.num_workers:
-            self._shield = Shield()
+        if self._guard is None and isinstance(self.loader, DataLoader) and self.loader.num_workers:
+            self._guard = WorkerSignalGuard()
         if not is_indexed(self.loader):
             if self._fetcher is None:
-                self._fetcher = WholeLoader(self.loader, self._shield, shows_samples=not self.for_joining)
+                self._fetcher = WholeLoader(self.loader, self._guard, shows_samples=not self.for_joining)
             whole, state = self._fetcher, self.state
             if state and state.stored:  # No batches are run through to get to the start.
                 walk.number = start.batch
@@ -127,7 +127,7 @@ class SharedLoader:
             order = self._noting_first(walk.items(partial(_index_order, self.loader, start.epoch, uses)))
             self._requests.items = (self._request(indices, position) for position, indices in order)
             if self._fetcher is None:
-                self._fetcher = _fetcher(self.loader, self._requests, self._shield, self.for_joining)
+                self._fetcher = _fetcher(self.loader, self._requests, self._guard, self.for_joining)
             batches = ((batch, request.share, Samples(self.loader, request)) for batch, request in self._fetcher)
         for batch, share, source in batches:
             first, self._fingerprint = self._fingerprint, None
@@ -244,7 +244,7 @@ class _InProcess:
         return map(self.shares.__getitem__, self.requests)
 
 
-def _fetcher(loader: DataLoader[Any], requests: _Requests, shield: Shield | None, for_joining: bool) -> Any:
+def _fetcher(loader: DataLoader[Any], requests: _Requests, guard: WorkerSignalGuard | None, for_joining: bool) -> Any:
     shares: Any = ShareFetcher(loader.dataset, loader.collate_fn, for_joining)
     if not loader.num_workers and not loader.pin_memory:
         return _InProcess(shares, requests)
@@ -254,7 +254,7 @@ def _fetcher(loader: DataLoader[Any], requests: _Requests, shield: Shield | None
         batch_size=None,
         sampler=requests,
         collate_fn=_unchanged,
-        worker_init_fn=shield.starter(loader.worker_init_fn) if shield else None,
+        worker_init_fn=guard.starter(loader.worker_init_fn) if guard else None,
         **{name: getattr(loader, name) for name in kept},
     )
 

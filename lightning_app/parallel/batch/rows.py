@@ -55,12 +55,12 @@ class Scope:
     def agree(self, key: int, rows: int) -> None:
         """Before a collective, which would hang if one rank were alone, or mix up two tensors of one shape."""
         activity = f"using all {rows:,} rows of a large tensor, which is divided among the ranks ({REMEDY})"
-        if len(set(self.group.meet(activity, key))) > 1:
+        if len(set(self.group.all_gather_checked(activity, key))) > 1:
             raise UserError(f"The ranks are using different large tensors, which are divided among them: {REMEDY}.")
 
     def request(self, rows: "Rows") -> None:
         """Gather ``rows``. Ranks that do not need them take part at their next exchange, if they still have them."""
-        requests = self.world.meet(FOR_ROWS, rows.name)
+        requests = self.world.all_gather_checked(FOR_ROWS, rows.name)
         if all(request and request[:2] == rows.name[:2] for request in requests):
             rows.gather()
         else:
@@ -81,7 +81,7 @@ class Scope:
         self.is_open, self.operation = False, "keeping it after the step"
         if self._made:
             living = {n: rows for n, rows in self._living.items() if not (rows.is_gathered or n in self._of_batch)}
-            for name in sorted(set.intersection(*self.world.meet("ending a step", set(living)))):
+            for name in sorted(set.intersection(*self.world.all_gather_checked("ending a step", set(living)))):
                 living[name].gather()
 
     def release_batch(self) -> None:
@@ -89,12 +89,12 @@ class Scope:
         held = {name: (rows.local(), rows.counts) for name, rows in self._of_batch.items() if not rows.is_gathered}
         self._of_batch = {}
         kept = {name: rows for name in held if (rows := self._living.get(name))}
-        for name in sorted(set().union(*self.world.meet("ending a batch", set(kept)))) if held else ():
+        for name in sorted(set().union(*self.world.all_gather_checked("ending a batch", set(kept)))) if held else ():
             kept[name].gather() if name in kept else self.group.concatenate(*held[name])
 
     def _serve(self, requests: list[Name | None]) -> None:
         wanted = [self._living.get(name) for name in sorted(set(filter(None, requests)))]
-        if not all(self.world.meet("looking for the rows of a large tensor", all(wanted))):
+        if not all(self.world.all_gather_checked("looking for the rows of a large tensor", all(wanted))):
             raise UserError(f"Only some ranks are using a large tensor, which is divided among them all: {REMEDY}.")
         for rows in filter(None, wanted):
             rows.gather()

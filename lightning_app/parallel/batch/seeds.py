@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -60,6 +60,40 @@ def set_random_state(state: tuple[Any, ...]) -> None:
 def remember_random_state() -> Callable[[], None]:
     """Return a function that puts the global generators back as they are now."""
     return partial(set_random_state, get_random_state())
+
+
+class OwnDraws:
+    """In the block this rank draws its own numbers, as for dropout. Afterwards the draws go on as they would have.
+
+    Args:
+        rank: Tells its numbers from the other ranks'.
+        in_python: Whether the block may draw from Python's or NumPy's generators, which are slow to save.
+
+    Attributes:
+        has_drawn: Whether the block has drawn from torch's.
+    """
+
+    def __init__(self, rank: int, in_python: bool) -> None:
+        self.rank, self.in_python, self.has_drawn = rank, in_python, False
+        self._generators = [torch.default_generator]
+        if torch.cuda.is_initialized():
+            self._generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+
+    def __enter__(self) -> Self:
+        self._outside = [generator.get_state() for generator in self._generators]
+        self._restore = remember_random_state() if self.in_python else None
+        seed = derive(int(torch.randint(2**31, ())), self.rank)
+        if self.in_python:
+            reseed(seed)
+        self._inside = [generator.manual_seed(seed).get_state() for generator in self._generators]
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for generator, inside, outside in zip(self._generators, self._inside, self._outside, strict=True):
+            self.has_drawn |= not generator.get_state().equal(inside)
+            generator.set_state(outside)
+        if self._restore:
+            self._restore()
 
 
 def has_drawn_since(state: tuple[Any, ...]) -> bool:

@@ -16,9 +16,9 @@ _PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
 def checksum_of_switches(call: LayerCall) -> int | None:
-    """Of the numbers, flags and texts among the call's arguments, its layers' attributes and the globals that they read.
+    """Of the numbers, flags and texts in the call's arguments, its layers' attributes and the globals that they read.
 
-    None if the call must not be divided: a layer inside has a hook, which is to see the whole batch, or asks the Trainer.
+    None if the call must not be divided: a layer inside asks the Trainer, or has a hook that is to see the whole batch.
     """
     if has_users_hooks_inside(call.layer):
         return None

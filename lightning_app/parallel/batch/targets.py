@@ -36,7 +36,7 @@ class TargetsOfReplicas:
 
     def _over_replicas(self, step: Step, loss: CountedLoss) -> Tensor:
         """A call that only some ranks reach is a mean over each rank's own targets, as under torch's DDP."""
-        if len(set(self.mesh.world.meet(FOR_TARGETS, call_site()))) > 1:
+        if len(set(self.mesh.world.all_gather_checked(FOR_TARGETS, call_site()))) > 1:
             return loss.compute()
         fraction, replicas = step.share.rows / step.share.total, self.mesh.replicas
         scaled = loss.over(replicas.all_reduce(loss.counted()) * fraction)

@@ -78,29 +78,29 @@ def copied(samples: list[Any]) -> list[Any]:
 class WholeLoader:
     """Runs a loader whose batches cannot be fetched in parts, with workers that are prepared like ours."""
 
-    def __init__(self, loader: Any, shield: "Shield | None", shows_samples: bool) -> None:
-        self.loader, self.shield, self.stream = loader, shield, None
+    def __init__(self, loader: Any, guard: "WorkerSignalGuard | None", shows_samples: bool) -> None:
+        self.loader, self.guard, self.stream = loader, guard, None
         dataset = loader.dataset if type(loader) is DataLoader else None
         if isinstance(dataset, IterableDataset) and not isinstance(dataset, IterDataPipe):
-            self.loader, self.stream = copy.copy(loader), _SeededStream(dataset) if shield else None
+            self.loader, self.stream = copy.copy(loader), _SeededStream(dataset) if guard else None
             vars(self.loader).update(dataset=dataset if self.stream is None else self.stream, _iterator=None)
             if shows_samples and loader.batch_size is not None:
                 self.loader.collate_fn = _ShowsSamples(loader.collate_fn)
 
     def __iter__(self) -> Iterator[Any]:
-        if not self.shield:
+        if not self.guard:
             return iter(self.loader)
         if self.stream is not None:
             self.stream.draw_seed()
         users_function = self.loader.worker_init_fn
-        self.loader.worker_init_fn = self.shield.starter(users_function)
+        self.loader.worker_init_fn = self.guard.starter(users_function)
         try:
             return iter(self.loader)
         finally:
             self.loader.worker_init_fn = users_function
 
 
-class Shield:
+class WorkerSignalGuard:
     """Lets workers outlive a signal to the whole job, so that their rank can finish the step and save.
 
     SIGTERM cannot simply be ignored, since it is how a rank ends its workers when it exits.

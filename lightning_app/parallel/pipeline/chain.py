@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_app.parallel.blocks import Slot
+from lightning_app.parallel.blocks import TensorSpec
 from lightning_app.parallel.group import Group
 
 Tensors = Sequence[Tensor | None]
@@ -79,33 +79,34 @@ class Chain:
         return moved
 
     def _send(self, target: int, tensors: Tensors) -> _Moved:
-        self.group.send_object(_describe(tensors), self.group.rank, target)
-        for memory in _memory(self._copies(_describe(tensors), tensors)):
-            self.group.send(memory, self.group.rank, target)
+        self.group.post(about := _describe(tensors), _memory(self._copies(about, tensors)), target)
         return _Moved()
 
     def _receive(self, source: int, nothing: Tensors) -> _Moved:
-        moved = self._copies(self.group.send_object(None, source, self.group.rank))
+        moved = self._copies(self.group.await_post(source))
         for memory in _memory(moved):
             self.group.send(memory, source, self.group.rank)
         return moved
 
     def _broadcast(self, source: int, tensors: Tensors) -> _Moved:
-        about = self.group.meet("sending tensors to all stages", _describe(tensors))[source]
+        about = self.group.all_gather_checked("sending tensors to all stages", _describe(tensors))[source]
         moved = self._copies(about, tensors if self.group.rank == source else ())
         self.group.broadcast(_memory(moved), source)
         return moved
 
     def _sum(self, tensors: Tensors) -> _Moved:
-        by_tensor = zip(*self.group.meet("adding up the gradients of a call's inputs", _describe(tensors)), strict=True)
+        by_tensor = zip(
+            *self.group.all_gather_checked("adding up the gradients of a call's inputs", _describe(tensors)),
+            strict=True,
+        )
         about = [max(filter(None, ranks), key=lambda one: one[1], default=None) for ranks in by_tensor]
         moved = self._copies(about, tensors)
         for given, total in zip(tensors, moved.tensors, strict=True):
             if total is not None:
-                self.group.all_reduce(Slot(total, 0).flatten(total.zero_() if given is None else total))
+                self.group.all_reduce(TensorSpec(total, 0).flatten(total.zero_() if given is None else total))
         return moved
 
-    def _copies(self, about: Sequence[tuple[Slot, bool] | None], values: Tensors = ()) -> _Moved:
+    def _copies(self, about: Sequence[tuple[TensorSpec, bool] | None], values: Tensors = ()) -> _Moved:
         tensors = [one and one[0].empty(self.device) for one in about]
         for tensor, value in zip(tensors, values, strict=False):
             if tensor is not None and value is not None:
@@ -136,10 +137,10 @@ def _keep(tensors: Tensors) -> _Moved:
     )
 
 
-def _describe(tensors: Tensors) -> list[tuple[Slot, bool] | None]:
-    return [None if tensor is None else (Slot(tensor, 0), tensor.requires_grad) for tensor in tensors]
+def _describe(tensors: Tensors) -> list[tuple[TensorSpec, bool] | None]:
+    return [None if tensor is None else (TensorSpec(tensor, 0), tensor.requires_grad) for tensor in tensors]
 
 
 def _memory(moved: _Moved) -> list[Tensor]:
     filled = (tensor for tensor in moved.tensors if tensor is not None and tensor.numel())
-    return [Slot(tensor, 0).flatten(tensor).view(torch.uint8) for tensor in filled]
+    return [TensorSpec(tensor, 0).flatten(tensor).view(torch.uint8) for tensor in filled]

@@ -13,7 +13,7 @@ from lightning_app.parallel.blocks import ancestors, count_parameters, is_within
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.pipeline.timing import LocalTracer
 from lightning_app.parallel.pipeline.tracing import Call, Trace, Tracer
-from lightning_app.parallel.plan import Obstacle, Plan, Stage, stage_after
+from lightning_app.parallel.plan import CannotOverlap, Plan, Stage, stage_after
 
 _TIMINGS, _TIMING_SECONDS = 4, 1.5
 
@@ -64,7 +64,7 @@ def plan_from_traces(
     timed: bool,
     within: str = "",
 ) -> Plan:
-    """``trace_with`` takes the modules to open, and whether the calls need their times. It runs the layer ``within``."""
+    """``trace_with`` takes the modules to open, and whether to time the calls. It runs the layer ``within``."""
     stages = layout.stages
     opened = worth_opening(module, stages, within) | ancestors(cuts or [])
     fine = trace_with(opened, timed)
@@ -126,9 +126,9 @@ def _choose_cuts(module: LightningModule, trace: Trace, stages: int, timed: bool
     if len(places) < stages - 1:
         blocks = ", ".join(dict.fromkeys(call.name for call in trace.calls)) or "none"
         if not trace.calls and count_parameters(module):
-            raise Obstacle("it calls no layer for a microbatch")
+            raise CannotOverlap("it calls no layer for a microbatch")
         if trace.inseparable:
-            raise Obstacle(next(iter(trace.inseparable.values())))
+            raise CannotOverlap(next(iter(trace.inseparable.values())))
         raise UserError(
             f"The model cannot be cut into {stages} stages, only into {len(places) + 1}: a stage begins at a layer "
             f"with weights, and the step calls these layers: {blocks}. Use fewer stages, build the network "
@@ -166,7 +166,7 @@ def _check_cuts(trace: Trace, cuts: Sequence[str]) -> list[str]:
     for cut in cuts:
         index = next((index for index, name in enumerate(names) if is_within(name, cut)), None)
         if index in trace.inseparable:
-            raise Obstacle(trace.inseparable[index])
+            raise CannotOverlap(trace.inseparable[index])
         if not index or index in firsts:
             cause = "the step never calls it" if index is None else "that would leave a stage empty"
             valid = ", ".join(name for name in dict.fromkeys(names) if name != names[0])
@@ -199,7 +199,7 @@ def _find_holders(module: LightningModule, trace: Trace, stages: list[int], last
     parameters = dict(module.named_parameters())
     for name in sorted(trace.used_outside & parameters.keys()):
         if name in users and last not in users[name] and name in trace.final_needs:
-            raise Obstacle(f"it uses the weight {name} outside its layer")
+            raise CannotOverlap(f"it uses the weight {name} outside its layer")
     for name in (source for source in trace.final_needs if isinstance(source, str)):
         if name in parameters or name not in users:
             users.setdefault(name, set()).add(last)

@@ -21,7 +21,7 @@ from lightning_app.parallel.pipeline.scheduled import Attempt, ScheduledSteps
 from lightning_app.parallel.pipeline.schedules import Event
 from lightning_app.parallel.pipeline.staged_calls import StagedCalls
 from lightning_app.parallel.placed_model import Backward, PlacedModel
-from lightning_app.parallel.plan import Obstacle
+from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.parallel.torch_internals import is_in_transform
 
 AddLogs = Callable[[Sequence[Entry], float, int], None]
@@ -42,6 +42,10 @@ class PipelineExecutor(Executor):
     def timeline(self) -> list[Event]:
         return self.divider.timeline if isinstance(self.divider, StagedCalls) else []
 
+    def backward(self, step: Step, roots: list[Tensor], backward: Backward) -> None:
+        super().backward(step, roots, backward)
+        self.mesh.pipeline.finish_posts()
+
     def _call(self, call: RunStep, batch: Any) -> Any:
         placed, borrowing = self.placed, self.placed.borrowing
         if borrowing is None:
@@ -54,7 +58,8 @@ class PipelineExecutor(Executor):
         outer, borrowing.in_step = borrowing.in_step, True
         try:
             output = placed.run_step(placed.run_hook, anchored)
-            self.mesh.pipeline.meet("past its last layer")
+            self.mesh.pipeline.all_gather_checked("past its last layer")
+            self.mesh.pipeline.finish_posts()
             return output
         finally:
             borrowing.in_step = outer
@@ -84,7 +89,9 @@ class ScheduleExecutor(PipelineExecutor):
         if attempt is None:
             return super().run(step, call, batch)
         self.scheduled.run(attempt)
-        if problem := next(filter(None, self.mesh.world.meet("ending a schedule", attempt.problem)), None):
+        if problem := next(
+            filter(None, self.mesh.world.all_gather_checked("ending a schedule", attempt.problem)), None
+        ):
             raise UserError(
                 f"The pipeline cannot run this {step.method} once for each microbatch, because {problem}. Leave "
                 "whole_batch at its default."
@@ -106,11 +113,11 @@ class ScheduleExecutor(PipelineExecutor):
         modes = tuple(child.training for child in self.module.modules())
         try:
             if needs_whole_statistics(norms, self.placed.layout.sync_batch_norm):
-                raise Obstacle("BatchNorm is to see the whole batch")
+                raise CannotOverlap("BatchNorm is to see the whole batch")
             routes = self._finder.find(
                 self.placed.plan, (*kind, modes), step.own_seed, call, batches, may_predict=False
             )
-        except Obstacle as obstacle:
+        except CannotOverlap as obstacle:
             self._given_up.add(kind)
             self.scope.notice(lock_step_notice(step.method, str(obstacle)), f"lock step in {step.method}")
             return None
@@ -129,8 +136,8 @@ def microbatches_of(placed: PlacedModel, step: Step, batch: Any) -> list[Microba
 
 def lock_step_notice(method: str, reason: str) -> str:
     return (
-        f"Notice: the pipeline's stages take turns in {method}, because {reason}. With whole_batch at its default, they "
-        "may overlap inside the calls of its networks."
+        f"Notice: the pipeline's stages take turns in {method}, because {reason}. With whole_batch at its default, "
+        "they may overlap inside the calls of its networks."
     )
 
 

@@ -58,7 +58,7 @@ class LockStep(CallHandler):
         if has_users_hooks_inside(call.layer):
             return None
         # A trial gathers weights, so the replicas that share them run it together, even if the call is new to only one.
-        is_new = any(placed.mesh.shards.meet(f"calling {call.name}", kind not in self._owners))
+        is_new = any(placed.mesh.shards.all_gather_checked(f"calling {call.name}", kind not in self._owners))
         if not is_new and self._owners[kind] is None:
             return None
         if not (holders := placed.plan.ranks_with_all(call.name)):
@@ -66,7 +66,7 @@ class LockStep(CallHandler):
             return None
         # An operation on a weight that is an argument borrows it.
         call = call.with_tensors([t.clone() if placed.name_of(t) else plain(t) for t in call.inputs.tensors])
-        self.group.meet(f"calling {call.name}")
+        self.group.all_gather_checked(f"calling {call.name}")
         with placed.borrowing.in_block(next(call.layer.buffers(), None) is not None), self.inside():
             if is_new:
                 is_block = self.group.result_of(min(holders), lambda: self._has_no_other_effect(call))
@@ -96,14 +96,16 @@ class LockStep(CallHandler):
                 if (output := pack(call.run())) is None or output.local:
                     raise UserError(f"The output of {call.name} cannot be sent to the other stages. Use ddp or fsdp.")
             except Exception as error:  # The step may catch it, and must then do so on all ranks.
-                self.group.meet(f"ending {call.name}", f"{call.name} has raised {error!r} on another stage.")
+                self.group.all_gather_checked(
+                    f"ending {call.name}", f"{call.name} has raised {error!r} on another stage."
+                )
                 raise
             about = (
                 output.form,
                 list(map(call.input_like, output.tensors)),
                 get_random_state() if has_drawn_since(before) else None,
             )
-        if isinstance(about := self.group.meet(f"ending {call.name}", about)[owner], str):
+        if isinstance(about := self.group.all_gather_checked(f"ending {call.name}", about)[owner], str):
             raise RuntimeError(about)
         form, like, random_state = about
         if random_state:

@@ -30,7 +30,7 @@ from lightning_app.parallel.pipeline.schedules import Event
 from lightning_app.parallel.pipeline.stage import StageRun
 from lightning_app.parallel.pipeline.stand_ins import StandIns
 from lightning_app.parallel.placed_model import PlacedModel
-from lightning_app.parallel.plan import Obstacle
+from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.parallel.snapshot import Snapshot, same
 from lightning_app.parallel.torch_internals import has_saved_tensor_hooks
 
@@ -81,7 +81,7 @@ class OverlappedCall:
         """The call's output on all stages. ``in_lock_step`` runs it again, for any object that the stages have shared.
 
         Raises:
-            Obstacle: On all ranks. The call has then changed nothing.
+            CannotOverlap: On all ranks. The call has then changed nothing.
         """
         before = Snapshot(call.layer, by_value=False, of_forward=True)
         outputs, problem = self._pass_through(call, rule, routes, parts, seed)
@@ -90,10 +90,10 @@ class OverlappedCall:
         if changed := [path for path in paths if not any(path in route.caches for route in routes)]:
             problem = problem or f"it changes {changed[0]}"
         about = (outputs.form, list(map(self._rows_by_stage, outputs.dimensions, outputs.pieces))) if outputs else None
-        ranks = self.placed.mesh.world.meet(f"ending the call of {call.name}", (problem, about))
+        ranks = self.placed.mesh.world.all_gather_checked(f"ending the call of {call.name}", (problem, about))
         if problem := next((problem for problem, _ in ranks if problem), None):
             before.restore()
-            raise Obstacle(problem)
+            raise CannotOverlap(problem)
         form, counts = self.placed.mesh.by_pipeline(ranks)[-1][1]
         tensors = self._hand_out(call, outputs, counts)
         if len(tensors) == len(rule.like_inputs):
@@ -120,7 +120,7 @@ class OverlappedCall:
                     outputs.append(self._timed(index, partial(self._run_stage, run, call, part, in_place)))
                     sent = [run.values[key] for key in route.crossing[stage + 1]]
                 except Exception as error:  # If it is the user's, lock step raises it on all ranks.
-                    problem = str(error) if isinstance(error, Obstacle) else f"it fails on a microbatch ({error})"
+                    problem = str(error) if isinstance(error, CannotOverlap) else f"it fails on a microbatch ({error})"
             if problem is not None and placed.mesh.shards.size > 1:  # The stage's other shards may be waiting.
                 raise UserError(
                     f"Sharded stages cannot go on in {call.name}, because {problem or 'one has failed'}. Use fsdp."
@@ -154,7 +154,7 @@ class OverlappedCall:
             output = self.placed.run_step(run, watched)
         run.stand_ins.require_real(output, "its output")
         if run.stand_ins.misuse:
-            raise Obstacle(run.stand_ins.misuse)
+            raise CannotOverlap(run.stand_ins.misuse)
         return output
 
     def _rows_by_stage(self, at: int | None, pieces: tuple[Tensor, ...]) -> tuple[int, ...] | None:
@@ -193,7 +193,7 @@ def run_forward(call: LayerCall, tensors: list[Tensor]) -> Any:
 
 def _outside_recomputation(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if has_saved_tensor_hooks():
-        raise Obstacle(f"it recomputes {name} by itself, in place of the strategy's activation_checkpointing")
+        raise CannotOverlap(f"it recomputes {name} by itself, in place of the strategy's activation_checkpointing")
     return forward(*args, **kwargs)
 
 

@@ -20,7 +20,7 @@ from lightning_app.parallel.pipeline.overlapped import run_forward
 from lightning_app.parallel.pipeline.shared_tracer import SharedTracer
 from lightning_app.parallel.pipeline.tracing import Trace
 from lightning_app.parallel.placed_model import PlacedModel
-from lightning_app.parallel.plan import Obstacle, Plan
+from lightning_app.parallel.plan import CannotOverlap, Plan
 from lightning_app.parallel.sharding.remote import View, seen_as
 
 
@@ -38,7 +38,7 @@ def cut_network(
     used = lock_step.in_graph | placed.borrowing.in_graph
     is_in_use = any(is_within(name, call.name) or is_within(call.name, name) for name in used)
     is_in_use |= any(parameter.grad is not None for parameter in call.layer.parameters())
-    if (pipeline.split_at and not cuts) or any(world.meet(f"about to cut {call.name}", is_in_use)):
+    if (pipeline.split_at and not cuts) or any(world.all_gather_checked(f"about to cut {call.name}", is_in_use)):
         return None
 
     def trace_once(opened: Collection[str], timed: bool) -> Trace:
@@ -57,7 +57,7 @@ def cut_network(
             timed = cuts is None and pipeline.balance == "time"
             result = plan_from_traces(module, trace_with, placed.layout, cuts, timed, within=call.name)
     except Exception as error:
-        result = error if isinstance(error, UserError) and pipeline.split_at else Obstacle(str(error))
+        result = error if isinstance(error, UserError) and pipeline.split_at else CannotOverlap(str(error))
     if isinstance(result := world.broadcast_object(result), UserError):  # The replicas' timings differ.
         raise result
     placed.move(_merged(placed, result, call.name))

@@ -13,7 +13,7 @@ from lightning_app.parallel.pipeline.shared_tracer import SharedTracer
 from lightning_app.parallel.pipeline.stage import without_fused_encoder
 from lightning_app.parallel.pipeline.tracing import Trace
 from lightning_app.parallel.placed_model import PlacedModel
-from lightning_app.parallel.plan import Obstacle, Plan
+from lightning_app.parallel.plan import CannotOverlap, Plan
 from lightning_app.parallel.sharding.remote import View
 from lightning_app.parallel.snapshot import MISSING, Change, same
 from lightning_app.parallel.torch_internals import BatchNorm
@@ -30,13 +30,13 @@ class RouteFinder:
     def find(
         self, plan: Plan, kind: Hashable, seed: tuple[int, ...], call: RunStep, batches: list[Any], may_predict: bool
     ) -> list[Route]:
-        """The route of each microbatch. Raises an ``Obstacle`` on all ranks if any has one."""
+        """The route of each microbatch. Raises an ``CannotOverlap`` on all ranks if any has one."""
         keys = [Key.of(kind, data) for data in batches]
         found = {key: route for key in dict.fromkeys(keys) if (route := self._routes.find(key, may_predict))}
         new = {key: data for key, data in zip(keys, batches, strict=True) if key not in found}
-        counts = self.mesh.world.meet("beginning a schedule", len(new) if batches else None)
+        counts = self.mesh.world.all_gather_checked("beginning a schedule", len(new) if batches else None)
         if None in counts:
-            raise Obstacle("its batch cannot be cut into microbatches")
+            raise CannotOverlap("its batch cannot be cut into microbatches")
         # Tracing gathers sharded weights, so a replica with no new shapes runs dummy traces beside the others.
         for key, data in (*new.items(), *[(None, batches[0])] * (max(counts) - len(new))):
             other = next((other for other in batches if other is not data), data)
@@ -55,15 +55,17 @@ class RouteFinder:
                 trace, stages = trace_of(data)
                 route, changes = Route(self.module, trace, stages, plan), _by_path(trace)
         except Exception as error:
-            obstacle = error if isinstance(error, Obstacle) else Obstacle(f"it cannot be traced ({error})")
-        obstacles, have_changed = zip(*self.mesh.world.meet("tracing", (obstacle, bool(changes))), strict=True)
+            obstacle = error if isinstance(error, CannotOverlap) else CannotOverlap(f"it cannot be traced ({error})")
+        obstacles, have_changed = zip(
+            *self.mesh.world.all_gather_checked("tracing", (obstacle, bool(changes))), strict=True
+        )
         if any(have_changed) and not any(obstacles):
             # A second trace, on other samples, tells a cache from what is kept of the samples or counted up.
             again = _by_path(trace_of(other)[0]) if route else {}
             for path, change in changes.items():
                 if not (_may_be_cache(change) and path in again and same(again[path].after, change.after)):
-                    obstacle = Obstacle(f"it changes {path}")
-            obstacles = tuple(self.mesh.world.meet("tracing", obstacle))
+                    obstacle = CannotOverlap(f"it changes {path}")
+            obstacles = tuple(self.mesh.world.all_gather_checked("tracing", obstacle))
         if obstacle := next(filter(None, obstacles), None):
             raise obstacle
         if route:

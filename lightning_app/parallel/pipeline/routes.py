@@ -11,9 +11,9 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from lightning_app.parallel.blocks import Output, Slot
+from lightning_app.parallel.blocks import Output, TensorSpec
 from lightning_app.parallel.pipeline.tracing import Inner, Trace
-from lightning_app.parallel.plan import Obstacle, Plan
+from lightning_app.parallel.plan import CannotOverlap, Plan
 from lightning_app.parallel.trees import tensors_in
 
 _KEPT = 512  # Routes. Each is a few lists.
@@ -30,7 +30,7 @@ class Route:
     def __init__(self, module: LightningModule, trace: Trace, stages: Sequence[int], plan: Plan) -> None:
         self.calls, self.stages = trace.calls, stages
         self.blocks = {call.name: module.get_submodule(call.name) for call in self.calls}
-        self.crossing: list[dict[Output, Slot]] = [{} for _ in range(plan.stages + 1)]
+        self.crossing: list[dict[Output, TensorSpec]] = [{} for _ in range(plan.stages + 1)]
         """For each stage, what it receives. A skip connection appears at every cut that it passes."""
         parameters = dict(module.named_parameters())
         for stage, needs in (
@@ -40,51 +40,51 @@ class Route:
             for source in sorted(needs, key=str):
                 if isinstance(source, Output):
                     for receiver in range(stages[source.call] + 1, stage + 1):
-                        self.crossing[receiver][source] = slot = self.calls[source.call].slots[source.number]
-                        if slot.dtype.is_complex:
-                            raise Obstacle(f"the output of {self.calls[source.call].name} is complex")
+                        self.crossing[receiver][source] = spec = self.calls[source.call].specs[source.number]
+                        if spec.dtype.is_complex:
+                            raise CannotOverlap(f"the output of {self.calls[source.call].name} is complex")
                 elif isinstance(source, Inner) and stages[source.call] != stage:
-                    raise Obstacle(f"it uses a tensor that {self.calls[source.call].name} does not return")
+                    raise CannotOverlap(f"it uses a tensor that {self.calls[source.call].name} does not return")
                 elif source in parameters and plan.rank_of(stage) not in plan.ranks_holding(str(source)):
-                    raise Obstacle(f"it uses the weight {source} outside its stage")
+                    raise CannotOverlap(f"it uses the weight {source} outside its stage")
         self.losses = trace.losses
         if any(loss.block is not None and stages[loss.block] < plan.stages - 1 for loss in self.losses):
-            raise Obstacle("it computes a cross-entropy before the last stage")
+            raise CannotOverlap("it computes a cross-entropy before the last stage")
         self.caches: set[str] = set()
         """The attributes in which the step keeps tensors that do not depend on its samples."""
         self.is_predicted = False
         """Whether it comes from the traces of other shapes. Its run must then confirm every block's output."""
 
     def size(self, stage: int) -> int:
-        return sum(slot.shape.numel() for slot in self.crossing[stage].values())
+        return sum(spec.shape.numel() for spec in self.crossing[stage].values())
 
     def unflatten(self, stage: int, received: Tensor) -> dict[Output, Tensor]:
-        slots = self.crossing[stage]
-        pieces = received[: self.size(stage)].split([slot.shape.numel() for slot in slots.values()]) if slots else ()
-        return {key: slot.unflatten(piece) for (key, slot), piece in zip(slots.items(), pieces, strict=True)}
+        specs = self.crossing[stage]
+        pieces = received[: self.size(stage)].split([spec.shape.numel() for spec in specs.values()]) if specs else ()
+        return {key: spec.unflatten(piece) for (key, spec), piece in zip(specs.items(), pieces, strict=True)}
 
     def dtype(self, stage: int) -> torch.dtype:
         """A type that holds all that ``stage`` receives exactly. float64 serves for indices and masks."""
         kinds = [
-            slot.dtype if slot.dtype.is_floating_point else torch.float64 for slot in self.crossing[stage].values()
+            spec.dtype if spec.dtype.is_floating_point else torch.float64 for spec in self.crossing[stage].values()
         ]
         return reduce(torch.promote_types, kinds) if kinds else torch.bfloat16
 
     def outline(self) -> Any:
         """All but the sizes of the tensors."""
-        slots = [[(slot.dtype, slot.is_cpu, slot.order) for slot in call.slots] for call in self.calls]
+        specs = [[(spec.dtype, spec.is_cpu, spec.order) for spec in call.specs] for call in self.calls]
         calls = [(call.name, call.needs, call.form) for call in self.calls]
-        return calls, slots, self.stages, [list(crossing) for crossing in self.crossing], self.losses
+        return calls, specs, self.stages, [list(crossing) for crossing in self.crossing], self.losses
 
     def sizes(self) -> list[int]:
-        return [size for call in self.calls for slot in call.slots for size in slot.shape]
+        return [size for call in self.calls for spec in call.specs for size in spec.shape]
 
     def with_sizes(self, sizes: Sequence[int]) -> "Route":
         route, remaining = copy(self), iter(sizes)
-        route.calls = calls = [replace(call, slots=list(map(copy, call.slots))) for call in self.calls]
-        for slot in (slot for call in calls for slot in call.slots):
-            slot.shape = torch.Size(islice(remaining, len(slot.shape)))
-        route.crossing = [{key: calls[key.call].slots[key.number] for key in keys} for keys in self.crossing]
+        route.calls = calls = [replace(call, specs=list(map(copy, call.specs))) for call in self.calls]
+        for spec in (spec for call in calls for spec in call.specs):
+            spec.shape = torch.Size(islice(remaining, len(spec.shape)))
+        route.crossing = [{key: calls[key.call].specs[key.number] for key in keys} for keys in self.crossing]
         route.is_predicted = True
         return route
 

@@ -33,7 +33,7 @@ from lightning_app.parallel.pipeline.schedules import Buffer, Event, Runner
 from lightning_app.parallel.pipeline.stage import StageEnded, StageRun, without_fused_encoder
 from lightning_app.parallel.pipeline.stand_ins import StandIns
 from lightning_app.parallel.placed_model import PlacedModel
-from lightning_app.parallel.plan import Obstacle
+from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.parallel.sharding.remote import NotHere, View
 from lightning_app.parallel.trees import map_tensors, tensors_in
 
@@ -122,13 +122,13 @@ class ScheduledSteps:
         if attempt.microbatches[index].rows and (attempt.problem is None or root):
             try:
                 values = self._forward(attempt, stage, index, received)
-            except (Obstacle, NotHere) as error:
+            except (CannotOverlap, NotHere) as error:
                 if root and self.mesh.replicas.size > 1:
                     raise UserError(
-                        f"Sharded stages cannot overlap in this step, because {error}. Leave whole_batch at its default."
+                        f"Sharded stages cannot overlap here, because {error}. Leave whole_batch at its default."
                     ) from None
                 attempt.problem = (
-                    str(error) if isinstance(error, Obstacle) else "a layer uses a weight of another stage"
+                    str(error) if isinstance(error, CannotOverlap) else "a layer uses a weight of another stage"
                 )
         if values is None:
             return received.new_zeros(0)
@@ -141,7 +141,7 @@ class ScheduledSteps:
 
         def over_batch(loss: CountedLoss) -> Tensor:
             if (total := next(totals, None)) is None:
-                raise Obstacle("it computes a cross-entropy in some steps only")
+                raise CannotOverlap("it computes a cross-entropy in some steps only")
             if not part_of_batch:
                 return loss.compute()
             scaled = loss.over(total.to(loss.target.device) * part_of_batch)
@@ -189,7 +189,7 @@ class ScheduledSteps:
 
     def _loss(self, step: Step, output: Any, fraction: float) -> Tensor | None:
         if output is None:
-            raise Obstacle("it returns no loss for a microbatch")
+            raise CannotOverlap("it returns no loss for a microbatch")
         weight = fraction * step.loss_scale / step.accumulated_batches
         loss = (returned_loss(output) * weight).reshape(1)
         if not weight and self.placed.root:  # The ranks that share this stage wait for its backward pass.
@@ -200,7 +200,7 @@ class ScheduledSteps:
         """The first microbatch's backward pass needs the number of targets in all of them."""
         own = [self._targets_of(attempt, index) for index in range(len(attempt.routes))]
         replicas, device = self.mesh.replicas, self.placed.device
-        losses = set().union(*replicas.meet("counting a batch's targets", set(map(len, own))))
+        losses = set().union(*replicas.all_gather_checked("counting a batch's targets", set(map(len, own))))
         if len(losses) > 1:
             attempt.problem = "it computes a cross-entropy for some samples only"
         elif any(losses):
@@ -220,7 +220,7 @@ class ScheduledSteps:
 
         # The step makes its targets itself. So it runs as far as its losses, with stand-ins for its networks.
         run = StageRun(route, self.last, None, (*attempt.step.own_seed, index), self._stand_ins())
-        with torch.no_grad(), suppress(Obstacle):
+        with torch.no_grad(), suppress(CannotOverlap):
             self._call(attempt, run, index, lambda *args, **options: None, count)
         attempt.before.restore()
         return counts

@@ -11,7 +11,7 @@ from lightning_app.parallel.packing import Packed
 from lightning_app.parallel.pipeline.timing import time_block
 from lightning_app.parallel.pipeline.tracing import Call, Trace, Tracer
 from lightning_app.parallel.placed_model import PlacedModel
-from lightning_app.parallel.plan import Obstacle, Plan, stage_after
+from lightning_app.parallel.plan import CannotOverlap, Plan, stage_after
 
 
 class SharedTracer(Tracer):
@@ -39,7 +39,7 @@ class SharedTracer(Tracer):
         except Exception as error:
             if not self._have_parted:
                 self._require_same(
-                    None, error if isinstance(error, Obstacle) else Obstacle(f"it cannot be traced ({error})")
+                    None, error if isinstance(error, CannotOverlap) else CannotOverlap(f"it cannot be traced ({error})")
                 )
             raise
         self._require_same(None)
@@ -63,11 +63,13 @@ class SharedTracer(Tracer):
                 output = run()
             except Exception as error:
                 raise (
-                    error if isinstance(error, Obstacle) else Obstacle(f"{call.name} cannot be traced ({error})")
+                    error
+                    if isinstance(error, CannotOverlap)
+                    else CannotOverlap(f"{call.name} cannot be traced ({error})")
                 ) from None
             restore()
             if output.local:
-                raise Obstacle(f"the output of {call.name} cannot be sent to another rank")
+                raise CannotOverlap(f"the output of {call.name} cannot be sent to another rank")
             tensors = [(tensor.cpu(), tensor.is_cpu) for tensor in output.tensors]
             return output.form, tensors, call.needs, call.seconds, self.trace.losses
 
@@ -75,11 +77,15 @@ class SharedTracer(Tracer):
         form, tensors, call.needs, call.seconds, self.trace.losses = self.placed.mesh.pipeline.result_of(owner, answer)
         return Packed(form, [tensor if is_cpu else tensor.to(self.device) for tensor, is_cpu in tensors], [])
 
-    def _require_same(self, block: str | None, obstacle: Obstacle | None = None) -> None:
-        blocks, obstacles = zip(*self.placed.mesh.pipeline.meet("tracing", (block, obstacle)), strict=True)
+    def _require_same(self, block: str | None, obstacle: CannotOverlap | None = None) -> None:
+        blocks, obstacles = zip(
+            *self.placed.mesh.pipeline.all_gather_checked("tracing", (block, obstacle)), strict=True
+        )
         if any(obstacles) or len(set(blocks)) > 1:
             self._have_parted = True
-            raise next(filter(None, obstacles), Obstacle("it chooses its layers by weights that only one stage has"))
+            raise next(
+                filter(None, obstacles), CannotOverlap("it chooses its layers by weights that only one stage has")
+            )
 
     def _stage_of(self, block: str) -> int:
         current = self.stages[-1] if self.stages else 0

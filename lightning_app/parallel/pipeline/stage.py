@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from lightning_app.parallel.batch.seeds import reseed
-from lightning_app.parallel.blocks import Output, Slot, intercept
+from lightning_app.parallel.blocks import Output, TensorSpec, intercept
 from lightning_app.parallel.packing import pack
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.pipeline.routes import Route
 from lightning_app.parallel.pipeline.stand_ins import StandIns
-from lightning_app.parallel.plan import Obstacle
+from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.parallel.sharding.remote import View, seen_as
 
 
@@ -54,11 +54,11 @@ class StageRun:
         except StageEnded:
             return None
         if self._next != len(self.route.calls):
-            raise Obstacle(f"it calls {self.route.calls[self._next].name} in some steps only")
+            raise CannotOverlap(f"it calls {self.route.calls[self._next].name} in some steps only")
         return output
 
     def outgoing(self, device: torch.device) -> list[Tensor]:
-        return [slot.flatten(self.values[key]).to(device) for key, slot in self.route.crossing[self.stage + 1].items()]
+        return [spec.flatten(self.values[key]).to(device) for key, spec in self.route.crossing[self.stage + 1].items()]
 
     def _end(self, name: str, *hook_arguments: Any) -> None:
         calls, index = self.route.calls, self._next
@@ -75,7 +75,7 @@ class StageRun:
             return forward(*args, **kwargs)
         index, calls = self._next, self.route.calls
         if index == len(calls) or calls[index].name != name:
-            raise Obstacle(f"it calls {name} in some steps only")
+            raise CannotOverlap(f"it calls {name} in some steps only")
         self._next += 1
         if self.route.stages[index] > self.stage:  # The step has called its forward method directly.
             raise StageEnded
@@ -84,7 +84,7 @@ class StageRun:
             if self.route.stages[index] < self.stage or not is_needed:
                 form = calls[index].form
                 assert form is not None
-                output = form.unpack([self._answer(index, slot) for slot in calls[index].slots])
+                output = form.unpack([self._answer(index, spec) for spec in calls[index].specs])
             else:
                 self.stand_ins.require_real((args, kwargs), f"the input of {name}")
                 self._inside = True
@@ -96,27 +96,27 @@ class StageRun:
         reseed(*self.seed, index)
         return output
 
-    def _answer(self, index: int, slot: Slot) -> Tensor:
-        value, device = self.values.get(Output(index, slot.number)), self.stand_ins.device
+    def _answer(self, index: int, spec: TensorSpec) -> Tensor:
+        value, device = self.values.get(Output(index, spec.number)), self.stand_ins.device
         return (
-            self.stand_ins.add(slot.zeros(device))
+            self.stand_ins.add(spec.zeros(device))
             if value is None
-            else value.to(slot.home(device), slot.dtype, copy=True)
+            else value.to(spec.home(device), spec.dtype, copy=True)
         )
 
     def _keep(self, index: int, output: Any) -> None:
         call = self.route.calls[index]
-        sent = [slot for slot in call.slots if Output(index, slot.number) in self.route.crossing[self.stage + 1]]
+        sent = [spec for spec in call.specs if Output(index, spec.number) in self.route.crossing[self.stage + 1]]
         packed = pack(output) if sent or self.route.is_predicted else None
         tensors = packed.tensors if packed else []
         if self.route.is_predicted:
-            expected = call.form, [(slot.shape, slot.dtype) for slot in call.slots]
+            expected = call.form, [(spec.shape, spec.dtype) for spec in call.specs]
             if not packed or (packed._replace(tensors=[]), [(t.shape, t.dtype) for t in tensors]) != expected:
-                raise Obstacle(f"the output of {call.name} does not follow from its outputs for other shapes")
-        for slot in sent:
-            if len(tensors) != len(call.slots) or tensors[slot.number].shape != slot.shape:
-                raise Obstacle(f"the shape of the output of {call.name} depends on the values of its input")
-            self.values[Output(index, slot.number)] = tensors[slot.number].clone()  # The step may change it in place.
+                raise CannotOverlap(f"the output of {call.name} does not follow from its outputs for other shapes")
+        for spec in sent:
+            if len(tensors) != len(call.specs) or tensors[spec.number].shape != spec.shape:
+                raise CannotOverlap(f"the shape of the output of {call.name} depends on the values of its input")
+            self.values[Output(index, spec.number)] = tensors[spec.number].clone()  # The step may change it in place.
 
 
 @contextmanager

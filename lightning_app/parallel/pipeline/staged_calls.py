@@ -28,7 +28,7 @@ from lightning_app.parallel.pipeline.route_finding import RouteFinder
 from lightning_app.parallel.pipeline.schedules import Event
 from lightning_app.parallel.pipeline.stage import without_fused_encoder
 from lightning_app.parallel.placed_model import PlacedModel
-from lightning_app.parallel.plan import Obstacle, Plan
+from lightning_app.parallel.plan import CannotOverlap, Plan
 from lightning_app.parallel.sharding.remote import View, seen_as
 
 _SETBACKS = 3  # After so many calls of one kind that had to run in lock step, overlapping is not tried again.
@@ -84,8 +84,8 @@ class StagedCalls(Divider):
 
     def _announce(self, call: LayerCall, reason: str) -> None:
         self.scope.notice(
-            f"Notice: the pipeline's stages take turns in {call.title}, because {reason}. That costs time, which ddp and "
-            "fsdp do not lose.",
+            f"Notice: the pipeline's stages take turns in {call.title}, because {reason}. That costs time, which ddp "
+            "and fsdp do not lose.",
             f"lock step in {call.name.partition('.')[0]}",
         )
 
@@ -131,7 +131,7 @@ class StagedCalls(Divider):
         )
 
     def _overlap(self, call: LayerCall, rule: Rule, samples: int) -> tuple[Any] | None:
-        """The output on all stages, or None if the call is to run in lock step. ``samples`` are those of all replicas."""
+        """The output on all stages, or None for lock step. ``samples`` are those of all replicas."""
         placed = self.placed
         if rule.inputs is None or samples < 2 * self.replicas:
             return None
@@ -150,7 +150,7 @@ class StagedCalls(Divider):
                 routes = finder.find(plan, kind, seed, partial(run_forward, call), parts, may_predict)
                 self.lock_step.in_graph.add(call.name)
                 return (overlapped.run(call, rule, routes, parts, seed, partial(self._again, call)),)
-        except Obstacle as obstacle:
+        except CannotOverlap as obstacle:
             self._finders.pop(call.layer, None)
             self._setbacks[call.kind] += 1
             if self._setbacks[call.kind] == _SETBACKS:

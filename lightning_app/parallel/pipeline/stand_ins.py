@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_app.parallel.operations import READS, WeightWrites, name_of_operation
 from lightning_app.parallel.pipeline.tracing import storage_of
-from lightning_app.parallel.plan import Obstacle
-from lightning_app.parallel.sharding.remote import Elsewhere, needs_values
+from lightning_app.parallel.plan import CannotOverlap
+from lightning_app.parallel.sharding.remote import RemoteParameter, needs_values
 from lightning_app.parallel.trees import tensors_in
 
 
@@ -52,7 +52,7 @@ class StandIns(TorchFunctionMode):
             return func(*args, **kwargs)
         name, tensors = name_of_operation(func), tensors_in((args, kwargs))
         if self._writes.is_write(name, args, kwargs):
-            raise Obstacle("it changes weights")
+            raise CannotOverlap("it changes weights")
         if name in READS:
             self.require_real(tensors, "a number that the step reads")
         result = func(*args, **kwargs)
@@ -65,4 +65,4 @@ class StandIns(TorchFunctionMode):
         return result
 
     def _is_stand_in(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, Elsewhere) or (bool(self._storages) and storage_of(tensor) in self._storages)
+        return isinstance(tensor, RemoteParameter) or (bool(self._storages) and storage_of(tensor) in self._storages)

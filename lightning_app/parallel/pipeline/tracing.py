@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
 from lightning_app.parallel.batch.counted import counted_loss
-from lightning_app.parallel.blocks import Output, Slot, count_parameters, intercept
+from lightning_app.parallel.blocks import Output, TensorSpec, count_parameters, intercept
 from lightning_app.parallel.entries import Entry, divert_log
 from lightning_app.parallel.operations import (
     READS,
@@ -24,7 +24,7 @@ from lightning_app.parallel.operations import (
 )
 from lightning_app.parallel.packing import Packed, pack
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.plan import Obstacle
+from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.parallel.snapshot import Change, Snapshot
 from lightning_app.parallel.torch_internals import is_in_autograd_function, is_in_transform, write_count
 from lightning_app.parallel.trees import map_tensors, tensors_in
@@ -46,7 +46,7 @@ class Call:
     needs: set[Source]
     form: Packed | None = None
     """What the block returned, without its tensors."""
-    slots: list[Slot] = field(default_factory=list)
+    specs: list[TensorSpec] = field(default_factory=list)
     seconds: float = 0.0
     begins: str = ""
     """The largest opened module whose first call this is. A cut before it need not open that module."""
@@ -115,11 +115,11 @@ class Tracer(TorchFunctionMode):
         """Trace a step, or a call of the layer ``root``, on a copy of ``batch``. Its layers' attributes are put back.
 
         Raises:
-            Obstacle: If a pipeline's stages could not overlap in this step.
+            CannotOverlap: If a pipeline's stages could not overlap in this step.
         """
         snapshot, logged = Snapshot(self.module if root is None else root, of_forward=root is not None), list[Entry]()
         if snapshot.holds_iterator:
-            raise Obstacle("it holds an iterator")
+            raise CannotOverlap("it holds an iterator")
         hooked = {name: child for name, child in self.modules.items() if not isinstance(child, Metric)}
         self._writes, batch = WeightWrites(snapshot.uncopied), map_tensors(Tensor.clone, batch)
         self._batch, self._is_step = tensors_in(batch), root is None
@@ -156,14 +156,14 @@ class Tracer(TorchFunctionMode):
 
     def _require_first_call(self, name: str) -> None:
         if name in self._networks:
-            raise Obstacle(f"it calls {f'self.{name}' if name else 'self'}(...) more than once")
+            raise CannotOverlap(f"it calls {f'self.{name}' if name else 'self'}(...) more than once")
         self._networks.add(name)
 
     def _block(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if has_users_hooks_inside(self.modules[name]):
-            raise Obstacle(f"a layer inside {name} has a forward hook")
+            raise CannotOverlap(f"a layer inside {name} has a forward hook")
         if is_in_autograd_function():
-            raise Obstacle(f"it calls {name} inside an autograd function, as reentrant checkpointing does")
+            raise CannotOverlap(f"it calls {name} inside an autograd function, as reentrant checkpointing does")
         call = Call(name, self._sources_of((args, kwargs)) | self._read)
         call.seconds, self._glue_seconds = 2 * self._glue_seconds, 0.0  # Twice, for its backward pass.
         self.trace.calls.append(call)
@@ -176,14 +176,14 @@ class Tracer(TorchFunctionMode):
             finally:
                 self._current, self.paused = None, True
             if (packed := pack(output)) is None:
-                raise Obstacle(f"the output of {name} cannot be sent to another rank")
+                raise CannotOverlap(f"the output of {name} cannot be sent to another rank")
             call.needs |= self._sources_of(packed.tensors) - {Inner(index)}
             return packed
 
         def adopt(tensor: Tensor) -> Tensor:
             fresh = tensor.clone()  # A storage of its own, even if the block returned its input.
-            self._mark(fresh, {Output(index, len(call.slots))})
-            call.slots.append(Slot(fresh, len(call.slots)))
+            self._mark(fresh, {Output(index, len(call.specs))})
+            call.specs.append(TensorSpec(fresh, len(call.specs)))
             return fresh
 
         self.paused = True
@@ -200,7 +200,7 @@ class Tracer(TorchFunctionMode):
         if not self.is_users_code():
             return func(*args, **kwargs)
         if is_in_transform():
-            raise Obstacle("it uses torch.func")
+            raise CannotOverlap("it uses torch.func")
         self._look_for_obstacles(func, args, kwargs)
         name, sources = getattr(func, "__name__", ""), self._sources_of((args, kwargs))
         weights = set(filter(None, map(self.name_of, tensors_in((args, kwargs)))))
@@ -228,16 +228,16 @@ class Tracer(TorchFunctionMode):
 
     def _look_for_obstacles(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if self._writes.is_write(name_of_operation(func), args, kwargs):
-            raise Obstacle("it changes weights")
+            raise CannotOverlap("it changes weights")
         if func is torch.autograd.grad or func is Tensor.backward:
-            raise Obstacle("it runs a backward pass of its own")
+            raise CannotOverlap("it runs a backward pass of its own")
         if not self._is_step:  # A call's losses and collectives see what they would in one process.
             return
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
-            raise Obstacle("it communicates with other ranks")
+            raise CannotOverlap("it communicates with other ranks")
         if loss := counted_loss(func, args, kwargs):
             if any(not isinstance(source, str) for source in self._sources_of((loss.target, loss.weight))):
-                raise Obstacle("the targets of its loss come from the network")
+                raise CannotOverlap("the targets of its loss come from the network")
             fields = (
                 number
                 for number, tensor in enumerate(self._batch)

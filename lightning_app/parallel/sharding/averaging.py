@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_app.parallel.blocks import Slot
+from lightning_app.parallel.blocks import TensorSpec
 from lightning_app.parallel.group import Group
 
 _BUCKET_BYTES = 25 << 20  # As in torch's DDP.
@@ -18,7 +18,7 @@ class _Bucket:
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         self.memory = parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
         pieces = self.memory.split([parameter.numel() for parameter in parameters])
-        self.views = {p: Slot(p, 0).unflatten(piece) for p, piece in zip(parameters, pieces, strict=True)}
+        self.views = {p: TensorSpec(p, 0).unflatten(piece) for p, piece in zip(parameters, pieces, strict=True)}
         self.missing: set[nn.Parameter] = set()
         self.future: torch.futures.Future[Tensor] | None = None
 
@@ -60,7 +60,9 @@ class GradientAverager:
             self._running, self._bucket_of = [], {}
         idle = {number for number, parameter in enumerate(dense) if parameter.grad is None}
         self._finish(buckets[self._sent :], buckets)
-        idle_on, are_stale = zip(*self.group.meet("ending a backward pass", (idle, self._is_stale)), strict=True)
+        idle_on, are_stale = zip(
+            *self.group.all_gather_checked("ending a backward pass", (idle, self._is_stale)), strict=True
+        )
         if any(are_stale):  # The mean of a mean and of what each rank has added since is the mean of it all.
             self._finish(buckets, buckets)
         # What no rank has used keeps no gradient, or momentum and weight decay would move it.

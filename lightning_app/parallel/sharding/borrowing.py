@@ -152,7 +152,7 @@ class Borrowing(TorchFunctionMode):
         self.paused, gathering, Gathering.now = True, Gathering.now, True
         try:
             while wanted := [name for name in names if name not in self._borrowed or self._is_sharded(name)]:
-                requests = self.mesh.world.meet(FOR_WEIGHTS, (wanted, writes))
+                requests = self.mesh.world.all_gather_checked(FOR_WEIGHTS, (wanted, writes))
                 if all(request and request[0] == wanted for request in requests) and not {
                     _BUFFERS,
                     _WHICH_GRADIENTS,

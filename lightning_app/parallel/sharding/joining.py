@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_app.errors import UserError
 from lightning_app.parallel.group import Group, unsharded
-from lightning_app.parallel.sharding.remote import REMEDY, Elsewhere, View, bring_back, current_view
+from lightning_app.parallel.sharding.remote import REMEDY, RemoteParameter, View, bring_back, current_view
 from lightning_app.parallel.sharding.spilling import bytes_of, can_spill, note_whole, note_written, spilling
 from lightning_app.parallel.trees import map_tensors, tensors_in
 from lightning_app.processes.scratch import SCRATCH
@@ -70,7 +70,7 @@ def copy_first_rank(module: nn.Module, world: Group) -> None:
 
 
 def is_split(module: nn.Module) -> bool:
-    return any(isinstance(parameter, DTensor | Elsewhere) for parameter in module.parameters())
+    return any(isinstance(parameter, DTensor | RemoteParameter) for parameter in module.parameters())
 
 
 def make_whole(module: nn.Module, world: Group, device: torch.device, originals: Mapping[str, nn.Parameter]) -> None:
@@ -79,7 +79,9 @@ def make_whole(module: nn.Module, world: Group, device: torch.device, originals:
     for name, parameter in module.named_parameters(remove_duplicate=False):
         owner, _, attribute = name.rpartition(".")
         slots.setdefault(id(parameter), (name, []))[1].append((module.get_submodule(owner), attribute))
-    held = world.all_gather_object({name for name, p in module.named_parameters() if not isinstance(p, Elsewhere)})
+    held = world.all_gather_object(
+        {name for name, p in module.named_parameters() if not isinstance(p, RemoteParameter)}
+    )
     shards = (p.device_mesh.size() for p in module.parameters() if isinstance(p, DTensor))
     if max(shards, default=1) > world.size or not {name for name, _ in slots.values()} <= set().union(*held):
         raise UserError(
@@ -89,7 +91,7 @@ def make_whole(module: nn.Module, world: Group, device: torch.device, originals:
     with spilling():
         for name, places in slots.values():  # One at a time, so that each shard is freed as its weight comes.
             parameter = getattr(*places[0])
-            if isinstance(parameter, Elsewhere):
+            if isinstance(parameter, RemoteParameter):
                 bring_back(parameter, torch.device("cpu"))
             elif isinstance(parameter, DTensor):
                 whole: Any = originals.get(name, nn.Parameter()).requires_grad_(False)

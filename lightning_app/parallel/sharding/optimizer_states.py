@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, empty
 from torch.optim import Optimizer
 
 from lightning_app.parallel.group import local
-from lightning_app.parallel.sharding.remote import Elsewhere
+from lightning_app.parallel.sharding.remote import RemoteParameter
 from lightning_app.parallel.trees import map_instances, map_with_paths, tensors_in
 
 Gather = Callable[[Mapping[Any, Any]], dict[Any, Any]]
@@ -36,7 +36,7 @@ def portable(state: dict[str, Any], optimizer: Optimizer, gather: Gather, keeps_
     """The state dict of one process, on rank 0. With ``keeps_shards``, each rank keeps its own part of ``state``."""
     parameters, result = parameters_of(optimizer), dict(state)
     # What a rank has for the weight of another stage is empty, or as old as the checkpoint that it came from.
-    elsewhere = _trained_elsewhere.get(optimizer) or {id(one) for one in parameters if isinstance(one, Elsewhere)}
+    elsewhere = _trained_elsewhere.get(optimizer) or {id(one) for one in parameters if isinstance(one, RemoteParameter)}
     others = {at for at, parameter in enumerate(parameters) if id(parameter) in elsewhere}
     for key, value in state.items():
         if isinstance(value, dict):  # The state, or what a wrapper such as Lookahead keeps beside it.

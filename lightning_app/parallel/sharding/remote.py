@@ -85,7 +85,7 @@ def needs_values(operation: str) -> bool:
     return not (operation in _OF_THE_SHAPE or operation in _COUNTS or operation in _WITHOUT_VALUES)
 
 
-class Elsewhere(nn.Parameter):
+class RemoteParameter(nn.Parameter):
     """The class that the user's parameter object has while it is empty."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +107,7 @@ def send_away(name: str, tensor: Tensor, device: torch.device, shape: torch.Size
     like = torch.empty_like(tensor, device="meta") if shape is None else tensor.new_empty(shape, device="meta")
     _forms[tensor] = _Form(name, type(tensor), like)
     tensor.data = torch.empty(0, dtype=tensor.dtype, device=device)
-    tensor.__class__ = Elsewhere
+    tensor.__class__ = RemoteParameter
 
 
 def bring_back(tensor: Tensor, device: torch.device) -> None:

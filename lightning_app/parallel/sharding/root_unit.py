@@ -161,7 +161,7 @@ class Root(nn.Module):
 
     def _gather_if_running(self, *hook_arguments: Any) -> None:
         if self._running and not self.is_gathered and not self.weights.paused:
-            self.weights.meet("the module's weights")
+            self.weights.before_gather("the module's weights")
             self.gather()
 
     def _pair(self, slots: list[tuple[nn.Module, str, DTensor]], *hook_arguments: Any) -> None:

@@ -53,12 +53,12 @@ class WholeWeights(TorchFunctionMode):
 
     Args:
         device: Where gathered copies go.
-        meet: Called with a weight's name before the ranks gather it. It raises if the others want another, or none.
+        before_gather: Gets a weight's name. It raises if the other ranks want another weight, or none.
     """
 
-    def __init__(self, device: torch.device, meet: Callable[[str], None]) -> None:
+    def __init__(self, device: torch.device, before_gather: Callable[[str], None]) -> None:
         super().__init__()
-        self.device, self.meet = device, meet
+        self.device, self.before_gather = device, before_gather
         self.before_grad: Callable[[], None] = lambda: None
         self.copies = Copies()
         self.written = torch.zeros(2, dtype=torch.float64, device=device)
@@ -184,7 +184,7 @@ class WholeWeights(TorchFunctionMode):
             return nn.Parameter(copy, first.requires_grad) if isinstance(first, nn.Parameter) else copy
         if name == "equal" and all(isinstance(tensor, DTensor) for tensor in tensors):
             # BaseFinetuning compares every pair of weights, so they are not gathered for it.
-            self.meet(self.copies.describe(first))
+            self.before_gather(self.copies.describe(first))
             return first.shape == tensors[1].shape and func(*args)
         if name in _NORMS and not differentiated and len(tensors) == 1:
             return map_tensors(self._whole, func(*args, **kwargs))
@@ -242,7 +242,7 @@ class WholeWeights(TorchFunctionMode):
         mesh = tensor.device_mesh
         is_split = not all(placement.is_replicate() for placement in tensor.placements)
         if is_split:
-            self.meet(self.copies.describe(tensor))
+            self.before_gather(self.copies.describe(tensor))
         # Each rank's gradient is for its own rows. A sum and a division, since gloo has no averaging reduction.
         moved: Any = tensor.to(self.device)
         # A scalar parameter, which some ranks may not use, gets its average after the backward pass.

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_app.parallel.blocks import Slot
+from lightning_app.parallel.blocks import TensorSpec
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.plan import Plan
@@ -39,7 +39,7 @@ class Stages:
                     self.elsewhere.remove(parameter)
                     bring_back(parameter, device)
                 if group.rank in (source, target):
-                    group.send(Slot(parameter, 0).flatten(parameter.data), source, target)
+                    group.send(TensorSpec(parameter, 0).flatten(parameter.data), source, target)
                 states = group.send_object([one.state.get(parameter) for one in optimizers], source, target)
                 for optimizer, state in zip(optimizers, states or (), strict=False):
                     optimizer.state.update({parameter: state} if state else {})

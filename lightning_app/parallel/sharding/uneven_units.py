@@ -46,7 +46,7 @@ class UnevenUnits:
 
     def before_forward(self, unit: int) -> None:
         while unit not in self.pinned:
-            requests = self.group.meet(FOR_UNIT, unit)
+            requests = self.group.all_gather_checked(FOR_UNIT, unit)
             if set(requests) == {unit}:
                 return
             self.serve(requests)
@@ -103,7 +103,7 @@ class UnevenUnits:
 
     def _compare(self, activity: str, numbers: set[int]) -> list[set[int]]:
         own = sum(1 << number for number in numbers)
-        masks = self.group.meet(activity, own)
+        masks = self.group.all_gather_checked(activity, own)
         return [numbers if mask == own else {n for n in range(len(self.shards)) if mask >> n & 1} for mask in masks]
 
     def _fill(self, numbers: Iterable[int]) -> None:

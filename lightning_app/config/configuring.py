@@ -15,7 +15,7 @@ import jsonargparse
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
-from lightning_app.checkpoints.limits import (
+from lightning_app.config.limits import (
     MAX_CHARACTERS,
     RepeatedKey,
     Unacceptable,
@@ -23,7 +23,7 @@ from lightning_app.checkpoints.limits import (
     read_limited,
     refused,
 )
-from lightning_app.checkpoints.parser_internals import spare_copies
+from lightning_app.config.parser_internals import spare_copies
 from lightning_app.errors import UserError
 
 

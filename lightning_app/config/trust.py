@@ -23,7 +23,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_app.checkpoints.limits import Unacceptable, check_settings, load_yaml
+from lightning_app.config.limits import Unacceptable, check_settings, load_yaml
 from lightning_app.errors import UserError
 
 ALLOWED = (nn.Module, LightningDataModule, Optimizer, LRScheduler)
@@ -138,7 +138,7 @@ def _resolve(path: Any, source: Path) -> Any:
 
 def _is_allowed(target: Any) -> bool:
     if isinstance(target, type):
-        # Elsewhere in torch are modules that compile or unpickle their arguments.
+        # RemoteParameter in torch are modules that compile or unpickle their arguments.
         foreign = target.__module__.startswith("torch.") and not target.__module__.startswith(KNOWN_PACKAGES)
         return issubclass(target, ALLOWED) and not foreign
     if not inspect.isfunction(target):
