@@ -90,6 +90,12 @@ def own_tensors(layer: nn.Module) -> list[Any]:
     return [*layer._parameters.values(), *layer._buffers.values()]
 
 
+def global_hooks() -> list[dict[int, Any]]:
+    """The tables of the hooks that run for every layer."""
+    hooks = nn.modules.module
+    return [hooks._global_forward_pre_hooks, hooks._global_forward_hooks, hooks._global_backward_hooks]
+
+
 def backward_hooks(layer: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return layer._backward_pre_hooks, layer._backward_hooks
 

@@ -418,3 +418,106 @@ class TextInTheBatch(Case):
     def loss(self, batch):
         weights = torch.tensor([float(len(name)) for name in batch["name"]]) / 30
         return (F.cross_entropy(self(batch["x"]), batch["y"], reduction="none") * weights).mean()
+
+
+class TwoViews(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.inner = nn.BatchNorm1d(16), mlp()
+
+    def forward(self, x):
+        return self.inner(torch.cat([self.norm(half) for half in x.chunk(2)]))
+
+
+@whole_only
+class BatchNormOnEachHalf(Case):
+    build = TwoViews
+
+
+class Switched(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.rest = nn.Linear(16, 16), mlp()
+        self.rate, self.options, self.drop_ratio = np.float64(0), {"capacity": None}, 0.3
+
+    def forward(self, x):
+        return self.rest(self.mix(self.first(x)))
+
+
+class _Switching(Case):
+    """Its step turns the network's rate and options on at the fourth batch."""
+
+    def loss(self, batch):
+        if self.global_step == 3:
+            self.net.rate, self.net.options["capacity"] = np.float64(0.5), 6
+        return super().loss(batch)
+
+
+@whole_only
+class NumpyRate(_Switching):
+    class Network(Switched):
+        def mix(self, hidden):
+            return hidden + self.rate * hidden.flip(0)
+
+    build = Network
+
+
+@whole_only
+class CapacityInADictionary(_Switching):
+    class Network(Switched):
+        def mix(self, hidden):
+            return (
+                hidden * (torch.arange(len(hidden), device=hidden.device) < (self.options["capacity"] or 99))[:, None]
+            )
+
+    build = Network
+
+
+@whole_only
+class MixesOnlyWithGradients(_Switching):
+    class Network(Switched):
+        def mix(self, hidden):
+            return hidden + hidden.flip(0) if torch.is_grad_enabled() else hidden
+
+    build = Network
+
+
+@whole_only
+class DetachesHalfTheBatch(_Switching):
+    class Network(Switched):
+        def mix(self, hidden):
+            return torch.cat([hidden[: len(hidden) // 2], hidden[len(hidden) // 2 :].detach()])
+
+    build = Network
+
+
+@whole_only
+class DropsByTheBatchsQuantile(_Switching):
+    class Network(Switched):
+        def mix(self, hidden):
+            return hidden * (hidden > hidden.quantile(self.drop_ratio)) if self.drop_ratio else hidden
+
+    build = Network
+
+
+class ByLength(_Around):
+    def forward(self, x):
+        return self.inner((x + x.flip(0) if x.shape[1] > 4 else x).mean(1))
+
+
+@whole_only
+class MixesLongSequences(Case):
+    build = ByLength
+
+    def loss(self, batch):
+        return super().loss((batch[0][:, None].repeat(1, 2 + self.global_step, 1), batch[1]))
+
+
+@whole_only
+class KeepsAGradient(Case):
+    earlier = 0
+
+    def on_before_optimizer_step(self, optimizer):
+        gradient = self.net[4].weight.grad.detach()
+        self.log("change", (gradient - self.earlier).norm())
+        self.earlier = gradient

@@ -88,7 +88,8 @@ class WideHead(Llama):
 
 class ReadsItsCache(Llama):
     def loss(self, ids, mask):
-        first = self.net(ids[:, :4])
+        with torch.set_grad_enabled(len(ids) == 8):
+            first = self.net(ids[:, :4])
         return (
             first.logits.square().mean()
             + self.net(ids[:, 4:], past_key_values=first.past_key_values).logits.square().mean()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_app.parallel.batch.trials import Trial
 from lightning_app.parallel.blocks import intercept
 from lightning_app.parallel.packing import Packed, pack
 from lightning_app.parallel.patches import Patches
@@ -100,7 +101,8 @@ class CallHandler:
             return forward(*args, **kwargs)
         if not (inputs := pack((args, kwargs), self.repeats)):
             return forward(*args, **kwargs)
-        self._handled.add(name)
+        if not Trial.running:
+            self._handled.add(name)
         layer, options = self._layers[name], tuple(map(_kind_of, (*args, *kwargs.values())))
         tensors = tuple((tensor.ndim, tensor.dtype, tensor.shape[:1] == (1,)) for tensor in inputs.tensors)
         kind = (layer, layer.training, torch.is_grad_enabled(), *kwargs, options, tensors)

@@ -68,6 +68,7 @@ class _Run(NamedTuple):
     reductions: list[Reduction]
     used_reductions: list[int]
     draws: bool
+    sums: list[Tensor]
 
 
 class Search:
@@ -92,14 +93,14 @@ class Search:
         guesses: list[Dimensions | None] = [*islice(filter(self._suits, _guesses(self.call.inputs.tensors)), _GUESSES)]
         verdicts = []
         for guess in guesses + [None] * bool(Rule(None).samples(self.call, self.collation)):
-            found = self.check(Rule(guess), is_thorough=True)
+            found = self.check(Rule(guess))
             if isinstance(found, Rule) or found.is_final:
                 return found
             verdicts.append(found)
         return verdicts[0] if verdicts else NoRule(None)
 
-    def check(self, rule: Rule, is_thorough: bool) -> Rule | NoRule:
-        """On a few samples. Those may not share a group or fill an expert, so a thorough check goes on with more.
+    def check(self, rule: Rule) -> Rule | NoRule:
+        """First on a few samples. Those may not share a group or fill an expert, so it goes on with all of them.
 
         If the call's tensors are large, that is with the samples of one rank, or of two if they have very few.
         """
@@ -109,11 +110,7 @@ class Search:
         found, size = self._on_all_ranks(rule.inputs, few := min(_SAMPLES, most))
         is_large = max(size * samples / few, *(tensor.numel() for tensor in self.call.inputs.tensors)) >= LARGE
         more = most if is_large or any(self._divided) else samples
-        return (
-            self._on_all_ranks(rule.inputs, more)[0]
-            if isinstance(found, Rule) and is_thorough and more > few
-            else found
-        )
+        return self._on_all_ranks(rule.inputs, more)[0] if isinstance(found, Rule) and more > few else found
 
     def _suits(self, guess: Dimensions) -> bool:
         return all(at == 0 for at, is_divided in zip(guess, self._divided, strict=True) if is_divided)
@@ -172,7 +169,9 @@ class Search:
             raise CannotTry("it trains a tensor that is neither an argument nor a weight")
         outside = set(map(id, tensors_in(returned)))
         in_objects = tuple(id(tensor) not in outside for tensor in output.tensors)
-        return _Run(output, in_objects, changes, watch.reductions, watch.reductions_behind(output.tensors), draws)
+        return _Run(
+            output, in_objects, changes, watch.reductions, watch.reductions_behind(output.tensors), draws, watch.sums
+        )
 
     def _compare(self, guess: Dimensions | None, whole: _Run, first: _Run, second: _Run) -> Rule | NoRule:
         if not whole.output.form == first.output.form == second.output.form:
@@ -192,7 +191,7 @@ class Search:
                 return NoRule("it draws random numbers besides dropout's" if whole.draws else COUPLED)
         if all(at is None for at in outputs):
             return NoRule(None, is_final=guess is not None)
-        if _reduces_samples(whole, first):
+        if _reduces_samples(whole, first) or _groups_samples(whole, first, second):
             return NoRule(COUPLED)
         ranks, like = (tuple(map(of, whole.output.tensors)) for of in (Tensor.dim, self.call.input_like))
         return Rule(guess, tuple(outputs), ranks, whole.in_objects, like, whole.draws)  # type: ignore[arg-type]
@@ -219,6 +218,17 @@ def _reduces_samples(whole: _Run, part: _Run) -> bool:
         return False
     pairs = ((whole.reductions[number], part.reductions[number]) for number in whole.used_reductions)
     return any(many.elements != few.elements and many.results == few.results for many, few in pairs)
+
+
+def _groups_samples(whole: _Run, first: _Run, second: _Run) -> bool:
+    """Whether a BatchNorm or a ``detach`` gets some samples by their places, such as each half of the batch."""
+
+    def add_up(expected: Tensor, one: Tensor, other: Tensor) -> bool:
+        return same(one + other, expected, 1e-2) or (same(one, expected, 1e-2) and same(other, expected, 1e-2))
+
+    return len(whole.sums) == len(first.sums) == len(second.sums) and not all(
+        map(add_up, whole.sums, first.sums, second.sums)
+    )
 
 
 def _guesses(tensors: Sequence[Tensor]) -> Iterator[Dimensions]:

@@ -8,7 +8,7 @@ from lightning_app.parallel import torch_internals
 from lightning_app.parallel.batch.calls import LayerCall
 from lightning_app.parallel.batch.collation import Collation
 from lightning_app.parallel.batch.division_rules import COUPLED, NoRule, Rule, Search
-from lightning_app.parallel.batch.switches import checksum_of_switches
+from lightning_app.parallel.batch.switches import checksum_of_switches, sizes_that_could_switch
 from lightning_app.parallel.group import Group
 
 # Weights that begin at zero can hide that samples depend on each other, so a rule is tried again at these calls.
@@ -22,6 +22,13 @@ class _Known:
     last_trial: int = 0
     settings: set[Hashable] = field(default_factory=set)
     """Those with which the rule has been tried."""
+    extremes: list[tuple[int, int]] = field(default_factory=list)
+    """The least and the greatest of each size so far. A branch on a size has been tried on both sides."""
+
+    def is_beyond_extremes(self, sizes: list[int]) -> bool:
+        earlier = self.extremes or [(size, size) for size in sizes]
+        self.extremes = [(min(least, n), max(most, n)) for (least, most), n in zip(earlier, sizes, strict=False)]
+        return self.extremes != earlier
 
 
 class KnownRules:
@@ -47,13 +54,13 @@ class KnownRules:
         settings = tuple(self.world.all_gather_checked(f"about to call {call.name}", checksum_of_switches(call)))
         if None in settings:
             return None
+        is_new = known.is_beyond_extremes(sizes_that_could_switch(call)) or settings not in known.settings
         samples = rule.samples(call, collation) if isinstance(rule, Rule) else None
         if isinstance(rule, Rule) and samples is not None:
-            is_new = settings not in known.settings
             if samples < 2 or not (is_new or number in _TRIED_AT):
                 return rule
             is_late = not is_new and number > known.last_trial + 1
-            found = Search(call, collation, self.world, is_late).check(rule, is_thorough=number in _TRIED_AT)
+            found = Search(call, collation, self.world, is_late).check(rule)
             if is_late and found == NoRule(COUPLED):
                 raise UserError(
                     f"The call of {call.title} now mixes the samples of a batch, although it did not at first and "

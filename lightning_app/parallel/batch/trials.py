@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_app.parallel.batch.seeds import remember_random_state
+from lightning_app.parallel.forward_code import code_of_forward
 from lightning_app.parallel.operations import READS, Gathering, WeightWrites, name_of_operation
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.snapshot import Snapshot
@@ -37,9 +38,8 @@ class Reduction(NamedTuple):
 def dropout_rates(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     """The dropout rates that layers keep: Dropout's ``p``, an LSTM's or attention's ``dropout``, a ``drop_prob``."""
     for layer in module.modules():
-        drops = any(word in type(layer).__name__ for word in ("Drop", "StochasticDepth"))
         for name, value in list(vars(layer).items()):
-            if isinstance(value, float) and value and ("drop" in name or (drops and name == "p")):
+            if isinstance(value, float) and value and ("drop" in name or (name == "p" and _is_dropout(layer))):
                 yield layer, name
 
 
@@ -50,6 +50,7 @@ class Trial(TorchFunctionMode):
         obstacle: Why it was ended, if it was. The user's code may have caught the exception.
         has_hidden_inputs: Whether a gradient would go to a tensor that is neither an argument nor a weight.
         reductions: All that it has made, in order.
+        sums: Of the inputs of the operations that are switched off here, and so show nothing in the output.
     """
 
     running: ClassVar[list["Trial"]] = []
@@ -60,6 +61,7 @@ class Trial(TorchFunctionMode):
         self.obstacle: str | None = None
         self.has_hidden_inputs = False
         self.reductions: list[Reduction] = []
+        self.sums: list[Tensor] = []
         self._writes = WeightWrites(state.uncopied)
         self._sources = WeakIdKeyDictionary()  # For a tensor, a bit for each reduction behind it.
         self._read = 0
@@ -95,6 +97,12 @@ class Trial(TorchFunctionMode):
             pattern = torch.arange(args[1].numel(), device=args[1].device).sin().view(args[1].shape)
             args = (args[0], (pattern / args[1][0].numel() ** 0.5).to(args[1].dtype), *args[2:])
         tensors = tensors_in((args, kwargs))
+        stops_gradient = name == "detach" and self.with_gradients and _is_asked_outside_torch()
+        if (name == "batch_norm" or stops_gradient) and _may_have_gradient(given := tensors[0]):
+            with without_modes():
+                self.sums.append(
+                    given.abs().sum([0, *range(2, given.ndim)] if name == "batch_norm" else None, dtype=torch.float32)
+                )
         if not torch.is_grad_enabled() and not name.endswith("__get__"):
             self.has_hidden_inputs |= any(tensor.grad_fn is not None for tensor in tensors)
         result = func(*args, **kwargs)
@@ -130,7 +138,8 @@ def trial(layer: nn.Module, *others: Any) -> Iterator[Trial]:
     with Patches() as patches:
         patches.on_undo(remember_random_state())
         for inner, name in list(dropout_rates(layer)):
-            patches.set(inner, name, 0.0)
+            if _is_dropout(inner) or len(code_of_forward(type(inner)).names) == 1:  # The user's own may be any number.
+                patches.set(inner, name, 0.0)
         for inner in layer.modules():
             if isinstance(inner, BatchNorm) and inner.training:
                 patches.set(inner, "training", False)
@@ -178,6 +187,10 @@ def full_precision() -> Iterator[None]:
         yield
     finally:
         set_all(convolutions, products, before)
+
+
+def _is_dropout(layer: nn.Module) -> bool:
+    return any(word in type(layer).__name__ for word in ("Dropout", "DropPath", "DropBlock", "StochasticDepth"))
 
 
 def _sizes(given: list[Tensor], made: list[Tensor]) -> tuple[int, int]:

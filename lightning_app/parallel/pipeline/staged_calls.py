@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_app.errors import UserError
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.batch.batch_norm import training_batch_norms
 from lightning_app.parallel.batch.batch_shard import plain
@@ -46,6 +47,7 @@ class StagedCalls(Divider):
     def __init__(self, placed: PlacedModel, scope: Scope, lock_step: LockStep) -> None:
         super().__init__(placed.module, placed.mesh, scope)
         self.placed, self.lock_step, self.pipeline = placed, lock_step, placed.mesh.pipeline
+        self.repeats = lock_step.repeats
         self.timeline: list[Event] = []
         self._finders: dict[nn.Module, RouteFinder] = {}
         self._setbacks: Counter[Hashable] = Counter()
@@ -149,7 +151,7 @@ class StagedCalls(Divider):
                 may_predict = not (self._setbacks[call.kind] or placed.root)
                 routes = finder.find(plan, kind, seed, partial(run_forward, call), parts, may_predict)
                 self.lock_step.in_graph.add(call.name)
-                return (overlapped.run(call, rule, routes, parts, seed, partial(self._again, call)),)
+                return (overlapped.run(call, rule, routes, parts, seed, self._repeater(call)),)
         except CannotOverlap as obstacle:
             self._finders.pop(call.layer, None)
             self._setbacks[call.kind] += 1
@@ -159,9 +161,24 @@ class StagedCalls(Divider):
         finally:
             restore()
 
-    def _again(self, call: LayerCall) -> Any:
-        with self.inside():
-            return call.run()
+    def _repeater(self, call: LayerCall) -> Callable[[], Any]:
+        """Runs the call again later, in lock step and as it would run now."""
+        device, step = self.placed.device.type, self.module.global_step
+        with_gradients, autocast = (
+            torch.is_grad_enabled(),
+            (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)),
+        )
+
+        def repeat() -> Any:
+            if self.module.global_step != step:
+                raise UserError(
+                    f"Under a pipeline, a cache that {call.title} returns is computed at its first use, and the "
+                    "weights have changed since the call. Read it before the optimizer's step, or use ddp or fsdp."
+                )
+            with self.inside(), torch.set_grad_enabled(with_gradients), torch.autocast(device, *autocast):
+                return call.run()
+
+        return repeat
 
     def _plan_for(self, call: LayerCall, parts: list[list[Tensor]], seed: tuple[int, ...]) -> Plan | None:
         """The plan with the cuts inside the call's layer. A network gets cuts of its own at its first call."""

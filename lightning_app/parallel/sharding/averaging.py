@@ -2,25 +2,41 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_app.parallel.blocks import TensorSpec
 from lightning_app.parallel.group import Group
+from lightning_app.parallel.torch_internals import has_aliases
 
 _BUCKET_BYTES = 25 << 20  # As in torch's DDP.
 
 
 class _Bucket:
+    """The gradients of some parameters are views of its memory."""
+
     def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self.memory = parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
-        pieces = self.memory.split([parameter.numel() for parameter in parameters])
-        self.views = {p: TensorSpec(p, 0).unflatten(piece) for p, piece in zip(parameters, pieces, strict=True)}
+        offsets = list(accumulate((parameter.numel() for parameter in parameters), initial=0))
+        strides = (torch.empty_like(parameter, device="meta").stride() for parameter in parameters)
+        self.places = dict(zip(parameters, zip(strides, offsets, strict=False), strict=True))
+        self.memory = parameters[0].new_empty(offsets[-1])
         self.missing: set[nn.Parameter] = set()
         self.future: torch.futures.Future[Tensor] | None = None
+
+    def begin(self) -> None:
+        self.missing, self.future = set(self.places), None
+        if has_aliases(self.memory):  # The user's code may have kept a gradient.
+            self.memory = torch.empty_like(self.memory)
+
+    @torch.no_grad()
+    def take(self, parameter: nn.Parameter) -> None:
+        """``F.embedding(sparse=True)`` can make the gradient of any matrix sparse."""
+        view, gradient = self.memory.as_strided(parameter.shape, *self.places[parameter]), parameter.grad
+        if gradient is None or gradient.is_sparse or gradient.data_ptr() != view.data_ptr():
+            parameter.grad = view.zero_() if gradient is None else view.copy_(gradient.to_dense())
 
 
 class GradientAverager:
@@ -32,8 +48,7 @@ class GradientAverager:
     Args:
         module: The replica.
         group: The ranks of all replicas.
-        manual: Whether the module optimizes manually. It may then keep a gradient, which must be no view of a bucket,
-            and switch between sets of parameters in every step, as a GAN does.
+        manual: Whether the module optimizes manually. It may then switch between sets of parameters, as a GAN does.
     """
 
     def __init__(self, module: nn.Module, group: Group, manual: bool) -> None:
@@ -51,9 +66,9 @@ class GradientAverager:
         dense = [p for p in self.module.parameters() if p.requires_grad and p not in self._sparse]
         self._running = buckets = self._buckets_for(dense)
         self._sent, self._is_released, self._is_stale = 0, is_released, False
-        self._bucket_of = {parameter: bucket for bucket in buckets for parameter in bucket.views}
+        self._bucket_of = {parameter: bucket for bucket in buckets for parameter in bucket.places}
         for bucket in buckets:
-            bucket.missing, bucket.future = set(bucket.views), None
+            bucket.begin()
         try:
             backward()
         finally:
@@ -68,8 +83,6 @@ class GradientAverager:
         # What no rank has used keeps no gradient, or momentum and weight decay would move it.
         for number in set.intersection(*idle_on):
             dense[number].grad = None
-        for parameter in dense if self.manual else ():
-            parameter.grad = None if parameter.grad is None else parameter.grad.clone()
         self.group.sum_gradients([p for p in self._sparse if p.requires_grad], divisor=self.group.size)
 
     def release(self) -> None:
@@ -101,25 +114,17 @@ class GradientAverager:
 
     def _after_gradient(self, parameter: nn.Parameter, *gradients: Any) -> None:
         if (bucket := self._bucket_of.get(parameter)) and parameter.grad is not None:
-            _move_into(bucket, parameter)
+            bucket.take(parameter)
             bucket.missing.discard(parameter)
             if self._is_released:
                 self.release()
 
     def _finish(self, unsent: list[_Bucket], buckets: list[_Bucket]) -> None:
         for bucket in unsent:
-            for parameter in bucket.views:
-                _move_into(bucket, parameter)
+            for parameter in bucket.places:
+                bucket.take(parameter)
             bucket.future = self.group.average(bucket.memory)
         torch.futures.wait_all([bucket.future for bucket in buckets if bucket.future])
-
-
-@torch.no_grad()
-def _move_into(bucket: _Bucket, parameter: nn.Parameter) -> None:
-    """``F.embedding(sparse=True)`` can make the gradient of any matrix sparse."""
-    view, gradient = bucket.views[parameter], parameter.grad
-    if gradient is not view:
-        parameter.grad = view.zero_() if gradient is None else view.copy_(gradient.to_dense())
 
 
 def _in_groups(parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
