@@ -28,9 +28,9 @@ def test_three_ways(tmp_path):
         contrastive = kernel.value("contrastive.to_dict('list')")
         fits = kernel.value("{row.name: row.fits for row in comparison.rows}")
 
-    assert contrastive["FSDP, whole_batch"] == pytest.approx(contrastive["One process"], abs=1e-4)
-    assert contrastive["FSDP"][0] == pytest.approx(contrastive["One process"][0] - math.log(2), abs=0.01)
-    assert text.count("Notice: in training_step, the loss and the logged value loss depend on how the batch") == 1
+    assert contrastive["FSDP"] == pytest.approx(contrastive["One process"], abs=1e-4)
+    assert contrastive["FSDP, on shares"][0] == pytest.approx(contrastive["One process"][0] - math.log(2), abs=0.01)
+    assert "Notice" not in text
     assert not fits["ddp"] and fits["pipeline, 4 stages"]
 
     assert reference[-1] < reference[0] / 5
