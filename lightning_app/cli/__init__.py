@@ -5,6 +5,7 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 
+from lightning_app import aliasing
 from lightning_app.cli.arguments import processes_wanted
 from lightning_app.cli.reporting import reported
 from lightning_app.processes import standby
@@ -33,6 +34,8 @@ def main(argv: list[str] | None = None) -> int:
     module, function = COMMANDS[command][0].split(":")
 
     def run() -> int | None:
+        if not aliasing.is_imported_as_itself():
+            aliasing.alias_pytorch_lightning()
         if argv is None:
             _prepare_process(command, arguments[1:], module)
         return getattr(import_module(f"{__name__}.{module}"), function)(arguments[1:])

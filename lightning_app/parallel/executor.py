@@ -63,6 +63,7 @@ class Executor:
                 partial(self._targets.run, step, call) if step.counts_targets and has_share else call, batch
             )
         self.scope.close()
+        placed.keep_order()
         if (placed.root and not placed.stages) or self._synchronises_shares(step):
             self.mesh.replicas.all_gather_checked(
                 "past the last layer of its step"

@@ -66,6 +66,11 @@ def is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
     return special or (name.endswith("_") and not name.endswith("__")) or bool(kwargs.get("inplace"))
 
 
+def changes_nothing(name: str, args: Any) -> bool:
+    """Registering a parametrization sets the weight to itself."""
+    return name == "set_" and len(args) == 2 and args[0] is args[1]
+
+
 class WeightWrites:
     """Recognises the operations that change a parameter, also through ``.data`` or a view, and through its shard."""
 
@@ -75,6 +80,8 @@ class WeightWrites:
     def is_write(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         if name in ("embedding", "embedding_bag"):
             return kwargs.get("max_norm") is not None
+        if changes_nothing(name, args):
+            return False
         changes_first = name.endswith("__set__") or is_in_place(name, kwargs)
         first = args[0] if args else kwargs.get("tensor")
         return any(map(self._is_weight, tensors_in((first if changes_first else None, kwargs.get("out")))))

@@ -1,6 +1,5 @@
 """Applying a plan to a module: every kind of parallelism, in its order."""
 
-from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -34,10 +33,7 @@ def parallelize(
     stages = Stages(module, plan, mesh) if mesh.layout.pipeline else None
 
     # These two wrap a layer's forward, and so run inside FSDP's hooks, which are added last.
-    def contexts() -> tuple[object, object]:
-        return nullcontext(), weights.active() if weights else nullcontext()
-
-    recompute = partial(checkpoint, use_reentrant=False, context_fn=contexts)
+    recompute = partial(checkpoint, use_reentrant=False)
     for name in plan.recomputed:
         patches.wrap(module.get_submodule(name), "forward", recompute)
     for network in module.children() if mesh.layout.compile else ():

@@ -63,6 +63,7 @@ class PlacedModel:
         self._averager: GradientAverager | None = None
         self._originals: dict[str, nn.Parameter] = {}
         self._names: dict[int, str] = {}
+        self._orders: list[tuple[dict[str, Any], list[str]]] = []
         self._has_buffers = self._has_hooks = False
 
     # Placing and releasing
@@ -91,7 +92,16 @@ class PlacedModel:
         if self.stages and self.borrowing:
             self._lend_to_hooks(self.borrowing, self.stages)
         if layout.splits_model:
+            torch_internals.wrap_recomputed_functions(self._with_present_access, self.until_joined)
+            tables = map(torch_internals.parameter_table, module.modules())
+            self._orders = [(table, list(table)) for table in tables if len(table) > 1]
             tuning.return_freed_memory()
+
+    def keep_order(self) -> None:
+        """Removing a parametrization moves its weight to the end, on the ranks that ran it. All need the same order."""
+        for table, names in self._orders:
+            if len(table) == len(names) and list(table) != names:
+                table.update({name: table.pop(name) for name in names if name in table})
 
     def move(self, plan: Plan) -> None:
         """Follow a plan that has some weights on other stages."""
@@ -127,7 +137,7 @@ class PlacedModel:
                     continue
                 for key, value in state.items() if isinstance(state, dict) else ():
                     if type(value) is Tensor and key != "step":
-                        state[key] = _laid_out_like(parameter, value)
+                        state[key] = laid_out_like(parameter, value)
 
     def join(self, optimizers: Iterable[Optimizer]) -> None:
         """Undo ``place``: every rank gets the whole model, on the CPU. Optimizer state stays where it is."""
@@ -180,7 +190,7 @@ class PlacedModel:
             self.adopt(optimizers)
             for name, parameter in self.own_entries(dict(self.module.named_parameters())).items():
                 gradient: Any = changed[name] if name in changed else own.get(name)
-                parameter.grad = _laid_out_like(parameter, gradient) if changed.get(name) is not None else gradient
+                parameter.grad = laid_out_like(parameter, gradient) if changed.get(name) is not None else gradient
 
     def is_out_of_date(self) -> bool:
         """Whether the user's code has added or replaced parameters since the plan was made."""
@@ -240,6 +250,23 @@ class PlacedModel:
 
         return self.root.run(borrowing) if self.root else borrowing()
 
+    def _with_present_access(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function that the backward pass recomputes must reach the weights as it does now."""
+        weights = self._weights if self._weights and not self._weights.paused else None
+        borrowing = self.borrowing if self.borrowing and not self.borrowing.paused else None
+
+        def recompute(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as stack:
+                if weights and weights.paused:
+                    stack.enter_context(weights.active())
+                if borrowing and borrowing.paused:
+                    stack.enter_context(Patches()).set(borrowing, "in_step", True)
+                    stack.enter_context(seen_as(View.PLANNED))
+                    stack.enter_context(borrowing.active())
+                return function(*args, **kwargs)
+
+        return recompute
+
     @contextmanager
     def as_placed(self, view: View = View.EMPTY) -> Iterator[None]:
         """For code that knows about shards and stages, such as an optimizer, even if the user's code has called it."""
@@ -290,6 +317,7 @@ class PlacedModel:
                 return self._averager.run(partial(backward, roots), is_local)
             else:
                 backward(roots)
+            self.keep_order()
             if exchange:
                 self.exchange_gradients()
 
@@ -376,7 +404,7 @@ class PlacedModel:
         return parts
 
 
-def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
+def laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
     if isinstance(parameter, DTensor) and value.shape == parameter.shape:
         value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
     return value.to(local(parameter).device)

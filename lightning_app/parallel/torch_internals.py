@@ -1,15 +1,20 @@
 """Every private name of torch that the package relies on."""
 
 import sys
+import types
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader as FsspecReader
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fully_shard import get_cls_to_fsdp_cls
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from lightning_app.parallel.patches import Patches
@@ -45,6 +50,33 @@ def forget_sharding(layer: nn.Module) -> None:
     from torch.distributed._composable_state import _module_state_mapping
 
     _module_state_mapping.pop(layer, None)
+
+
+def allow_as_unit(kind: type[nn.Module]) -> None:
+    """FSDP derives a class with its mixin first, which a layer cannot take on if, say, ABC is its own first base."""
+    first: Any = kind
+    while first not in (nn.Module, object):
+        first = first.__base__
+    if first is object and kind not in (classes := get_cls_to_fsdp_cls()):
+        members = {"__new__": lambda _, *args, **kwargs: kind(*args, **kwargs)}
+        classes[kind] = types.new_class(f"FSDP{kind.__name__}", (kind, FSDPModule), {}, lambda own: own.update(members))
+
+
+def wrap_recomputed_functions(wrap: Callable[[Callable[..., Any]], Callable[..., Any]], patches: Patches) -> None:
+    """At each call of torch's ``checkpoint``, ``wrap`` gets the function that the backward pass will call."""
+    checkpoint, reentrant = torch.utils.checkpoint, torch.utils.checkpoint.CheckpointFunction
+    patches.wrap(checkpoint, "_CheckpointFrame", lambda frame, function, *args: frame(wrap(function), *args))
+    apply = staticmethod(lambda function, *args: reentrant.apply(wrap(function), *args))
+    patches.set(checkpoint, "CheckpointFunction", type(reentrant.__name__, (reentrant,), {"apply": apply}))
+
+
+def set_parametrizations_aside(patches: Patches) -> None:
+    """Inside ``parametrize.cached()``, a weight that is computed without gradients would serve the real call too."""
+    patches.set(parametrize, "_cache", dict(parametrize._cache))
+
+
+def parameter_table(layer: nn.Module) -> dict[str, Any]:
+    return layer._parameters
 
 
 def leave_inputs_in_place(unit: Any) -> None:

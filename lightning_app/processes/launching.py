@@ -17,6 +17,7 @@ from typing import IO, Any, TypeVar
 
 import cloudpickle
 
+from lightning_app import aliasing
 from lightning_app.errors import UserError
 from lightning_app.processes.ranks import Ranks, describe_exit, exit_with_parent
 from lightning_app.processes.tuning import quick_imports
@@ -47,7 +48,7 @@ def launch(function: Callable[[], Result], processes: int) -> Result:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(_free_port()),
         }
-        command = [sys.executable, "-m", __name__, str(ranks.folder)]
+        command = [sys.executable, "-m", __name__, str(ranks.folder), *["alias"] * aliasing.is_aliased()]
         ranks.start(command, range(processes), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         relays = [threading.Thread(target=_relay, args=(c.stdout,), daemon=True) for c in ranks.children.values()]
         for relay in relays:
@@ -138,4 +139,6 @@ def _serve(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    if "alias" in sys.argv[2:]:
+        aliasing.alias_pytorch_lightning()
     _serve(Path(sys.argv[1]))

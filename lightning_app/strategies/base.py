@@ -33,6 +33,8 @@ from lightning_app.parallel.batch.step import RunStep, Step
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.one_process import OneProcess
+from lightning_app.parallel.optimizers.gathered import GatheredOptimizer
+from lightning_app.parallel.optimizers.needs import Sees, needs_of
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.sharding.fsdp import synchronise_scaler
@@ -281,6 +283,11 @@ class GlobalBatchStrategy(PortableCheckpoints):
         checks.check_optimizers(self.optimizers, placed.layout)
         placed.adopt(self.optimizers)
         for optimizer in self.optimizers if placed.layout.splits_model else ():
+            with placed.as_placed():
+                needs = needs_of(optimizer, placed.mesh)
+            if needs.sees is not Sees.OWN_PART:
+                self.say_once((gathered := GatheredOptimizer(optimizer, needs, placed)).notice())
+                self.patches.wrap(optimizer, "step", gathered.step)
             self.patches.wrap(optimizer, "step", self._step_optimizer)
             # A scheduler that is built later, as the Tuner's is, expects a bound method.
             vars(optimizer.step)["__func__"] = partialmethod(lambda _, step, *a, **k: step(*a, **k), optimizer.step)
@@ -367,6 +374,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         real_world = self.one_process.suspended() if self.one_process else nullcontext()
         with checks.requiring_samples(self.trainer, stage), real_world:
             self.run_state.build_loaders(stage, seeded)
+        self.feed.show_own_loaders(stage)
 
     # Batches and steps
 

@@ -95,11 +95,6 @@ def check_optimizers(optimizers: list[Optimizer], layout: Layout) -> None:
         raise UserError(
             "Sharded weights have no sparse gradients, which SparseAdam needs. Use Adam, or ddp or pipeline."
         )
-    if layout.sharding and any("Adafactor" in type(optimizer).__name__ for optimizer in optimizers):
-        raise UserError(
-            "Adafactor averages over the rows and columns of whole weights, which sharding divides. Use AdamW, or keep "
-            "Adafactor under ddp or a pipeline without shard_size."
-        )
 
 
 def has_transfer_hooks(

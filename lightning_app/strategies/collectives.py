@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
@@ -21,9 +20,10 @@ from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.parallel.snapshot import Snapshot
 from lightning_app.strategies import guards
 from lightning_app.strategies.logs import MERGED
+from lightning_app.strategies.reusing import Reusable
 
 
-class MeshCollectives(DDPStrategy):
+class MeshCollectives(Reusable):
     mesh: Mesh | None = None
     placed: PlacedModel
     say_once: SayOnce

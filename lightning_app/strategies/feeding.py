@@ -72,8 +72,7 @@ class Feed:
                 self._patches.set(sampler, name, value)
         place = (0, 1) if is_whole and checks.may_differ_by_rank(loader) else (mesh.replica, self.layout.replicas)
         siblings = partial(internals.running_loaders, self.trainer)
-        # The user's own loop over trainer.train_dataloader gets whole batches.
-        shared = SharedLoader(loader, *place, self._position, siblings, internals.is_called_by_loop, is_whole)
+        shared = SharedLoader(loader, *place, self._position, siblings, is_whole)
         if self.trainer.training and is_stateful(loader):
             shared.state = LoaderState(loader, partial(internals.fetches_ahead, self.trainer))
         self._loaders.add(shared)
@@ -85,6 +84,9 @@ class Feed:
                 "Remove the sampler, or leave whole_batch at its default."
             )
         return shared
+
+    def show_own_loaders(self, stage: str) -> None:
+        internals.show_loaders(self.trainer, stage, _unwrapped)
 
     def close(self, failed: bool) -> None:
         for loader in self._loaders:

@@ -30,6 +30,10 @@ BEFORE_STEPS = (
 )
 """A seed that one of them sets reaches the step. One for a whole epoch of training could not be resumed."""
 
+MODE_SWITCHES = ("on_validation_model_eval", "on_test_model_eval", "on_predict_model_eval")
+MODE_SWITCHES += ("on_validation_model_train", "on_test_model_train")  # type: ignore[assignment]
+"""Through these Lightning calls ``eval()`` and ``train()``."""
+
 OTHERS = (
     "on_fit_start",
     "on_sanity_check_start",

@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
+from torch.utils._pytree import tree_unflatten
 
 from lightning_app.parallel.patches import Patches
 
 HYPERPARAMETERS = "_hparams"
 """The attribute behind a module's ``hparams``."""
+SET_BY_TRAINER = ("_accelerator", "_precision_plugin", "_checkpoint_io", "cluster_environment", "_parallel_devices")
+SET_BY_TRAINER += ("_num_nodes", "_layer_sync", "_launcher")  # type: ignore[assignment]
+"""The attributes of a strategy that a Trainer's constructor sets."""
 _LOG_OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "metric_attribute")
 _COUNTS = ("ready", "started", "processed", "completed")
 
@@ -31,6 +35,12 @@ def take_over(trainer: Trainer, patches: Patches, on_sigterm: Handler, on_requeu
     # Tensors made under inference_mode cannot be updated by later collectives or training steps.
     for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
         patches.set(loop, "inference_mode", False)
+
+
+def connector_that_asks() -> Any:
+    """For a property of a strategy: the part of a Trainer that is reading it to look for the user's settings."""
+    frame = sys._getframe(2)
+    return frame.f_locals["self"] if frame.f_code.co_name == "_check_config_and_set_final_flags" else None
 
 
 def wrap_epochs(trainer: Trainer, patches: Patches, begin: Callable[..., None], end: Callable[..., None]) -> None:
@@ -73,6 +83,12 @@ def replace_loaders(trainer: Trainer, replace: Callable[[Any], Any]) -> None:
             combined.flattened = [replace(loader) for loader in combined.flattened]
 
 
+def show_loaders(trainer: Trainer, stage: str, replace: Callable[[Any], Any]) -> None:
+    """Change what ``trainer.train_dataloader`` or a sibling gives, and not what the loop iterates over."""
+    if (combined := _loops(trainer)[stage]._combined_loader) is not None:
+        combined._iterables = tree_unflatten(list(map(replace, combined.flattened)), combined._spec)
+
+
 def running_loaders(trainer: Trainer) -> list[Any]:
     """Those of the loop that is running."""
     combined = getattr(trainer._active_loop, "_combined_loader", None)
@@ -110,7 +126,7 @@ def training_loaders(trainer: Trainer) -> list[Any]:
 def combined_training_loaders(trainer: Trainer) -> CombinedLoader:
     """A new ``CombinedLoader`` over the loaders that training uses."""
     combined: Any = trainer.fit_loop._combined_loader
-    return CombinedLoader(combined.iterables, combined._mode)
+    return CombinedLoader(tree_unflatten(combined.flattened, combined._spec), combined._mode)
 
 
 def replace_training_step(

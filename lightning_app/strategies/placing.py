@@ -1,5 +1,6 @@
 """When a run's model is planned and placed, and which executor runs it."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
 
 from lightning_app.errors import UserError
 from lightning_app.parallel.batch.rows import Scope
@@ -100,10 +102,18 @@ class Placing:
         """After the model has been placed, or placed again."""
         placed = self.placed
         internals.set_device(placed.module, placed.device)
+        for layer in placed.module.modules() if placed.root else ():
+            if next(layer.parameters(), None) is not None:
+                placed.until_joined.set(layer, "__deepcopy__", partial(self._copy_whole, layer))
         if placed.stages and isinstance(self.logs, MergedLogs):
             self.executor = ScheduleExecutor(placed, self.scope, self.logs.add)
         else:
             self.executor = (PipelineExecutor if placed.stages else Executor)(placed, self.scope)
+
+    def _copy_whole(self, layer: nn.Module, memo: dict[int, Any]) -> nn.Module:
+        """A copy is an ordinary layer, without FSDP's class and hooks."""
+        with self.trainer.strategy.whole_model():  # type: ignore[attr-defined]
+            return copy.deepcopy(layer, memo)
 
     def _precedes_training(self) -> bool:
         return self.trainer.state.fn == TrainerFn.FITTING and not self.trainer.training

@@ -49,6 +49,9 @@ def wrap_hooks(steps: Steps, owners: list[HookOwner], patches: Patches) -> None:
         for owner, name in defined_hooks(may_use_weights, hooks.IN_BATCH + hooks.BETWEEN_BATCHES + hooks.OTHERS):
             if package_of_hook(owner, name) != "lightning_app":
                 patches_of(owner).wrap(owner, name, partial(on_whole_model, name))
+        if any(type(layer).train is not torch.nn.Module.train for layer in placed.module.modules()):
+            for name in hooks.MODE_SWITCHES:  # A layer may write its weights there, as to merge an adapter.
+                placed.patches.wrap(placed.module, name, partial(on_whole_model, name))
     for owner, name in hooks.users_hooks(owners, hooks.BEFORE_STEPS):
         patches_of(owner).wrap(owner, name, noting_seeds)
     for owner in (placed.module, *steps.trainer.callbacks):  # type: ignore[attr-defined]

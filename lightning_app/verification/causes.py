@@ -18,7 +18,7 @@ from lightning_app.parallel.batch.seeds import get_random_state, has_drawn_since
 from lightning_app.parallel.batch.shares import Share, count_rows, take_rows
 from lightning_app.parallel.batch.step import returned_loss
 from lightning_app.parallel.torch_internals import BatchNorm
-from lightning_app.strategies import checks, internals
+from lightning_app.strategies import checks, hooks, internals
 from lightning_app.verification.comparing import Verdict
 from lightning_app.verification.dropout import NoDropout
 from lightning_app.verification.recording import TRANSFER_HOOKS, Follower
@@ -42,6 +42,10 @@ UNEVEN = (
 NO_MEAN = "the loss is not a mean over samples, but a function of one, such as its root."
 COUPLED = "the loss couples samples, as a contrastive loss, mixup or a statistic of the batch does."
 STATE = "a step or hook changes weights, buffers or other state from the samples that it sees."
+OPTIMIZER = (
+    "the gradients agree and the weights do not, so {} takes another step from the same gradients. Look in it for "
+    "random numbers of its own, and for a use of the rank."
+)
 LOGGED = "what is logged as {} depends on how the batch is divided, or is computed from one rank's samples."
 UNREPEATABLE = "the step differs when it is run again: it keeps state, or has random numbers from its own generator."
 DIVIDED = "the step gives another loss or gradient on the shares of a batch than on the whole of it."
@@ -60,6 +64,9 @@ def find_causes(verdict: Verdict, plain: Trainer, follower: Follower) -> list[st
     loaders = [*internals.training_loaders(plain), *(validation if isinstance(validation, list) else [validation])]
     loaders = [getattr(loader, "loader", loader) for loader in loaders if loader is not None]
     other_samples = follower.has_other_samples or verdict.failures("data")
+    differing = {quantity for quantity in ("loss", "gradient", "weight", "buffer") if verdict.failures(quantity)}
+    if differing == {"weight"} and not other_samples and not _may_write_weights(plain, follower):
+        return [OPTIMIZER.format(listing(type(optimizer).__name__ for optimizer in plain.optimizers))]
     if follower.record.whole_batch:
         in_step = _causes_in_step(plain.lightning_module, follower.training_batches, verdict.tolerance)
         return [OTHER_SAMPLES if other_samples else UNREPEATABLE if in_step == [UNREPEATABLE] else DESPITE_WHOLE_BATCH]
@@ -75,6 +82,12 @@ def judge_shares(plain: Trainer, follower: Follower, tolerance: float) -> str:
         return f"whole_batch false would be wrong for this job: {causes[0]}"
     tried = "The loss of these batches is a mean over samples, as whole_batch false needs. " * (causes is not None)
     return f"{tried}To check all that it would change, verify with --trainer.strategy.whole_batch false."
+
+
+def _may_write_weights(plain: Trainer, follower: Follower) -> bool:
+    """On the whole batch, a step or hook writes the same in every layout. On a share it may not."""
+    is_torchs = all(type(one).__module__.startswith("torch.") for one in plain.optimizers)
+    return not follower.record.whole_batch and (is_torchs or hooks.has_users_hook(plain, hooks.IN_BATCH))
 
 
 def _causes_of_shares(verdict: Verdict, plain: Trainer, follower: Follower, loaders: list[Any]) -> list[str]:

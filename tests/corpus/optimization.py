@@ -147,7 +147,6 @@ class LogsGradientNorms(Case):
         self.log_dict(grad_norm(self.net, norm_type=2))
 
 
-@expect(refused={"fsdp": "Adafactor averages"})
 class Adafactor(Case):
     def configure_optimizers(self):
         return torch.optim.Adafactor(self.parameters())

@@ -63,5 +63,5 @@ def observe(case, **layout):
         "steps": trainer.global_step,
         "calls": dict(calls),
     }
-    moved = max((value - before[name]).abs().max().item() for name, value in module.state_dict().items())
+    moved = max((module.state_dict()[name] - value).abs().max().item() for name, value in before.items())
     return result, printed.getvalue(), moved

@@ -14,7 +14,7 @@ import torch
 from lightning_app import UserError
 from lightning_app.parallel.batch.rows import Scope
 from lightning_app.strategies import DDPStrategy, FSDP2Strategy, PipelineStrategy
-from tests.corpus import habits, late, loaders, logged, losses, networks, optimization, surprises, weights  # noqa: F401
+from tests.corpus import habits, late, libraries, loaders, logged, losses, networks, optimization, surprises, weights  # noqa: F401
 from tests.corpus.case import ALL, CASES
 from tests.corpus.running import observe
 from tests.pretend_device.device import PretendAccelerator
@@ -23,7 +23,7 @@ from tests.ranks import Exited
 TOLERANCE = 1e-5
 SLOW = [pytest.mark.slow]
 EXHAUSTIVE = [*SLOW, pytest.mark.exhaustive]
-EXTRA = (habits.__name__, surprises.__name__)
+EXTRA = (habits.__name__, libraries.__name__, surprises.__name__)
 ON_MORE_RANKS = (
     optimization.Plain,
     optimization.TutorialGAN,

@@ -53,7 +53,6 @@ class SharedLoader:
         replicas: Among how many a batch is divided.
         position: Says where the next pass begins.
         siblings: Gives the shared loaders of the same loop, in their order. Each is shuffled and augmented differently.
-        wants_shares: Asked at the start of a pass. If it says no, the pass is that of ``loader`` itself.
         for_joining: Whether the step is to see the whole batch. A share is then a ``Piece``, and nothing is cut.
             Otherwise a loader with its own ``DistributedSampler`` has divided the data already, and is left alone.
     """
@@ -65,11 +64,10 @@ class SharedLoader:
         replicas: int,
         position: Callable[[], Position],
         siblings: Callable[[], Sequence[Any]] = tuple,
-        wants_shares: Callable[[], bool] = lambda: True,
         for_joining: bool = False,
     ) -> None:
         self.loader, self.replica, self.replicas = loader, replica, replicas
-        self.position, self.siblings, self.wants_shares = position, siblings, wants_shares
+        self.position, self.siblings = position, siblings
         self.for_joining, self.own_sampler = for_joining, None if for_joining else own_sampler(loader)
         self.state: LoaderState | None = None
         """For a training loader that has a state of its own."""
@@ -94,7 +92,7 @@ class SharedLoader:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._batches(self.position()) if self.wants_shares() else iter(self.loader)
+        return self._batches(self.position())
 
     def end_workers(self) -> None:
         """Persistent workers that are left to the garbage collector make it wait five seconds for each."""

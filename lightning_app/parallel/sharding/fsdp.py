@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 
-from lightning_app.errors import UserError
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.patches import Patches
@@ -61,6 +60,7 @@ def shard(
             taken = [p for p in unit.parameters() if not isinstance(p, DTensor) and p not in elsewhere]
             # The root's backward pass begins as soon as its forward pass ends.
             reshard = mesh.layout.reshards and unit is not root
+            torch_internals.allow_as_unit(type(unit))
             fully_shard(
                 unit,
                 mesh=device_mesh,
@@ -82,8 +82,6 @@ def shard(
     if not mesh.layout.pipeline:
         root.allow_uneven_use(mesh.replicas, mesh.layout.reshards, patches)
     weights.before_grad = root.keep_gathered
-    for unit in (*units, root):
-        patches.set(unit, "__deepcopy__", _refuse_copy)
     return root
 
 
@@ -103,13 +101,6 @@ def synchronise_scaler(scaler: torch.amp.GradScaler, mesh: Mesh, patches: Patche
 
 def _home_of_shards(mesh: Mesh) -> torch.device:
     return torch.device("cpu") if mesh.layout.sharding and mesh.layout.sharding.cpu_offload else mesh.device
-
-
-def _refuse_copy(memo: dict[int, Any]) -> None:
-    raise UserError(
-        "A sharded layer cannot be copied. Make the copy in the module's constructor, or let all ranks enter "
-        "`with trainer.strategy.whole_model():` first."
-    )
 
 
 def _prepare_layers(module: nn.Module, patches: Patches) -> None:

@@ -15,7 +15,7 @@ from lightning_app.parallel.group import FOR_UNIT, Group
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.sharding.shard_access import WholeWeights
 from lightning_app.parallel.sharding.uneven_units import UnevenUnits
-from lightning_app.parallel.torch_internals import is_in_backward
+from lightning_app.parallel.torch_internals import is_in_backward, parameter_table
 
 
 class Root(nn.Module):
@@ -167,7 +167,7 @@ class Root(nn.Module):
     def _pair(self, slots: list[tuple[nn.Module, str, DTensor]], *hook_arguments: Any) -> None:
         """FSDP makes a gathered parameter once, so each slot is needed only until that is seen."""
         for layer, name, shard in slots:
-            if not isinstance(current := getattr(layer, name), DTensor):
+            if not isinstance(current := parameter_table(layer).get(name, shard), DTensor):
                 self.weights.copies.add_gathered(shard, current)
         slots[:] = [slot for slot in slots if self.weights.copies.gathered(slot[2]) is None]
 

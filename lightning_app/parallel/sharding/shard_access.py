@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_app.errors import UserError
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.group import local
-from lightning_app.parallel.operations import VIEWS, Gathering, name_of_operation
+from lightning_app.parallel.operations import VIEWS, Gathering, changes_nothing, name_of_operation
 from lightning_app.parallel.sharding.shard_copies import Copies
 from lightning_app.parallel.trees import map_tensors, tensors_in
 
@@ -107,6 +107,8 @@ class WholeWeights(TorchFunctionMode):
         name, tensors, copies = name_of_operation(func), tensors_in((args, kwargs)), self.copies
         if name == "__hash__":
             return func(*args)
+        if changes_nothing(name, args):
+            return args[0]
         if name in _OF_THE_SHARD and id(args[0]) in copies.shards:
             args = (copies.shards[id(args[0])], *args[1:])
         if any(id(tensor) in copies.shards for tensor in tensors):

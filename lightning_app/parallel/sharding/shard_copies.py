@@ -32,6 +32,7 @@ class Copies:
     def add_original(self, name: str, shard: DTensor, original: nn.Parameter) -> None:
         self.shards[id(original)], self._originals[id(shard)] = shard, original
         self._names[local(shard).untyped_storage()] = name
+        vars(shard).update(vars(original) | vars(shard))  # Such as a tag that chooses its optimizer group.
 
     def describe(self, sharded: Tensor) -> str:
         return self._names.get(local(sharded).untyped_storage(), f"a tensor of shape {tuple(sharded.shape)}")
@@ -39,6 +40,7 @@ class Copies:
     def add_gathered(self, shard: DTensor, gathered: Tensor) -> None:
         self.shards[id(gathered)] = self._by_storage[gathered.untyped_storage()] = shard
         self._gathered[local(shard).untyped_storage()] = gathered
+        vars(gathered).update(vars(self._originals.get(id(shard), gathered)) | vars(gathered))
         if gathered.dtype != shard.dtype:
             gathered.grad_dtype = shard.dtype  # Gradients are added up and averaged in full precision.
         self.share_hooks(shard)

@@ -1,0 +1,170 @@
+"""Finding out what an optimizer must see, by stepping copies of it on small weights: whole ones, and split ones."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+from enum import IntEnum
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn, optim
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.optim import Optimizer
+
+from lightning_app.errors import UserError
+from lightning_app.parallel.batch.seeds import remember_random_state, reseed
+from lightning_app.parallel.group import unsharded
+from lightning_app.parallel.mesh import Mesh
+from lightning_app.parallel.optimizers.references import referents
+from lightning_app.parallel.sharding.optimizer_states import parameters_of
+from lightning_app.parallel.sharding.remote import View, seen_as
+
+# These update each element by itself. Their subclasses are tried like any other optimizer.
+_ELEMENTWISE = {optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam}
+_ELEMENTWISE |= {optim.RMSprop, optim.Adagrad, optim.Adadelta}
+_LENGTH = 72  # Of a small weight's dimensions. Some optimizers quantize only weights of over 4,096 elements.
+_SCALES = (1e-3, 1.0, 1e3)  # Of the gradients in each step, so that any clipping is both off and on.
+
+
+class Sees(IntEnum):
+    OWN_PART = 0
+    WHOLE_WEIGHTS = 1
+    """Each weight by itself, as Muon and Adafactor do."""
+    ALL_WEIGHTS = 2
+    """All of them together, as Prodigy does."""
+
+
+class Needs(NamedTuple):
+    sees: Sees
+    begins_with_closure: bool = True
+    """Whether it calls the closure once, before it changes any weight."""
+
+
+class _Outcome(NamedTuple):
+    updates: list[dict[int, Tensor]]
+    """How far the weights have moved, at each call of the closure and after each step."""
+    numbers: list[float]
+    """Those in its groups and attributes, such as a step size that it has estimated."""
+    begins_with_closure: bool
+
+
+def needs_of(optimizer: Optimizer, mesh: Mesh) -> Needs:
+    """Whatever cannot be shown to work on a part gets the whole. All ranks call it."""
+    if type(optimizer) in _ELEMENTWISE or not parameters_of(optimizer):
+        return Needs(Sees.OWN_PART)
+    whole = _try(optimizer, mesh, lambda index: True)
+    if whole is None and any(isinstance(item, nn.Module) for item in referents(optimizer)):
+        raise UserError(
+            f"{type(optimizer).__name__} reaches into the model by itself, where a rank has only a part of the "
+            "weights. Use ddp, or let it work on its param_groups."
+        )
+    halves = [_try(optimizer, mesh, lambda index, rest=rest: index % 2 == rest) for rest in (0, 1)]  # type: ignore[misc]
+    by_weight = all(_matches(half, whole) for half in halves)
+    on_shards = not mesh.layout.sharding or _matches(_try(optimizer, mesh, lambda index: True, True), whole)
+    if on_shards and (by_weight or mesh.pipeline.size == 1):
+        sees = Sees.OWN_PART
+    else:
+        sees = Sees.WHOLE_WEIGHTS if by_weight else Sees.ALL_WEIGHTS
+    sees = max(mesh.world.all_gather_checked("trying an optimizer", sees))
+    return Needs(sees, whole is not None and whole.begins_with_closure)
+
+
+def _matches(part: _Outcome | None, whole: _Outcome | None) -> bool:
+    if part is None or whole is None or [*map(len, part[:2])] != [*map(len, whole[:2])]:
+        return False
+    moments = zip(part.updates, whole.updates, strict=True)
+    gaps = ((update - right[index], right[index]) for found, right in moments for index, update in found.items())
+    numbers = zip(part.numbers, whole.numbers, strict=True)
+    return all(gap.norm() <= 1e-4 * size.norm() for gap, size in gaps) and all(
+        math.isclose(*pair, rel_tol=1e-4) for pair in numbers
+    )
+
+
+def _try(optimizer: Optimizer, mesh: Mesh, is_here: Callable[[int], bool], is_sharded: bool = False) -> _Outcome | None:
+    """None if it fails. The weights that are not here are empty, as those of another stage are."""
+    restore = remember_random_state()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            reseed(0)
+            return _Trial(optimizer, mesh, is_here, is_sharded).run()
+    except Exception:
+        return None
+    finally:
+        restore()
+
+
+class _Trial:
+    def __init__(self, optimizer: Optimizer, mesh: Mesh, is_here: Callable[[int], bool], is_sharded: bool) -> None:
+        self.mesh, self.is_sharded = mesh, is_sharded
+        self.starts: dict[int, Tensor] = {}
+        copies: dict[int, Any] = {}
+        for index, parameter in enumerate(parameters_of(optimizer)):
+            if is_here(index):
+                self.starts[index] = 0.01 * self._small(parameter, index)
+            values = self._placed(self.starts[index]) if is_here(index) else torch.empty(0, device=mesh.device)
+            copies[id(parameter)] = nn.Parameter(values, values.is_floating_point())
+            vars(copies[id(parameter)]).update(vars(parameter) | vars(copies[id(parameter)]))
+        self.optimizer = self._copy(optimizer, copies)
+
+    def run(self) -> _Outcome:
+        weights, calls = parameters_of(self.optimizer), list[bool]()
+        updates = [self._updates()]
+
+        def closure() -> Tensor:
+            updates.append(self._updates())
+            calls.append(all(map(torch.equal, updates[-1].values(), updates[-2].values())))
+            return torch.ones((), device=self.mesh.device)
+
+        for group in self.optimizer.param_groups:
+            if isinstance(group.get("lr"), float):  # A warm-up begins at 0, which would show nothing.
+                group["lr"] = max(group["lr"], 1e-2)
+        getattr(self.optimizer, "train", lambda: None)()
+        for number, scale in enumerate(_SCALES):
+            for index, start in self.starts.items():
+                gradient = self._small(start, -index - 1) + 0.3 * self._small(start, index + 1000 * number + 1000)
+                weights[index].grad = self._placed(scale * 10 ** (index % 3 - 1) * gradient)
+            self.optimizer.step(closure=closure)
+            updates.append(self._updates())
+        values = (value for holder in (*self.optimizer.param_groups, vars(self.optimizer)) for value in holder.values())
+        numbers = [float(v) for v in values if isinstance(v, Real) or (isinstance(v, Tensor) and not v.ndim)]
+        return _Outcome(updates, numbers, calls == [True] * len(_SCALES))
+
+    def _updates(self) -> dict[int, Tensor]:
+        weights = parameters_of(self.optimizer)
+        return {at: unsharded(weights[at].detach(), self.mesh.device) - start for at, start in self.starts.items()}
+
+    def _copy(self, optimizer: Optimizer, copies: dict[int, Any]) -> Optimizer:
+        """torch would copy only an optimizer's groups and state. The copy has no hooks and no patched methods."""
+        items = referents(optimizer)
+        for item in items:
+            if isinstance(item, nn.Module | Trainer):
+                copies[id(item)] = None
+            elif isinstance(item, Optimizer):
+                copies[id(item)] = object.__new__(type(item))
+            elif isinstance(item, Tensor) and id(item) not in copies and item.ndim:
+                copies[id(item)] = self._placed(self._small(item, 0).abs())
+        for one in (item for item in items if isinstance(item, Optimizer)):
+            own = {
+                name: type(value)() if name.endswith("_hooks") else value
+                for name, value in vars(one).items()
+                if not callable(getattr(type(one), name, None))
+            }
+            vars(copies[id(one)]).update(copy.deepcopy(own, copies))
+        return copies[id(optimizer)]
+
+    def _small(self, like: Tensor, seed: int) -> Tensor:
+        """Its rows differ widely in size, so that a statistic of one shard is not that of the whole."""
+        with seen_as(View.GUARDED):
+            shape = [min(size, max(_LENGTH, 2 * self.mesh.shards.size)) for size in like.shape]
+        values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+        rows = torch.linspace(-2, 2, shape[0]).exp().view(-1, *[1] * (len(shape) - 1)) if shape else 1
+        return (values * rows).to(self.mesh.device, like.dtype)
+
+    def _placed(self, values: Tensor) -> Tensor:
+        if not (self.is_sharded and (mesh := self.mesh.fsdp)):
+            return values.clone()
+        placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0) if values.ndim else Replicate()]
+        return distribute_tensor(values.clone(), mesh, placements, src_data_rank=None)
