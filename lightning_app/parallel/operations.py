@@ -68,6 +68,8 @@ def is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
 
 def changes_nothing(name: str, args: Any) -> bool:
     """Registering a parametrization sets the weight to itself."""
+    if name == "requires_grad_" and len(args) == 2:
+        return args[0].requires_grad == args[1]
     return name == "set_" and len(args) == 2 and args[0] is args[1]
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer, loggers
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
@@ -110,6 +111,7 @@ class Snapshot:
         place = Place(place.path, layer, layer if isinstance(layer, Metric) else place.metric)
         attributes = vars(layer)
         self._comparisons.append(partial(_changed_keys, attributes, dict(attributes), place))
+        self._comparisons.append(partial(_added_parametrizations, layer, type(layer), place))
         for hooks in torch_internals.forward_hooks(layer):
             self._comparisons.append(partial(_changed_keys, hooks, dict(hooks), place.at("hooks")))
         if buffers := torch_internals.buffer_table(layer):
@@ -165,6 +167,13 @@ def same(one: Any, other: Any, tolerance: float = 0.0) -> bool:
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(same(a, b, tolerance) for a, b in zip(one, other, strict=True))
     return type(one) is type(other) and (type(one) not in _PLAIN or one == other)
+
+
+def _added_parametrizations(layer: nn.Module, kind: type, place: Place) -> Iterator[Change]:
+    """A trial may be ended before the forward pass has removed those that it adds for itself."""
+    if type(layer) is not kind and parametrize.is_parametrized(layer):
+        for name in list(layer.parametrizations):  # type: ignore[arg-type]
+            yield Change(place.at(name), None, None, partial(parametrize.remove_parametrizations, layer, name, False))
 
 
 def _parts(item: Any) -> list[tuple[Any, Any]]:

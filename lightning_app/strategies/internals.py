@@ -43,6 +43,13 @@ def connector_that_asks() -> Any:
     return frame.f_locals["self"] if frame.f_code.co_name == "_check_config_and_set_final_flags" else None
 
 
+def forget_logged(module: Any) -> None:
+    """Each value that an earlier run of ``module`` has logged refers to that run's strategy."""
+    if (trainer := getattr(module, "_trainer", None)) is not None:
+        for loop in (*_loops(trainer).values(), trainer.fit_loop.epoch_loop):
+            vars(loop).get("_results", {}).clear()
+
+
 def wrap_epochs(trainer: Trainer, patches: Patches, begin: Callable[..., None], end: Callable[..., None]) -> None:
     """Hand ``begin`` and ``end`` the functions that start and finish a training epoch, with all their hooks."""
     patches.wrap(trainer.fit_loop, "on_advance_start", begin)

@@ -36,6 +36,7 @@ class Reusable(DDPStrategy):
         if earlier is not None:
             earlier.strategy = object.__new__(type(self))
             vars(earlier.strategy).update(vars(self))
+            internals.forget_logged(self.lightning_module)
         unused = self._unused or vars(self)
         self.__dict__ = {name: copy.copy(value) for name, value in unused.items()}
         self._unused, self._connector = unused, weakref.ref(connector)
@@ -47,7 +48,7 @@ class Reusable(DDPStrategy):
         of_trainer = {name: vars(self)[name] for name in internals.SET_BY_TRAINER}
         return self._unused | of_trainer | {"_unused": self._unused}
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         """A Trainer of ``pytorch_lightning`` prints this when it calls the strategy invalid."""
         remedy = " (for pytorch_lightning, call lightning_app.alias_pytorch_lightning() before importing it)"
         return type(self).__name__ + remedy * is_imported_as_itself()

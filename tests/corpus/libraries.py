@@ -90,6 +90,7 @@ class ParametrizedDuringEachCall(Validated):
         return nn.Sequential(nn.Linear(16, WIDTH), Adapted(), nn.Tanh(), Adapted(), nn.Linear(WIDTH, 4))
 
 
+@expect(refused={"pipeline": "different paths"})
 class CachedParametrizations(Case):
     def build(self):
         net = mlp()

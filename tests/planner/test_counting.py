@@ -57,7 +57,7 @@ def test_less_memory_changes_the_recommendation_and_each_remedy_works():
     assert roomy.recommended is roomy.rows[0] and not roomy.remedies
     least = min(row.memory.total for row in roomy.rows)
     assert planned(2, round(least / 0.84)).recommended.memory.total < row_of(roomy, "ddp").memory.total
-    on_shares = planned(2, 1).rows
+    on_shares = planned(2, "1MB").rows
     assert all(
         row.needs_shares == row.name.count("whole_batch false") == (row.options.get("whole_batch") is False)
         for row in on_shares

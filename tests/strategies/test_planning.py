@@ -135,7 +135,7 @@ def test_a_hook_may_still_change_the_first_batch(processes):
 def test_blocks_are_timed_only_where_their_times_decide(processes, options, timed):
     class Counted(nn.Linear):
         def forward(self, x):
-            if torch.is_grad_enabled() and type(self.weight) is torch.Tensor:
+            if (1 * self.bias).grad_fn and type(self.weight) is torch.Tensor:
                 Path("timed").touch()
             return super().forward(x)
 

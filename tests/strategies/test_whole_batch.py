@@ -343,10 +343,11 @@ class Waiting(nn.Linear):
     """The second stage finishes its first microbatch only once the first has begun another."""
 
     def forward(self, x):
-        if torch.is_grad_enabled() and self.in_features == 6:
+        has_graph = (1 * self.bias).grad_fn is not None  # A trial has none.
+        if has_graph and self.in_features == 6:
             Path("second" if Path("first").exists() else "first").touch()
         deadline = time.monotonic() + 20
-        while torch.is_grad_enabled() and self.in_features == 5 and not Path("second").exists():
+        while has_graph and self.in_features == 5 and not Path("second").exists():
             assert time.monotonic() < deadline
             time.sleep(0.01)
         return super().forward(x)

@@ -26,12 +26,12 @@ _DEPTH, _MOST_ITEMS = 2, 64  # For the dictionaries and config objects that a fo
 def checksum_of_switches(call: LayerCall) -> int | None:
     """Of the numbers, flags and texts in the call's arguments, its layers' attributes and the globals that they read.
 
-    None if the call must not be divided, since no trial would show what it does: a layer asks the Trainer or whether
-    gradients are on, or has a hook that is to see the whole batch.
+    None if the call must not be divided, since no trial would show what it does: a layer asks the Trainer, or has a
+    hook that is to see the whole batch.
     """
     layers = [layer for layer in call.layer.modules() if not isinstance(layer, Metric)]
     codes = {kind: code_of_forward(kind) for kind in dict.fromkeys(map(type, layers))}
-    if has_users_hooks_inside(call.layer) or any({"trainer", "is_grad_enabled"} & {*c.names} for c in codes.values()):
+    if has_users_hooks_inside(call.layer) or any("trainer" in code.names for code in codes.values()):
         return None
     near: list[Any] = []
     # An argument that holds samples is another at every call.

@@ -148,6 +148,7 @@ def trial(layer: nn.Module, *others: Any) -> Iterator[Trial]:
         patches.on_undo(state.restore)
         Trial.running.append(mode := Trial(state, torch.is_grad_enabled()))
         patches.on_undo(Trial.running.pop)
+        patches.wrap(torch, "is_grad_enabled", lambda ask: ask() or (mode.with_gradients and _is_asked_by_user()))
         if state.holds_iterator:
             Trial.refuse("it holds an iterator")
         with full_precision(), torch.no_grad(), mode:
@@ -188,6 +189,12 @@ def full_precision() -> Iterator[None]:
         yield
     finally:
         set_all(convolutions, products, before)
+
+
+def _is_asked_by_user() -> bool:
+    """For a patch of a function: whether its caller is neither torch nor this package."""
+    frame: Any = inspect.currentframe()
+    return frame.f_back.f_back.f_back.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "lightning_app")
 
 
 def _is_dropout(layer: nn.Module) -> bool:

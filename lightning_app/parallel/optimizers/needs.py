@@ -3,8 +3,8 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -43,6 +43,16 @@ class Needs(NamedTuple):
     """Whether it calls the closure once, before it changes any weight."""
 
 
+class _Part(Enum):
+    """What a trial has of the weights. Those that it lacks are empty, as those of another stage are."""
+
+    WHOLE = auto()
+    EVEN_WEIGHTS = auto()
+    ODD_WEIGHTS = auto()
+    FIRST_ROWS = auto()
+    SHARDS = auto()
+
+
 class _Outcome(NamedTuple):
     updates: list[dict[int, Tensor]]
     """How far the weights have moved, at each call of the closure and after each step."""
@@ -55,15 +65,19 @@ def needs_of(optimizer: Optimizer, mesh: Mesh) -> Needs:
     """Whatever cannot be shown to work on a part gets the whole. All ranks call it."""
     if type(optimizer) in _ELEMENTWISE or not parameters_of(optimizer):
         return Needs(Sees.OWN_PART)
-    whole = _try(optimizer, mesh, lambda index: True)
+    whole = _try(optimizer, mesh, _Part.WHOLE)
     if whole is None and any(isinstance(item, nn.Module) for item in referents(optimizer)):
         raise UserError(
             f"{type(optimizer).__name__} reaches into the model by itself, where a rank has only a part of the "
             "weights. Use ddp, or let it work on its param_groups."
         )
-    halves = [_try(optimizer, mesh, lambda index, rest=rest: index % 2 == rest) for rest in (0, 1)]  # type: ignore[misc]
-    by_weight = all(_matches(half, whole) for half in halves)
-    on_shards = not mesh.layout.sharding or _matches(_try(optimizer, mesh, lambda index: True, True), whole)
+
+    def works_on(*parts: _Part) -> bool:
+        return all(_matches(_try(optimizer, mesh, part), whole) for part in parts)
+
+    by_weight = works_on(_Part.EVEN_WEIGHTS, _Part.ODD_WEIGHTS)
+    # What is right on small shards through DTensor's collectives may be wrong on others, so it must need none.
+    on_shards = not mesh.layout.sharding or (works_on(_Part.FIRST_ROWS) and works_on(_Part.SHARDS))
     if on_shards and (by_weight or mesh.pipeline.size == 1):
         sees = Sees.OWN_PART
     else:
@@ -76,20 +90,22 @@ def _matches(part: _Outcome | None, whole: _Outcome | None) -> bool:
     if part is None or whole is None or [*map(len, part[:2])] != [*map(len, whole[:2])]:
         return False
     moments = zip(part.updates, whole.updates, strict=True)
-    gaps = ((update - right[index], right[index]) for found, right in moments for index, update in found.items())
+    pairs = (
+        (own.flatten(), right[at].flatten()[: own.numel()]) for found, right in moments for at, own in found.items()
+    )
     numbers = zip(part.numbers, whole.numbers, strict=True)
-    return all(gap.norm() <= 1e-4 * size.norm() for gap, size in gaps) and all(
+    return all((own - right).norm() <= 1e-4 * right.norm() for own, right in pairs) and all(
         math.isclose(*pair, rel_tol=1e-4) for pair in numbers
     )
 
 
-def _try(optimizer: Optimizer, mesh: Mesh, is_here: Callable[[int], bool], is_sharded: bool = False) -> _Outcome | None:
-    """None if it fails. The weights that are not here are empty, as those of another stage are."""
+def _try(optimizer: Optimizer, mesh: Mesh, part: _Part) -> _Outcome | None:
+    """None if it fails."""
     restore = remember_random_state()
     try:
         with warnings.catch_warnings(action="ignore"):
             reseed(0)
-            return _Trial(optimizer, mesh, is_here, is_sharded).run()
+            return _Trial(optimizer, mesh, part).run()
     except Exception:
         return None
     finally:
@@ -97,14 +113,14 @@ def _try(optimizer: Optimizer, mesh: Mesh, is_here: Callable[[int], bool], is_sh
 
 
 class _Trial:
-    def __init__(self, optimizer: Optimizer, mesh: Mesh, is_here: Callable[[int], bool], is_sharded: bool) -> None:
-        self.mesh, self.is_sharded = mesh, is_sharded
+    def __init__(self, optimizer: Optimizer, mesh: Mesh, part: _Part) -> None:
+        self.mesh, self.part, self.originals = mesh, part, parameters_of(optimizer)
         self.starts: dict[int, Tensor] = {}
         copies: dict[int, Any] = {}
-        for index, parameter in enumerate(parameters_of(optimizer)):
-            if is_here(index):
+        for index, parameter in enumerate(self.originals):
+            if is_here := part is not (_Part.EVEN_WEIGHTS if index % 2 else _Part.ODD_WEIGHTS):
                 self.starts[index] = 0.01 * self._small(parameter, index)
-            values = self._placed(self.starts[index]) if is_here(index) else torch.empty(0, device=mesh.device)
+            values = self._placed(self.starts[index]) if is_here else torch.empty(0, device=mesh.device)
             copies[id(parameter)] = nn.Parameter(values, values.is_floating_point())
             vars(copies[id(parameter)]).update(vars(parameter) | vars(copies[id(parameter)]))
         self.optimizer = self._copy(optimizer, copies)
@@ -123,8 +139,9 @@ class _Trial:
                 group["lr"] = max(group["lr"], 1e-2)
         getattr(self.optimizer, "train", lambda: None)()
         for number, scale in enumerate(_SCALES):
-            for index, start in self.starts.items():
-                gradient = self._small(start, -index - 1) + 0.3 * self._small(start, index + 1000 * number + 1000)
+            for index in self.starts:
+                draw = partial(self._small, self.originals[index])
+                gradient = draw(-index - 1) + 0.3 * draw(index + 1000 * number + 1000)
                 weights[index].grad = self._placed(scale * 10 ** (index % 3 - 1) * gradient)
             self.optimizer.step(closure=closure)
             updates.append(self._updates())
@@ -161,10 +178,11 @@ class _Trial:
             shape = [min(size, max(_LENGTH, 2 * self.mesh.shards.size)) for size in like.shape]
         values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
         rows = torch.linspace(-2, 2, shape[0]).exp().view(-1, *[1] * (len(shape) - 1)) if shape else 1
-        return (values * rows).to(self.mesh.device, like.dtype)
+        values = (values * rows).to(self.mesh.device, like.dtype)
+        return values.chunk(2)[0] if shape and self.part is _Part.FIRST_ROWS else values
 
     def _placed(self, values: Tensor) -> Tensor:
-        if not (self.is_sharded and (mesh := self.mesh.fsdp)):
+        if not (self.part is _Part.SHARDS and (mesh := self.mesh.fsdp)):
             return values.clone()
         placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0) if values.ndim else Replicate()]
         return distribute_tensor(values.clone(), mesh, placements, src_data_rank=None)

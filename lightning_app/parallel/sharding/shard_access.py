@@ -107,7 +107,7 @@ class WholeWeights(TorchFunctionMode):
         name, tensors, copies = name_of_operation(func), tensors_in((args, kwargs)), self.copies
         if name == "__hash__":
             return func(*args)
-        if changes_nothing(name, args):
+        if name == "set_" and changes_nothing(name, args):
             return args[0]
         if name in _OF_THE_SHARD and id(args[0]) in copies.shards:
             args = (copies.shards[id(args[0])], *args[1:])
