@@ -106,6 +106,7 @@ class PlacedModel:
     def move(self, plan: Plan) -> None:
         """Follow a plan that has some weights on other stages."""
         assert self.stages is not None
+        self.keep_order()
         with self.as_placed():
             self.stages.move(plan, optimizers := self.module.trainer.optimizers)
         self.plan = plan

@@ -70,8 +70,10 @@ def wrap_recomputed_functions(wrap: Callable[[Callable[..., Any]], Callable[...,
     patches.set(checkpoint, "CheckpointFunction", type(reentrant.__name__, (reentrant,), {"apply": apply}))
 
 
-def set_parametrizations_aside(patches: Patches) -> None:
-    """Inside ``parametrize.cached()``, a weight that is computed without gradients would serve the real call too."""
+def set_caches_aside(patches: Patches) -> None:
+    """A weight that a trial has parametrized or cast would serve the real call too, and lose its gradient."""
+    patches.on_undo(partial(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()))
+    torch.set_autocast_cache_enabled(False)
     patches.set(parametrize, "_cache", dict(parametrize._cache))
 
 
@@ -112,8 +114,15 @@ def will_be_accumulated(node: Any) -> bool:
 def swap_parameters(layer: nn.Module, replace: Callable[[Any], Tensor], patches: Patches) -> None:
     """Let a layer and its children compute with other tensors in place of their parameters."""
     replacements = {parameter: replace(parameter) for parameter in layer.parameters()}
-    for table in (inner._parameters for inner in layer.modules()):
-        patches.on_undo(partial(table.update, dict(table)))
+
+    def restore(inner: nn.Module, before: dict[str, Any]) -> None:
+        for name in before:  # Removing a parametrization turns a plain tensor into a buffer.
+            inner._buffers.pop(name, None)
+            inner._parameters.pop(name, None)
+        inner._parameters.update(before)
+
+    for inner in layer.modules():
+        patches.on_undo(partial(restore, inner, dict(table := inner._parameters)))
         table.update({name: replacements[p] for name, p in table.items() if p is not None})  # type: ignore[misc]
 
 

@@ -192,11 +192,12 @@ class PortableCheckpoints(MeshCollectives):
                 restoring.load_settings(optimizer, stored, self._source)
         self._unloaded_states = checkpoint["optimizer_states"]
         self._stored_dimensions = checkpoint.get(KEY, {}).get("layout", {}).get("state_dimensions", ())
-        if not self.placed.layout.pipeline:  # A pipeline's plan may still change until its first training step.
-            self.load_optimizer_states()
+        self.load_optimizer_states()  # A hook may use them before the first step.
+        if self.placed.layout.pipeline:  # Its plan may still change in that step.
+            self._unloaded_states = checkpoint["optimizer_states"]
 
     def load_optimizer_states(self) -> None:
-        """They stay on disk until it is known which of them this rank needs."""
+        """Those that this rank needs under the present plan."""
         states, self._unloaded_states = self._unloaded_states, ()
         for at, (optimizer, stored) in enumerate(zip(self.optimizers, states, strict=False)):
             with self.placed.as_placed():

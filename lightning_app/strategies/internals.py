@@ -47,7 +47,7 @@ def forget_logged(module: Any) -> None:
     """Each value that an earlier run of ``module`` has logged refers to that run's strategy."""
     if (trainer := getattr(module, "_trainer", None)) is not None:
         for loop in (*_loops(trainer).values(), trainer.fit_loop.epoch_loop):
-            vars(loop).get("_results", {}).clear()
+            (vars(loop).get("_results") or {}).clear()
 
 
 def wrap_epochs(trainer: Trainer, patches: Patches, begin: Callable[..., None], end: Callable[..., None]) -> None:

@@ -191,7 +191,14 @@ def differs_from_one_process(run_on_ranks, case):
     return False
 
 
-STOPPED = ("SurvivalFromBagsOfTiles", "NoneForShare", "SkipsBatch", "AssignsOwnGradients", "MaxNormEmbedding")
+STOPPED = (
+    "StepsInTheBackwardPass",
+    "SurvivalFromBagsOfTiles",
+    "NoneForShare",
+    "SkipsBatch",
+    "AssignsOwnGradients",
+    "MaxNormEmbedding",
+)
 """The cases that are refused on shares."""
 
 

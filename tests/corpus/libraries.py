@@ -86,6 +86,8 @@ class Adapted(nn.Module):
 
 
 class ParametrizedDuringEachCall(Validated):
+    strategy_options: ClassVar = {"pipeline": {"balance": "time"}}
+
     def build(self):
         return nn.Sequential(nn.Linear(16, WIDTH), Adapted(), nn.Tanh(), Adapted(), nn.Linear(WIDTH, 4))
 

@@ -47,7 +47,7 @@ def in_layout(case, layout, processes, device, mode):
     kind = {"ddp": DDPStrategy, "fsdp": FSDP2Strategy, "pipeline": PipelineStrategy}[layout]
     options = {"balance": "memory"} if layout == "pipeline" else {}  # Cuts by time would change from run to run.
     options |= {"whole_batch": False} if mode == "shares" else {}
-    strategy = kind(timeout=60, **options, **case.strategy_options.get(layout, {}))
+    strategy = kind(timeout=60, **options | case.strategy_options.get(layout, {}))
     accelerator = PretendAccelerator() if device == "pretend" else device
     try:
         with mock.patch.object(Scope, "smallest", 0 if mode == "shards" else Scope.smallest):

@@ -110,7 +110,7 @@ def darts(options):
     model = NBEATSModel(8, 2, random_state=0, pl_trainer_kwargs=options, **sizes, **optimizer)
     model.fit(series, val_series=series, dataloader_kwargs={"shuffle": False})
     model.save("model.pt")
-    model = NBEATSModel.load("model.pt", options)
+    model = NBEATSModel.load("model.pt", options, trusted=True)
     return model.model.state_dict(), torch.tensor(np.stack([one.values() for one in model.predict(5, series)]))
 
 
@@ -208,7 +208,11 @@ def loralib(options):
         net = mlp()
         net[2], net[4] = loralib.Linear(320, 320, r=4), loralib.Linear(320, 4, r=2)
         loralib.mark_only_lora_as_trainable(net)
-        return Module(net, cross_entropy)
+        return Unmerging(net, cross_entropy)
+
+    class Unmerging(Module):
+        def on_train_epoch_start(self):
+            self.train()  # After a validation Lightning resets the flags without calling it.
 
     return train_resume_predict(build, points(), options)
 

@@ -46,7 +46,7 @@ def test_three_ways(tmp_path):
     assert all({first[name], second[name]} == {0, count} for name, count in whole.items())
     assert first["first.weight"] and second["head.weight"]
 
-    assert orders(passes["Pipeline, GPipe"]) == ["f0 f1 f2 f3 b0 b1 b2 b3"] * 2
+    assert orders(passes["Pipeline, GPipe"]) == ["f0 f1 f2 f3 b3 b2 b1 b0"] * 2
     assert orders(passes["Pipeline, 1F1B"]) == ["f0 f1 b0 f2 b1 f3 b2 b3", "f0 b0 f1 b1 f2 b2 f3 b3"]
 
 

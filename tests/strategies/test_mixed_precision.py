@@ -204,3 +204,21 @@ def test_a_trial_turns_tf32_off_and_on_again_however_it_was_set(setting):
     child.start()
     child.join()
     assert child.exitcode == 0
+
+
+class OwnAutocast(Blocks):
+    def training_step(self, batch, batch_idx):
+        with torch.autocast("cpu", torch.bfloat16):
+            return super().training_step(batch, batch_idx)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "pipeline"])
+def test_a_trial_inside_the_steps_own_autocast_costs_no_weight_its_gradient(processes, layout):
+    module, expected, start = OwnAutocast(), OwnAutocast(), OwnAutocast().state_dict()
+    trainer = trainer_for(layout, processes, max_steps=1, limit_val_batches=0)
+    trainer.fit(module, module.loader())
+    stock_trainer(max_steps=1, limit_val_batches=0).fit(expected, expected.loader())
+    found, right = weights_of(trainer), expected.state_dict()
+    whole = torch.stack([(right[name] - start[name]).float().norm() for name in right]).norm()
+    assert max((found[name] - right[name]).float().norm() for name in right) < 0.02 * whole

@@ -67,3 +67,19 @@ def test_its_state_moves_between_all_layouts(processes, build, sharded):
 def test_in_composed_layouts(processes, build):
     shards = {"shard_size": 2}
     resume_through(build, processes, ("pipeline", shards), ("fsdp", shards), ("pipeline", shards), ("fsdp", {}))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("options", [{}, {"whole_batch": False}])
+def test_a_resumed_pipeline_has_its_state_before_the_first_step(processes, options):
+    class Looks(with_optimizer(OwnAdam)):
+        def on_train_start(self):
+            self.found = len(self.trainer.optimizers[0].state)
+
+    trainer = trainer_for("ddp", processes, max_epochs=1)
+    trainer.fit(Looks(), Looks().loader())
+    trainer.save_checkpoint("first.ckpt")
+    trainer_for("pipeline", processes, options, max_epochs=2).fit(
+        module := Looks(), module.loader(), ckpt_path="first.ckpt"
+    )
+    assert module.found

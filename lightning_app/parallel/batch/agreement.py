@@ -57,7 +57,8 @@ class StepWatch:
     def add(self, step: int, loss: Tensor | None, checksum: Tensor) -> Reading | None:
         earlier = self.catch_up()
         is_half = loss is not None and loss.dtype in (torch.float16, torch.bfloat16)
-        total = checksum.new_zeros(1) if loss is None else loss.detach().sum()[None].to(checksum, non_blocking=True)
+        loss = checksum.new_zeros(1) if loss is None else loss.detach().as_subclass(Tensor)
+        total = loss.sum()[None].to(checksum, non_blocking=True)
         values = torch.cat([total, checksum]).to("cpu", non_blocking=True)
         self._waiting = step, is_half, values, torch.cuda.Event() if checksum.is_cuda else None
         if event := self._waiting[-1]:

@@ -15,7 +15,7 @@ from lightning_app.parallel.forward_code import code_of_forward
 from lightning_app.parallel.operations import READS, Gathering, WeightWrites, name_of_operation
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.snapshot import Snapshot
-from lightning_app.parallel.torch_internals import BatchNorm, is_in_transform, set_parametrizations_aside, without_modes
+from lightning_app.parallel.torch_internals import BatchNorm, is_in_transform, set_caches_aside, without_modes
 from lightning_app.parallel.trees import tensors_in
 
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
@@ -137,7 +137,7 @@ def trial(layer: nn.Module, *others: Any) -> Iterator[Trial]:
     """
     with Patches() as patches:
         patches.on_undo(remember_random_state())
-        set_parametrizations_aside(patches)
+        set_caches_aside(patches)
         for inner, name in list(dropout_rates(layer)):
             if _is_dropout(inner) or len(code_of_forward(type(inner)).names) == 1:  # The user's own may be any number.
                 patches.set(inner, name, 0.0)

@@ -49,7 +49,7 @@ class _Part(Enum):
     WHOLE = auto()
     EVEN_WEIGHTS = auto()
     ODD_WEIGHTS = auto()
-    FIRST_ROWS = auto()
+    MIDDLE_ROWS = auto()
     SHARDS = auto()
 
 
@@ -77,7 +77,7 @@ def needs_of(optimizer: Optimizer, mesh: Mesh) -> Needs:
 
     by_weight = works_on(_Part.EVEN_WEIGHTS, _Part.ODD_WEIGHTS)
     # What is right on small shards through DTensor's collectives may be wrong on others, so it must need none.
-    on_shards = not mesh.layout.sharding or (works_on(_Part.FIRST_ROWS) and works_on(_Part.SHARDS))
+    on_shards = not mesh.layout.sharding or works_on(_Part.MIDDLE_ROWS, _Part.SHARDS)
     if on_shards and (by_weight or mesh.pipeline.size == 1):
         sees = Sees.OWN_PART
     else:
@@ -91,12 +91,18 @@ def _matches(part: _Outcome | None, whole: _Outcome | None) -> bool:
         return False
     moments = zip(part.updates, whole.updates, strict=True)
     pairs = (
-        (own.flatten(), right[at].flatten()[: own.numel()]) for found, right in moments for at, own in found.items()
+        (own, right[at] if own.shape == right[at].shape else _middle_rows(right[at]))
+        for found, right in moments
+        for at, own in found.items()
     )
     numbers = zip(part.numbers, whole.numbers, strict=True)
     return all((own - right).norm() <= 1e-4 * right.norm() for own, right in pairs) and all(
         math.isclose(*pair, rel_tol=1e-4) for pair in numbers
     )
+
+
+def _middle_rows(values: Tensor) -> Tensor:
+    return values[len(values) // 3 : len(values) - len(values) // 3] if values.ndim else values
 
 
 def _try(optimizer: Optimizer, mesh: Mesh, part: _Part) -> _Outcome | None:
@@ -179,7 +185,7 @@ class _Trial:
         values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
         rows = torch.linspace(-2, 2, shape[0]).exp().view(-1, *[1] * (len(shape) - 1)) if shape else 1
         values = (values * rows).to(self.mesh.device, like.dtype)
-        return values.chunk(2)[0] if shape and self.part is _Part.FIRST_ROWS else values
+        return _middle_rows(values) if self.part is _Part.MIDDLE_ROWS else values
 
     def _placed(self, values: Tensor) -> Tensor:
         if not (self.part is _Part.SHARDS and (mesh := self.mesh.fsdp)):

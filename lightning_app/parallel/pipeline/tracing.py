@@ -29,7 +29,7 @@ from lightning_app.parallel.snapshot import Change, Snapshot
 from lightning_app.parallel.torch_internals import (
     is_in_autograd_function,
     is_in_transform,
-    set_parametrizations_aside,
+    set_caches_aside,
     write_count,
 )
 from lightning_app.parallel.trees import map_tensors, tensors_in
@@ -133,7 +133,7 @@ class Tracer(TorchFunctionMode):
                 divert_log(self.module, logged.append, patches)
                 intercept(hooked, self._enter, patches)
                 with torch.no_grad(), Patches() as aside, self:
-                    set_parametrizations_aside(aside)
+                    set_caches_aside(aside)
                     output = call(batch)
             self.trace.changes = [change for change in snapshot.changes() if change.place.metric is None]
             states = [metric.metric_state for metric in snapshot.metrics.values()]
