@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.group import local
@@ -63,6 +64,7 @@ class PlacedModel:
         self._averager: GradientAverager | None = None
         self._originals: dict[str, nn.Parameter] = {}
         self._names: dict[int, str] = {}
+        self._earlier_shards = WeakIdKeyDictionary()  # With their names. The user's code may still hold them.
         self._orders: list[tuple[dict[str, Any], list[str]]] = []
         self._has_buffers = self._has_hooks = False
 
@@ -89,6 +91,10 @@ class PlacedModel:
             mesh.world.broadcast([*module.to(self.device).parameters(), *module.buffers()])
         self.stages, self.root = parallelize(module, plan, mesh, self._weights, self.until_joined)
         self._names = {id(parameter): name for name, parameter in module.named_parameters()}
+        parameters = dict(module.named_parameters())
+        for earlier, name in self._earlier_shards.items() if self.root else ():
+            if (shard := parameters.get(name)) is not None:
+                self._weights.copies.add_earlier(shard, earlier)  # type: ignore[union-attr, arg-type]
         if self.stages and self.borrowing:
             self._lend_to_hooks(self.borrowing, self.stages)
         if layout.splits_model:
@@ -144,6 +150,7 @@ class PlacedModel:
         """Undo ``place``: every rank gets the whole model, on the CPU. Optimizer state stays where it is."""
         is_large = self.root and sum(p.numel() for p in self.module.parameters()) > _WORTH_COLLECTING
         self._remove_plan()
+        self._note_shards()
         _replace_parameters(optimizers, {key: self._originals[name] for key, name in self._names.items()})
         if is_large:
             gc.collect()  # FSDP's own state refers to the shards, which are to be freed one by one.
@@ -197,6 +204,13 @@ class PlacedModel:
         """Whether the user's code has added or replaced parameters since the plan was made."""
         planned = self.plan.holders if self.stages else self._originals
         return any(self.name_of(p) != name or name not in planned for name, p in self.module.named_parameters())
+
+    def _note_shards(self) -> None:
+        """Before they are joined. A tag that was put on one is to last."""
+        for name, shard in self.module.named_parameters():
+            if isinstance(shard, DTensor) and (old := self._names.get(id(shard))):
+                self._earlier_shards[shard] = name
+                vars(self._originals[old]).update({k: v for k, v in vars(shard).items() if not k.startswith("_")})
 
     def _remove_plan(self) -> None:
         if self.root:

@@ -77,6 +77,11 @@ def set_caches_aside(patches: Patches) -> None:
     patches.set(parametrize, "_cache", dict(parametrize._cache))
 
 
+def step_hooks(optimizer: Any) -> list[dict[int, Any]]:
+    """Those before its step, and those after it."""
+    return [vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
+
+
 def parameter_table(layer: nn.Module) -> dict[str, Any]:
     return layer._parameters
 

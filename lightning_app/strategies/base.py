@@ -288,6 +288,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
             if needs.sees is not Sees.OWN_PART:
                 self.say_once((gathered := GatheredOptimizer(optimizer, needs, placed)).notice())
                 self.patches.wrap(optimizer, "step", gathered.step)
+                for name in filter(partial(hasattr, optimizer), ("train", "eval")):  # Those of a schedule-free one.
+                    self.patches.wrap(optimizer, name, partial(self._step_optimizer, gathered.run))
             self.patches.wrap(optimizer, "step", self._step_optimizer)
             # A scheduler that is built later, as the Tuner's is, expects a bound method.
             vars(optimizer.step)["__func__"] = partialmethod(lambda _, step, *a, **k: step(*a, **k), optimizer.step)

@@ -29,7 +29,7 @@ class MeshCollectives(Reusable):
     say_once: SayOnce
     one_process: OneProcess | None = None
     """What the user's code sees of ``torch.distributed``, while every rank runs the step on the whole batch."""
-    _is_connected = _is_alone = False
+    _is_alone = False
 
     @property
     def world(self) -> Group:

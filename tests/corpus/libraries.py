@@ -12,7 +12,16 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from tests.corpus.case import WIDTH, Case, Manual, Validated, expect, mlp
-from tests.corpus.optimizers import ClipsLate, LooksAhead, LowRank, Perturbs, SumsGradients, TrustRatio
+from tests.corpus.optimizers import (
+    ClipsLate,
+    LooksAhead,
+    LowRank,
+    Perturbs,
+    ScalesMatrices,
+    SumsGradients,
+    TrustRatio,
+    WithHelpers,
+)
 
 
 class AbstractFirst(ABC, nn.Linear):
@@ -185,6 +194,28 @@ class OptimizerWrapsAnother(Case):
 class OptimizerCallsTheClosureTwice(Case):
     def configure_optimizers(self):
         return Perturbs(self.parameters())
+
+
+class CopiesAfterListingTheWeights(Case):
+    def configure_optimizers(self):
+        self.weights, optimizer = list(self.net.parameters()), super().configure_optimizers()
+        self.start = [copy.deepcopy(self.net)]
+        return optimizer
+
+    def on_train_batch_end(self, *args):
+        self.log("moved", (self.weights[2] - self.start[0][2].weight).norm())
+
+
+class OptimizerHasHooksAndHelpers(Case):
+    def configure_optimizers(self):
+        optimizer = WithHelpers(self.parameters())
+        optimizer.register_step_post_hook(lambda *_: [p.data.clamp_(-0.1, 0.1) for p in self.parameters()] and None)
+        return optimizer
+
+
+class OptimizerCouplesOnlyMatrices(Case):
+    def configure_optimizers(self):
+        return ScalesMatrices(self.parameters())
 
 
 class ReadsTheModel(torch.optim.SGD):

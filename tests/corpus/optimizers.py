@@ -56,6 +56,29 @@ class TrustRatio(_Simple):
         self.zero_grad()
 
 
+class ScalesMatrices(_Simple):
+    def update(self, group, weights):
+        norm = sum(float(p.grad.square().sum()) for p in weights if p.ndim > 1) ** 0.5
+        for p in weights:
+            p.sub_(p.grad, alpha=group["lr"] / norm if p.ndim > 1 else group["lr"])
+
+
+class _Block:
+    def __init__(self, weight):
+        self.weight = weight
+
+
+class WithHelpers(_Simple):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.blocks = list(map(_Block, self.param_groups[0]["params"]))
+        self.unscaled = {id(block.weight) for block in self.blocks[1::2]}
+
+    def update(self, group, weights):
+        for p in (block.weight for block in self.blocks if block.weight.grad is not None):
+            p.sub_(p.grad, alpha=group["lr"] / (1 if id(p) in self.unscaled else p.grad.abs().max().item() * 10))
+
+
 class LooksAhead(torch.optim.Optimizer):
     def __init__(self, inner):
         super().__init__(inner.param_groups, inner.defaults)

@@ -52,6 +52,8 @@ def test_the_next_trainer_chooses_its_own_devices():
     strategy = DDPStrategy()
     trainers = [L.Trainer(accelerator="cpu", devices=count, strategy=strategy) for count in (2, 1, 3)]
     assert [trainer.num_devices for trainer in trainers] == [2, 1, 3]
+    strategy.sharded_checkpoints = True
+    assert copy.deepcopy(strategy).sharded_checkpoints and L.Trainer(strategy=strategy).strategy.sharded_checkpoints
 
 
 OLDER_NAME = """

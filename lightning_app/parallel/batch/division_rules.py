@@ -69,6 +69,7 @@ class _Run(NamedTuple):
     used_reductions: list[int]
     draws: bool
     sums: list[Tensor]
+    largest: int
 
 
 class Search:
@@ -116,13 +117,13 @@ class Search:
         return all(at == 0 for at, is_divided in zip(guess, self._divided, strict=True) if is_divided)
 
     def _on_all_ranks(self, guess: Dimensions | None, count: int) -> tuple[Rule | NoRule, int]:
-        """The verdict on the first ``count`` samples, and the elements of their largest output."""
+        """The verdict on the first ``count`` samples, and the elements of the largest tensor that they need."""
         restore, size = remember_random_state(), 0
         try:
             parts = [*self._split(guess, [count]), *self._split(guess, [count // 2, count - count // 2])]
             seeds = torch.randint(2**31, (3,)).tolist()
             whole, first, second = (self._run(part, seed) for part, seed in zip(parts, seeds, strict=True))
-            size = max((tensor.numel() for tensor in whole.output.tensors), default=0)
+            size = max([whole.largest, *(tensor.numel() for tensor in whole.output.tensors)])
             found = self._compare(guess, whole, first, second)
         except CannotTry as obstacle:
             found = NoRule(str(obstacle), is_final=True)
@@ -170,7 +171,14 @@ class Search:
         outside = set(map(id, tensors_in(returned)))
         in_objects = tuple(id(tensor) not in outside for tensor in output.tensors)
         return _Run(
-            output, in_objects, changes, watch.reductions, watch.reductions_behind(output.tensors), draws, watch.sums
+            output,
+            in_objects,
+            changes,
+            watch.reductions,
+            watch.reductions_behind(output.tensors),
+            draws,
+            watch.sums,
+            watch.largest,
         )
 
     def _compare(self, guess: Dimensions | None, whole: _Run, first: _Run, second: _Run) -> Rule | NoRule:

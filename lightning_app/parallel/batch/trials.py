@@ -49,6 +49,7 @@ class Trial(TorchFunctionMode):
     Attributes:
         obstacle: Why it was ended, if it was. The user's code may have caught the exception.
         has_hidden_inputs: Whether a gradient would go to a tensor that is neither an argument nor a weight.
+        largest: The elements of the largest tensor that it has made.
         reductions: All that it has made, in order.
         sums: Of the inputs of the operations that are switched off here, and so show nothing in the output.
     """
@@ -62,6 +63,7 @@ class Trial(TorchFunctionMode):
         self.has_hidden_inputs = False
         self.reductions: list[Reduction] = []
         self.sums: list[Tensor] = []
+        self.largest = 0
         self._writes = WeightWrites(state.uncopied)
         self._sources = WeakIdKeyDictionary()  # For a tensor, a bit for each reduction behind it.
         self._read = 0
@@ -107,6 +109,9 @@ class Trial(TorchFunctionMode):
             self.has_hidden_inputs |= any(tensor.grad_fn is not None for tensor in tensors)
         result = func(*args, **kwargs)
         self._writes.note(name, args, result)
+        if type(result) is Tensor and not name.endswith("__get__"):
+            with without_modes():
+                self.largest = max(self.largest, result.numel())
         self._follow_reductions(name, tensors, tensors_in(args[0] if name == "__setitem__" else result))
         return result
 

@@ -1,6 +1,7 @@
 """Stepping an optimizer that needs more than a rank's own part of the weights."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from torch.optim import Optimizer
 
 from lightning_app.parallel.group import Group, local, unsharded
 from lightning_app.parallel.optimizers.needs import Needs, Sees
-from lightning_app.parallel.optimizers.references import rewrite
+from lightning_app.parallel.optimizers.references import rewrite, swap
+from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placed_model import PlacedModel, laid_out_like
 from lightning_app.parallel.sharding.optimizer_states import parameters_of
 from lightning_app.parallel.sharding.remote import RemoteParameter, View, seen_as
+from lightning_app.parallel.torch_internals import step_hooks
 from lightning_app.parallel.trees import leaves, map_instances, map_tensors
 
 
@@ -52,6 +55,11 @@ class GatheredOptimizer:
         )
 
     def step(self, step: Callable[..., Any], closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        """Its hooks run outside, where the model has its own weights."""
+        before, after = (list(table.values()) for table in step_hooks(self.optimizer))
+        for hook in before:
+            hook(self.optimizer, (), options)
+
         def on_split_model() -> Any:
             self._scatter()
             loss = closure and closure()
@@ -64,9 +72,22 @@ class GatheredOptimizer:
             options["closure"] = lambda: loss
         elif closure:
             options["closure"] = on_split_model
+        with Patches() as patches:
+            for table in step_hooks(self.optimizer):
+                patches.on_undo(partial(table.update, dict(table)))
+                table.clear()
+            output = self.run(step, **options)
+        for hook in after:
+            hook(self.optimizer, (), options)
+        return output
+
+    def run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call one of the optimizer's methods that use the weights."""
+        if self._weights:  # Another one has called it.
+            return method(*args, **kwargs)
         self._gather()
         try:
-            output = step(**options)
+            output = method(*args, **kwargs)
         except BaseException:
             self._swap_back()
             raise
@@ -87,18 +108,18 @@ class GatheredOptimizer:
             if name not in self._copies:
                 self._add_copy(name, weight)
             whole = self._copies[name].requires_grad_(weight.requires_grad)
+            vars(whole).update(vars(weight))
             if has_gradient or weight.requires_grad:
                 whole.data = self._whole(name, weight, weight, source)
                 gradient = self._whole(name, weight, weight.grad, source) if has_gradient else None
                 whole.grad = gradient if self._owns(name) else None
             self._gather_state(name, weight, source if has_state and not all(one[name][1] for one in stages) else None)
         copies = {id(weight): self._copies[name] for name, weight in self._weights.items()}
-        rewrite(optimizer, lambda item: copies.get(id(item), item))
+        swap(optimizer, copies)
         rewrite(optimizer, lambda item: self._unsharded(item) if isinstance(item, DTensor) else item)
 
     def _add_copy(self, name: str, weight: Tensor) -> None:
-        whole = self._copies[name] = nn.Parameter(torch.empty(0, dtype=weight.dtype, device=self.home), False)
-        vars(whole).update(vars(weight))
+        self._copies[name] = nn.Parameter(torch.empty(0, dtype=weight.dtype, device=self.home), False)
         self._owner_of[name] = owner = self._loads.index(min(self._loads))
         self._loads[owner] += weight.numel()
 
@@ -144,7 +165,7 @@ class GatheredOptimizer:
 
     def _swap_back(self) -> None:
         weights, self._weights = {id(self._copies[name]): weight for name, weight in self._weights.items()}, {}
-        rewrite(self.optimizer, lambda item: weights.get(id(item), item))
+        swap(self.optimizer, weights)
         for whole in self._copies.values():
             whole.grad, whole.data = None, whole.new_empty(0)
 

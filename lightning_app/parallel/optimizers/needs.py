@@ -3,8 +3,10 @@
 import copy
 import math
 import warnings
+from collections import defaultdict
 from enum import Enum, IntEnum, auto
 from functools import partial
+from itertools import cycle
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -18,7 +20,7 @@ from lightning_app.errors import UserError
 from lightning_app.parallel.batch.seeds import remember_random_state, reseed
 from lightning_app.parallel.group import unsharded
 from lightning_app.parallel.mesh import Mesh
-from lightning_app.parallel.optimizers.references import referents
+from lightning_app.parallel.optimizers.references import referents, swap
 from lightning_app.parallel.sharding.optimizer_states import parameters_of
 from lightning_app.parallel.sharding.remote import View, seen_as
 
@@ -26,7 +28,7 @@ from lightning_app.parallel.sharding.remote import View, seen_as
 _ELEMENTWISE = {optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam}
 _ELEMENTWISE |= {optim.RMSprop, optim.Adagrad, optim.Adadelta}
 _LENGTH = 72  # Of a small weight's dimensions. Some optimizers quantize only weights of over 4,096 elements.
-_SCALES = (1e-3, 1.0, 1e3)  # Of the gradients in each step, so that any clipping is both off and on.
+_SCALES = (1e-3, 1e-2, 0.1, 1.0, 30.0, 1e3)  # Of the gradients in each step, so that any clipping is both off and on.
 
 
 class Sees(IntEnum):
@@ -49,6 +51,7 @@ class _Part(Enum):
     WHOLE = auto()
     EVEN_WEIGHTS = auto()
     ODD_WEIGHTS = auto()
+    FIRST_WEIGHTS = auto()
     MIDDLE_ROWS = auto()
     SHARDS = auto()
 
@@ -66,6 +69,8 @@ def needs_of(optimizer: Optimizer, mesh: Mesh) -> Needs:
     if type(optimizer) in _ELEMENTWISE or not parameters_of(optimizer):
         return Needs(Sees.OWN_PART)
     whole = _try(optimizer, mesh, _Part.WHOLE)
+    if whole and not any(update.any() for update in whole.updates[-1].values()):
+        whole = None  # It has shown nothing.
     if whole is None and any(isinstance(item, nn.Module) for item in referents(optimizer)):
         raise UserError(
             f"{type(optimizer).__name__} reaches into the model by itself, where a rank has only a part of the "
@@ -75,7 +80,7 @@ def needs_of(optimizer: Optimizer, mesh: Mesh) -> Needs:
     def works_on(*parts: _Part) -> bool:
         return all(_matches(_try(optimizer, mesh, part), whole) for part in parts)
 
-    by_weight = works_on(_Part.EVEN_WEIGHTS, _Part.ODD_WEIGHTS)
+    by_weight = works_on(_Part.EVEN_WEIGHTS, _Part.ODD_WEIGHTS, _Part.FIRST_WEIGHTS)
     # What is right on small shards through DTensor's collectives may be wrong on others, so it must need none.
     on_shards = not mesh.layout.sharding or works_on(_Part.MIDDLE_ROWS, _Part.SHARDS)
     if on_shards and (by_weight or mesh.pipeline.size == 1):
@@ -87,7 +92,9 @@ def needs_of(optimizer: Optimizer, mesh: Mesh) -> Needs:
 
 
 def _matches(part: _Outcome | None, whole: _Outcome | None) -> bool:
-    if part is None or whole is None or [*map(len, part[:2])] != [*map(len, whole[:2])]:
+    if part is None or whole is None or len(part.updates) != len(whole.updates):
+        return False
+    if len(part.numbers) != len(whole.numbers):
         return False
     moments = zip(part.updates, whole.updates, strict=True)
     pairs = (
@@ -123,19 +130,24 @@ class _Trial:
         self.mesh, self.part, self.originals = mesh, part, parameters_of(optimizer)
         self.starts: dict[int, Tensor] = {}
         copies: dict[int, Any] = {}
+        turns = defaultdict(partial(cycle, (_Part.ODD_WEIGHTS, _Part.EVEN_WEIGHTS)))  # type: ignore[var-annotated]
         for index, parameter in enumerate(self.originals):
-            if is_here := part is not (_Part.EVEN_WEIGHTS if index % 2 else _Part.ODD_WEIGHTS):
+            with seen_as(View.GUARDED):  # Matrices and vectors take turns apart, since they often alternate.
+                lacking = {next(turns[parameter.ndim]), *[_Part.FIRST_WEIGHTS] * (2 * index >= len(self.originals))}
+            if is_here := part not in lacking:
                 self.starts[index] = 0.01 * self._small(parameter, index)
             values = self._placed(self.starts[index]) if is_here else torch.empty(0, device=mesh.device)
             copies[id(parameter)] = nn.Parameter(values, values.is_floating_point())
             vars(copies[id(parameter)]).update(vars(parameter) | vars(copies[id(parameter)]))
+        weights = dict(copies)
         self.optimizer = self._copy(optimizer, copies)
+        swap(self.optimizer, weights)
 
     def run(self) -> _Outcome:
         weights, calls = parameters_of(self.optimizer), list[bool]()
         updates = [self._updates()]
 
-        def closure() -> Tensor:
+        def closure() -> Any:
             updates.append(self._updates())
             calls.append(all(map(torch.equal, updates[-1].values(), updates[-2].values())))
             return torch.ones((), device=self.mesh.device)

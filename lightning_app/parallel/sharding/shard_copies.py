@@ -22,7 +22,7 @@ class Copies:
 
     def __init__(self) -> None:
         self.shards: dict[int, DTensor] = {}
-        """By the ``id`` of an original or a gathered parameter."""
+        """By the ``id`` of an original, a gathered parameter or an earlier shard."""
         self._originals: dict[int, nn.Parameter] = {}  # By the id of the shard.
         self._gathered: dict[torch.UntypedStorage, Tensor] = {}  # By the shard's storage, which its aliases share.
         self._names: dict[torch.UntypedStorage, str] = {}  # By the same.
@@ -33,6 +33,11 @@ class Copies:
         self.shards[id(original)], self._originals[id(shard)] = shard, original
         self._names[local(shard).untyped_storage()] = name
         vars(shard).update(vars(original) | vars(shard))  # Such as a tag that chooses its optimizer group.
+
+    def add_earlier(self, shard: DTensor, earlier: Tensor) -> None:
+        """For the weight's shard from before the model was last joined."""
+        self.shards[id(earlier)] = shard
+        weakref.finalize(earlier, _forget, weakref.ref(self), id(earlier))
 
     def describe(self, sharded: Tensor) -> str:
         return self._names.get(local(sharded).untyped_storage(), f"a tensor of shape {tuple(sharded.shape)}")
@@ -94,3 +99,8 @@ class Copies:
             alias = reference()
             if alias is not None and alias is not shard and local(alias).untyped_storage().nbytes():
                 local(alias).data = local(alias).clone()
+
+
+def _forget(copies: "weakref.ref[Copies]", key: int) -> None:
+    if (alive := copies()) is not None:
+        alive.shards.pop(key, None)
