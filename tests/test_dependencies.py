@@ -53,7 +53,7 @@ def undeclared(folder, extras, extras_in_functions=()):
 
 
 def test_the_package_declares_what_it_imports_and_needs_no_extra_to_be_imported():
-    for_users = set(PROJECT["optional-dependencies"]) - {"dev", "benchmarks", "notebooks"}
+    for_users = set(PROJECT["optional-dependencies"]) - {"dev", "benchmarks", "notebooks", "libraries"}
     assert undeclared(ROOT / "lightning_app", [], for_users) == set()
 
 

@@ -99,7 +99,9 @@ def write_folder(checkpoint: dict[str, Any], path: Path, order: Iterable[str] = 
             for weights, optimizers in parts:
                 index["state_dict"].update(weights)
                 for merged, part in zip(index.get("optimizer_states", []), optimizers, strict=True):
-                    merged.get("state", {}).update(part.get("state", {}))
+                    # A rank that has merely looked for a weight's state has an empty one.
+                    own = part.get("state", {}).items()
+                    merged.get("state", {}).update((k, v) for k, v in own if not isinstance(v, dict) or v)
             names = index["state_dict"]
             names.update({name: names.pop(name) for name in order if name in names})
             _write_index(index, location(shards))

@@ -79,7 +79,7 @@ def set_caches_aside(patches: Patches) -> None:
 
 def step_hooks(optimizer: Any) -> list[dict[int, Any]]:
     """Those before its step, and those after it."""
-    return [vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
+    return [vars(optimizer).get(name, {}) for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")]
 
 
 def parameter_table(layer: nn.Module) -> dict[str, Any]:

@@ -65,6 +65,7 @@ def lightnings_source():
         type(trainer._checkpoint_connector),
         L.pytorch.utilities.parsing,
         L.pytorch.loggers.TensorBoardLogger,
+        L.pytorch.strategies.DDPStrategy,
         L.Trainer,
         L.LightningModule,
         CombinedLoader,
@@ -80,6 +81,7 @@ def torchs_source():
 
     modules = (_composable_state, filesystem, batchnorm, torch.serialization, torch.nn.modules.module, torch._tensor)
     modules += (torch.autograd, torch.amp.GradScaler, _fsdp_state, _fully_shard)
+    modules += (torch.utils.checkpoint, torch.nn.utils.parametrize, torch.optim.Optimizer)
     return source_of(*modules, torch._ops.OpOverload, torch.nn.LSTM, torch.distributed.distributed_c10d) + " ".join(
         [
             *dir(torch.Tensor),

@@ -317,7 +317,7 @@ def test_a_rank_loads_and_computes_only_its_samples(processes, layout, collate):
     module, rows, gathered = (late.BatchOfGraphs if collate else Case)(), [], []
 
     def note(layer, x, forward=nn.Linear.forward):
-        rows.extend([len(x)] * (torch.is_grad_enabled() and layer.out_features == 4))
+        rows.extend([len(x)] * ((1 * layer.bias).grad_fn is not None and layer.out_features == 4))
         return forward(layer, x)
 
     with pytest.MonkeyPatch.context() as patch:

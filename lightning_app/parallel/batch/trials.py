@@ -198,8 +198,8 @@ def full_precision() -> Iterator[None]:
 
 def _is_asked_by_user() -> bool:
     """For a patch of a function: whether its caller is neither torch nor this package."""
-    frame: Any = inspect.currentframe()
-    return frame.f_back.f_back.f_back.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "lightning_app")
+    caller: Any = inspect.currentframe().f_back.f_back.f_back  # type: ignore[union-attr]
+    return caller.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "lightning_app")
 
 
 def _is_dropout(layer: nn.Module) -> bool:

@@ -100,7 +100,7 @@ class GatheredOptimizer:
         placed.adopt([optimizer])
         named = ((placed.name_of(weight), weight) for weight in parameters_of(optimizer) if placed.is_split)
         self._weights = {n: w for n, w in named if n and (self.has_all or not isinstance(w, RemoteParameter))}
-        own = {name: (w.grad is not None, w in optimizer.state) for name, w in self._weights.items()}
+        own = {name: (w.grad is not None, bool(optimizer.state.get(w))) for name, w in self._weights.items()}
         stages = self.stages.all_gather_checked("gathering weights for an optimizer", own)
         for name, weight in self._weights.items():
             source = placed.plan.ranks_holding(name)[0] if self.stages.size > 1 else 0

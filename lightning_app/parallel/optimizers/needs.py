@@ -23,6 +23,7 @@ from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.optimizers.references import referents, swap
 from lightning_app.parallel.sharding.optimizer_states import parameters_of
 from lightning_app.parallel.sharding.remote import View, seen_as
+from lightning_app.parallel.trees import tensors_in
 
 # These update each element by itself. Their subclasses are tried like any other optimizer.
 _ELEMENTWISE = {optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam}
@@ -62,6 +63,8 @@ class _Outcome(NamedTuple):
     numbers: list[float]
     """Those in its groups and attributes, such as a step size that it has estimated."""
     begins_with_closure: bool
+    has_other_state: bool
+    """Whether it keeps tensors beside ``state``. Nothing says which weight's they are, so no rank can own them."""
 
 
 def needs_of(optimizer: Optimizer, mesh: Mesh) -> Needs:
@@ -86,7 +89,7 @@ def needs_of(optimizer: Optimizer, mesh: Mesh) -> Needs:
     if on_shards and (by_weight or mesh.pipeline.size == 1):
         sees = Sees.OWN_PART
     else:
-        sees = Sees.WHOLE_WEIGHTS if by_weight else Sees.ALL_WEIGHTS
+        sees = Sees.WHOLE_WEIGHTS if by_weight and whole and not whole.has_other_state else Sees.ALL_WEIGHTS
     sees = max(mesh.world.all_gather_checked("trying an optimizer", sees))
     return Needs(sees, whole is not None and whole.begins_with_closure)
 
@@ -165,7 +168,9 @@ class _Trial:
             updates.append(self._updates())
         values = (value for holder in (*self.optimizer.param_groups, vars(self.optimizer)) for value in holder.values())
         numbers = [float(v) for v in values if isinstance(v, Real) or (isinstance(v, Tensor) and not v.ndim)]
-        return _Outcome(updates, numbers, calls == [True] * len(_SCALES))
+        usual = set(map(id, (*weights, *tensors_in(list(self.optimizer.state.values())))))
+        others = [one for one in referents(self.optimizer) if isinstance(one, Tensor) and id(one) not in usual]
+        return _Outcome(updates, numbers, calls == [True] * len(_SCALES), any(tensor.ndim for tensor in others))
 
     def _updates(self) -> dict[int, Tensor]:
         weights = parameters_of(self.optimizer)
