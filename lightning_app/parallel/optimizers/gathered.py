@@ -14,6 +14,7 @@ from lightning_app.parallel.optimizers.needs import Needs, Sees
 from lightning_app.parallel.optimizers.references import rewrite, swap
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placed_model import PlacedModel, laid_out_like
+from lightning_app.parallel.sharding.fsdp import home_of_shards
 from lightning_app.parallel.sharding.optimizer_states import parameters_of
 from lightning_app.parallel.sharding.remote import RemoteParameter, View, seen_as
 from lightning_app.parallel.torch_internals import step_hooks
@@ -32,8 +33,7 @@ class GatheredOptimizer:
         self.has_all = needs.sees is Sees.ALL_WEIGHTS
         self.stages = placed.mesh.pipeline if self.has_all else Group()
         self.owners = Group() if self.has_all else placed.mesh.shards
-        offloads = placed.layout.sharding and placed.layout.sharding.cpu_offload
-        self.home = torch.device("cpu") if offloads else placed.device
+        self.home = home_of_shards(placed.mesh)
         self._copies: dict[str, nn.Parameter] = {}  # The same objects in each step, since an optimizer may keep them.
         self._weights: dict[str, Tensor] = {}
         self._owner_of: dict[str, int] = {}

@@ -46,7 +46,7 @@ def shard(
     # An LSTM's output always is a view. Set once: each change of the filters lets all warnings be shown again.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     offload = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if options.cpu_offload else OffloadPolicy()
-    ignored = {*elsewhere, *_replicate_scalars(module, device_mesh, _home_of_shards(mesh), elsewhere)}
+    ignored = {*elsewhere, *_replicate_scalars(module, device_mesh, home_of_shards(mesh), elsewhere)}
     root, buffers = Root(module, weights), Buffers()
     shares_memory = mesh.device.type == "cpu" and mesh.shards.transport is not None
     collectives = (AllGather(mesh.shards, buffers), ReduceScatter(mesh.shards, buffers)) if shares_memory else None
@@ -92,14 +92,14 @@ def synchronise_scaler(scaler: torch.amp.GradScaler, mesh: Mesh, patches: Patche
     """
 
     def unscale(function: Callable[..., Any], optimizer: Any, inverse: Tensor, found: Tensor, *args: Any) -> Any:
-        home = _home_of_shards(mesh)  # The scaler would copy these from a GPU, and read them without waiting.
+        home = home_of_shards(mesh)  # The scaler would copy these from a GPU, and read them without waiting.
         flags = function(optimizer, inverse.to(home), found.to(home), *args)
         return {device: mesh.shards.all_reduce(flag, "max") for device, flag in flags.items()}
 
     patches.wrap(scaler, torch_internals.UNSCALE, unscale)
 
 
-def _home_of_shards(mesh: Mesh) -> torch.device:
+def home_of_shards(mesh: Mesh) -> torch.device:
     return torch.device("cpu") if mesh.layout.sharding and mesh.layout.sharding.cpu_offload else mesh.device
 
 
