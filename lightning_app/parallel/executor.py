@@ -100,8 +100,8 @@ class Executor:
         if list(map(id, layers)) != list(map(id, self._layers)):
             self._patches.undo()
             self._layers = layers
-            if self.mesh.replicas.size > 1:
-                batch_norm.synchronise(self.module, self.mesh.replicas, self._has_part_of_batch, self._patches)
+            if (group := self.scope.group if self.mesh.layout.whole_batch else self.mesh.replicas).size > 1:
+                batch_norm.synchronise(self.module, group, self._has_part_of_batch, self._patches)
             for handler in self.handlers:
                 handler.install(self._patches)
 

@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from lightning.pytorch import LightningModule
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.plan import Plan
+from lightning_app.parallel.recomputing import recompute
 from lightning_app.parallel.sharding.fsdp import shard
 from lightning_app.parallel.sharding.remote import View, seen_as
 from lightning_app.parallel.sharding.root_unit import Root
@@ -33,9 +33,8 @@ def parallelize(
     stages = Stages(module, plan, mesh) if mesh.layout.pipeline else None
 
     # These two wrap a layer's forward, and so run inside FSDP's hooks, which are added last.
-    recompute = partial(checkpoint, use_reentrant=False)
     for name in plan.recomputed:
-        patches.wrap(module.get_submodule(name), "forward", recompute)
+        recompute(module.get_submodule(name), patches)
     for network in module.children() if mesh.layout.compile else ():
         if next(network.parameters(), None) is not None:
             patches.set(network, "forward", torch.compile(network.forward))  # The parameters' names stay.

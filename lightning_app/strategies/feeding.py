@@ -72,7 +72,8 @@ class Feed:
                 self._patches.set(sampler, name, value)
         place = (0, 1) if is_whole and checks.may_differ_by_rank(loader) else (mesh.replica, self.layout.replicas)
         siblings = partial(internals.running_loaders, self.trainer)
-        shared = SharedLoader(loader, *place, self._position, siblings, is_whole)
+        for_stages = is_whole and mesh.replicas.size == 1 < mesh.pipeline.size and not checks.may_differ_by_rank(loader)
+        shared = SharedLoader(loader, *place, self._position, siblings, is_whole, keeps_samples=for_stages)
         if self.trainer.training and is_stateful(loader):
             shared.state = LoaderState(loader, partial(internals.fetches_ahead, self.trainer))
         self._loaders.add(shared)
@@ -142,12 +143,13 @@ class Feed:
         piece, source, total = delivery.batch, delivery.source, delivery.share.total
         if self.layout.whole_batch and checks.may_differ_by_rank(delivery.loader):
             return self.mesh.world.broadcast_object(piece)
-        if delivery.share.rows == total:
+        if delivery.share.rows == total and not isinstance(piece, Piece):
             return piece
         if isinstance(piece, Piece) and isinstance(source, Samples):
-            if joined := join_shares(piece.collated, share_sizes(total, self.layout.replicas), self.scope):
+            counts = share_sizes(total, self.layout.replicas)
+            if len(counts) > 1 and (joined := join_shares(piece.collated, counts, self.scope)):
                 return joined[0]
-            if samples := gather_samples(piece.samples, self.mesh.replicas):
+            if samples := gather_samples(piece.samples, self.mesh.replicas) if len(counts) > 1 else piece.samples:
                 return self._collated(source, samples, is_alone=delivery is self.delivered)
         return source.part(Share(0, total, total))
 

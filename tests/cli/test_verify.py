@@ -149,6 +149,18 @@ def test_the_default_passes_and_says_whether_shares_would(processes, case):
     assert verdict.passed and cause in verdict.notes[-1], str(verdict)
 
 
+@on_ranks(2)
+def test_an_optimizer_that_takes_another_step_is_named(processes):
+    class Wrapped(torch.optim.SGD):
+        """It takes a longer step once a strategy of ours has wrapped it."""
+
+        def step(self, closure=None):
+            self.param_groups[0]["lr"] = 0.5 if "step" in vars(self) and "zero_grad" in vars(self) else 0.1
+            return super().step(closure)
+
+    assert check(strategy="FSDP2Strategy", optimizer=Wrapped).causes == [causes.OPTIMIZER.format("Wrapped")]
+
+
 def test_a_missing_gradient_a_wrong_update_and_nan_all_fail():
     ones, moved = {"w": torch.ones(3)}, {"w": torch.full((3,), 1.001)}
     assert not Verdict(1e-3, [*compare_gradients(1, {}, ones, 1e-3)]).passed

@@ -34,6 +34,14 @@ class ClipsLate(_Simple):
             p.sub_(p.grad, alpha=group["lr"] * min(1, 0.5 / norm))
 
 
+class ClipsAfterWarmUp(_Simple):
+    def update(self, group, weights):
+        group["steps"] = group.get("steps", 0) + 1
+        norm = sum(float(p.grad.square().sum()) for p in weights) ** 0.5
+        for p in weights:
+            p.sub_(p.grad, alpha=group["lr"] * (min(1, 0.5 / norm) if group["steps"] > 1000 else 1))
+
+
 class LowRank(_Simple):
     """It projects each matrix's gradient on its first one's rows, and keeps state of other shapes than the weight's."""
 

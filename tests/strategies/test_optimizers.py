@@ -6,7 +6,7 @@ from io import StringIO
 import pytest
 import torch
 
-from tests.corpus.optimizers import ClipsLate, LowRank, SumsGradients
+from tests.corpus.optimizers import ClipsAfterWarmUp, ClipsLate, LowRank, SumsGradients
 from tests.strategies.harness import assert_same_weights, on_ranks, plainly_trained, trainer_for, weights_of
 from tests.strategies.modules import Base
 
@@ -17,8 +17,8 @@ class OwnAdam(torch.optim.Adam):
     pass
 
 
-def muon(parameters):
-    return torch.optim.Muon([p for p in parameters if p.ndim == 2], lr=0.02)
+def muon(parameters, lr=0.02):
+    return torch.optim.Muon([p for p in parameters if p.ndim == 2], lr=lr)
 
 
 def with_optimizer(build):
@@ -33,6 +33,7 @@ def with_optimizer(build):
         (muon, "whole weights", None),
         (torch.optim.Adafactor, "whole weights", None),
         (ClipsLate, "all weights together", "all weights together"),
+        (ClipsAfterWarmUp, "all weights together", "all weights together"),
     ],
 )
 def test_an_optimizer_pays_only_for_what_it_needs(processes, build, under_fsdp, under_pipeline):
@@ -44,13 +45,13 @@ def test_an_optimizer_pays_only_for_what_it_needs(processes, build, under_fsdp, 
         assert [expected in line for line in notices] == [True] * bool(expected and trainer.is_global_zero)
 
 
-def resume_through(build, processes, *layouts):
+def resume_through(build, processes, *layouts, tolerance=1e-5):
     kind, path = with_optimizer(build), None
     for epochs, (layout, options) in enumerate(layouts, 1):
         module, trainer = kind(), trainer_for(layout, processes, options, max_epochs=epochs)
         trainer.fit(module, module.loader(), ckpt_path=path)
         trainer.save_checkpoint(path := f"{epochs}.ckpt")
-    assert_same_weights(weights_of(trainer), plainly_trained(kind, len(layouts)).state_dict())
+    assert_same_weights(weights_of(trainer), plainly_trained(kind, len(layouts)).state_dict(), tolerance)
 
 
 @on_ranks(2)
@@ -59,6 +60,13 @@ def resume_through(build, processes, *layouts):
 def test_its_state_moves_between_all_layouts(processes, build, sharded):
     layouts = ("fsdp", "fsdp", "pipeline", "pipeline", "fsdp", "ddp", "fsdp")
     resume_through(build, processes, *((layout, {"sharded_checkpoints": sharded}) for layout in layouts))
+
+
+@on_ranks(2)
+def test_muon_resumes_under_each_strategy(processes):
+    """It orthogonalises in bfloat16, which magnifies the rounding of the gradients."""
+    layouts = ("fsdp", "fsdp", "pipeline", "ddp")
+    resume_through(lambda weights: muon(weights, 1e-3), processes, *((one, {}) for one in layouts), tolerance=1e-4)
 
 
 @SLOW

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_app.errors import UserError
 from lightning_app.parallel.batch.rows import Rows, Scope
 from lightning_app.parallel.pipeline.overlapped import OverlappedCall
+from lightning_app.parallel.pipeline.staged_calls import StagedCalls
 from tests.corpus import late
 from tests.corpus.case import Case, points
 from tests.strategies.harness import meet, on_ranks, trainer_for, weights_of
@@ -132,6 +133,47 @@ class Dice(Job):
     def loss(self, images, masks):
         chances = self.net(images).softmax(1)
         return 1 - (2 * (chances * masks).sum((0, 2, 3)) / (chances.sum((0, 2, 3)) + masks.sum((0, 2, 3)))).mean()
+
+
+class NormalisedDice(Dice):
+    def build(self):
+        network = UNet()
+        network.middle = nn.Sequential(network.middle, nn.BatchNorm2d(4))
+        network.spare = nn.Linear(2, 2)
+        return network
+
+
+class Rings:
+    """A batch of graphs, each a ring of nodes."""
+
+    def __init__(self, samples):
+        self.nodes, sizes = torch.cat(samples), list(map(len, samples))
+        self.owner = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+        self.neighbour, self.count = (
+            torch.cat([own.roll(1) for own in torch.arange(sum(sizes)).split(sizes)]),
+            len(sizes),
+        )
+
+
+class GraphNetwork(nn.ModuleList):
+    def forward(self, rings):
+        states = rings.nodes
+        for layer in self:
+            states = layer(states + states[rings.neighbour]).tanh()
+        return states.new_zeros(rings.count, 8).index_add(0, rings.owner, states) / 10
+
+
+class Graphs(Job):
+    def build(self):
+        return GraphNetwork(nn.Linear(8, 8) for _ in range(3))
+
+    def train_dataloader(self):
+        torch.manual_seed(1)
+        samples = [torch.randn(20 + number, 8) for number in range(21)]
+        return DataLoader(samples, 8, collate_fn=lambda samples: (Rings(samples),))
+
+    def loss(self, rings):
+        return F.cross_entropy(self.net(rings), torch.arange(rings.count))
 
 
 class Contrastive(Job):
@@ -272,6 +314,22 @@ def test_a_pipeline_divides_each_call_into_microbatches(processes, kind):
         )
         fit_and_compare(kind, "pipeline", processes, stages=2)
     assert len(outputs) == 3 * kind.calls
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("kind", [NormalisedDice, Graphs])
+def test_stages_that_cannot_overlap_divide_the_samples_of_a_light_network(processes, kind, recomputes):
+    lent = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Scope, "smallest", 100)
+        patch.setattr(
+            StagedCalls,
+            "_on_lent_weights",
+            lambda *args, run=StagedCalls._on_lent_weights: lent.append(args[1].name) or run(*args),
+        )
+        fit_and_compare(kind, "pipeline", processes, not recomputes, activation_checkpointing=recomputes)
+    assert lent.count("net") == (0 if recomputes else 3)
 
 
 @on_ranks(2)

@@ -74,8 +74,10 @@ class Divider(CallHandler):
 
     def serve(self, call: LayerCall, run: Callable[[LayerCall, Rule], Any] | None = None) -> tuple[Any] | None:
         """Divide the call if it has a rule. ``run`` takes the place of the layer's forward for this rank's share."""
-        if (rule := self.rules.find(call, self.collation)) is None:
-            return None
+        rule = self.rules.find(call, self.collation)
+        return self.follow(call, rule, run) if rule else None
+
+    def follow(self, call: LayerCall, rule: Rule, run: Callable[[LayerCall, Rule], Any] | None) -> tuple[Any]:
         if (samples := rule.samples(call, self.collation) or 0) >= self.group.size:
             self.checksum.add(call.inputs.tensors)
             inputs, cuts = self._cuts(call, rule, samples)

@@ -38,6 +38,9 @@ class Rule(NamedTuple):
     """For each output, the input whose subclass of Tensor it has."""
     draws: bool = False
     """Whether it draws random numbers that have not mattered, as for dropping layers at a rate of 0."""
+    activations: float = 0.0
+    """The elements of its largest tensor, for each sample."""
+    recomputes: bool = False
 
     def samples(self, call: LayerCall, collation: Collation | None) -> int | None:
         """How many there are in a call, or None if the rule does not fit it."""
@@ -70,6 +73,7 @@ class _Run(NamedTuple):
     draws: bool
     sums: list[Tensor]
     largest: int
+    recomputes: bool
 
 
 class Search:
@@ -108,31 +112,35 @@ class Search:
         samples = rule.samples(self.call, self.collation) or 0
         part = -(-samples // self.world.size)
         most = min(samples, max(part, min(2 * part, _SAMPLES)))
-        found, size = self._on_all_ranks(rule.inputs, few := min(_SAMPLES, most))
-        is_large = max(size * samples / few, *(tensor.numel() for tensor in self.call.inputs.tensors)) >= LARGE
+        if not isinstance(found := self._on_all_ranks(rule.inputs, few := min(_SAMPLES, most)), Rule):
+            return found
+        is_large = max(found.activations * samples, *(tensor.numel() for tensor in self.call.inputs.tensors)) >= LARGE
         more = most if is_large or any(self._divided) else samples
-        return self._on_all_ranks(rule.inputs, more)[0] if isinstance(found, Rule) and more > few else found
+        return self._on_all_ranks(rule.inputs, more) if more > few else found
 
     def _suits(self, guess: Dimensions) -> bool:
         return all(at == 0 for at, is_divided in zip(guess, self._divided, strict=True) if is_divided)
 
-    def _on_all_ranks(self, guess: Dimensions | None, count: int) -> tuple[Rule | NoRule, int]:
-        """The verdict on the first ``count`` samples, and the elements of the largest tensor that they need."""
-        restore, size = remember_random_state(), 0
+    def _on_all_ranks(self, guess: Dimensions | None, count: int) -> Rule | NoRule:
+        """The verdict on the first ``count`` samples."""
+        restore, size, recomputes = remember_random_state(), 0, False
         try:
             parts = [*self._split(guess, [count]), *self._split(guess, [count // 2, count - count // 2])]
             seeds = torch.randint(2**31, (3,)).tolist()
             whole, first, second = (self._run(part, seed) for part, seed in zip(parts, seeds, strict=True))
             size = max([whole.largest, *(tensor.numel() for tensor in whole.output.tensors)])
-            found = self._compare(guess, whole, first, second)
+            found, recomputes = self._compare(guess, whole, first, second), whole.recomputes
         except CannotTry as obstacle:
             found = NoRule(str(obstacle), is_final=True)
         except Exception as error:
             found = NoRule(f"it fails on a part of its input ({type(error).__name__})")
         restore()
         # Under a pipeline, each rank has seen only what its own layers do.
-        ranks = self.world.all_gather_checked(f"finding out how to divide {self.call.name}", (found, size))
-        return min(ranks, key=lambda one: 2 if isinstance(one[0], Rule) else not one[0].is_final)
+        ranks = self.world.all_gather_checked(f"finding out how to divide {self.call.name}", (found, size, recomputes))
+        verdicts, sizes, recomputing = zip(*ranks, strict=True)
+        found = min(verdicts, key=lambda one: 2 if isinstance(one, Rule) else not one.is_final)
+        is_rule = isinstance(found, Rule)
+        return found._replace(activations=max(sizes) / count, recomputes=any(recomputing)) if is_rule else found
 
     def _split(self, guess: Dimensions | None, sizes: Sequence[int]) -> list[Packed]:
         parts, start, offsets = [], 0, dict[int, int]()
@@ -179,6 +187,7 @@ class Search:
             draws,
             watch.sums,
             watch.largest,
+            watch.recomputes,
         )
 
     def _compare(self, guess: Dimensions | None, whole: _Run, first: _Run, second: _Run) -> Rule | NoRule:

@@ -39,11 +39,15 @@ class ShareFetcher(StandIn):
     """A data set whose items are whole shares. A sample is augmented alike whichever rank or worker fetches it.
 
     With ``for_joining``, an item is a ``Piece``, or the whole batch if the data set collates in a way of its own.
+    With ``keeps_samples`` that holds even for a share that is the whole batch, if ``collate`` is the user's.
     """
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], for_joining: bool = False) -> None:
+    def __init__(
+        self, dataset: Any, collate: Callable[[Any], Any], for_joining: bool = False, keeps_samples: bool = False
+    ) -> None:
         super().__init__(dataset)
         vars(self).update(_collate=collate, _one_by_one=False, _for_joining=for_joining, _fetches_all=False)
+        vars(self)["_keeps_samples"] = keeps_samples and collate is not default_collate
 
     def __getitem__(self, request: Request) -> tuple[Any, Request]:
         total = request.share.total
@@ -51,7 +55,10 @@ class ShareFetcher(StandIn):
             if not self._fetches_all and (piece := self._piece(request)):
                 return piece, request
             vars(self)["_fetches_all"], request = True, request._replace(share=Share(0, total, total))
-        return self.collate(self.samples(request), request), request
+        samples = self.samples(request)
+        if self._keeps_samples and type(samples) is list and len(samples) == total:
+            return Piece(samples=samples), request
+        return self.collate(samples, request), request
 
     def collate(self, samples: Any, request: Request) -> Any:
         if self._collate is not default_collate and type(samples) is list:

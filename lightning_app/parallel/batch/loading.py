@@ -55,6 +55,7 @@ class SharedLoader:
         siblings: Gives the shared loaders of the same loop, in their order. Each is shuffled and augmented differently.
         for_joining: Whether the step is to see the whole batch. A share is then a ``Piece``, and nothing is cut.
             Otherwise a loader with its own ``DistributedSampler`` has divided the data already, and is left alone.
+        keeps_samples: Whether a whole batch is a ``Piece`` too, so that a pipeline's stages can collate parts of it.
     """
 
     def __init__(
@@ -65,9 +66,10 @@ class SharedLoader:
         position: Callable[[], Position],
         siblings: Callable[[], Sequence[Any]] = tuple,
         for_joining: bool = False,
+        keeps_samples: bool = False,
     ) -> None:
         self.loader, self.replica, self.replicas = loader, replica, replicas
-        self.position, self.siblings = position, siblings
+        self.position, self.siblings, self.keeps_samples = position, siblings, keeps_samples
         self.for_joining, self.own_sampler = for_joining, None if for_joining else own_sampler(loader)
         self.state: LoaderState | None = None
         """For a training loader that has a state of its own."""
@@ -125,7 +127,8 @@ class SharedLoader:
             order = self._noting_first(walk.items(partial(_index_order, self.loader, start.epoch, uses)))
             self._requests.items = (self._request(indices, position) for position, indices in order)
             if self._fetcher is None:
-                self._fetcher = _fetcher(self.loader, self._requests, self._guard, self.for_joining)
+                shares = ShareFetcher(self.loader.dataset, self.loader.collate_fn, self.for_joining, self.keeps_samples)
+                self._fetcher = _fetcher(self.loader, shares, self._requests, self._guard)
             batches = ((batch, request.share, Samples(self.loader, request)) for batch, request in self._fetcher)
         for batch, share, source in batches:
             first, self._fingerprint = self._fingerprint, None
@@ -242,8 +245,7 @@ class _InProcess:
         return map(self.shares.__getitem__, self.requests)
 
 
-def _fetcher(loader: DataLoader[Any], requests: _Requests, guard: WorkerSignalGuard | None, for_joining: bool) -> Any:
-    shares: Any = ShareFetcher(loader.dataset, loader.collate_fn, for_joining)
+def _fetcher(loader: DataLoader[Any], shares: Any, requests: _Requests, guard: WorkerSignalGuard | None) -> Any:
     if not loader.num_workers and not loader.pin_memory:
         return _InProcess(shares, requests)
     kept = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")

@@ -1,7 +1,7 @@
 """Running a network's forward to learn something about it, with no effect on the run."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,7 +15,13 @@ from lightning_app.parallel.forward_code import code_of_forward
 from lightning_app.parallel.operations import READS, Gathering, WeightWrites, name_of_operation
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.snapshot import Snapshot
-from lightning_app.parallel.torch_internals import BatchNorm, is_in_transform, set_caches_aside, without_modes
+from lightning_app.parallel.torch_internals import (
+    BatchNorm,
+    is_in_transform,
+    set_caches_aside,
+    without_modes,
+    wrap_recomputed_functions,
+)
 from lightning_app.parallel.trees import tensors_in
 
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
@@ -50,6 +56,7 @@ class Trial(TorchFunctionMode):
         obstacle: Why it was ended, if it was. The user's code may have caught the exception.
         has_hidden_inputs: Whether a gradient would go to a tensor that is neither an argument nor a weight.
         largest: The elements of the largest tensor that it has made.
+        recomputes: Whether it has called torch's ``checkpoint``.
         reductions: All that it has made, in order.
         sums: Of the inputs of the operations that are switched off here, and so show nothing in the output.
     """
@@ -60,7 +67,7 @@ class Trial(TorchFunctionMode):
         super().__init__()
         self.state, self.with_gradients = state, with_gradients
         self.obstacle: str | None = None
-        self.has_hidden_inputs = False
+        self.has_hidden_inputs = self.recomputes = False
         self.reductions: list[Reduction] = []
         self.sums: list[Tensor] = []
         self.largest = 0
@@ -75,6 +82,10 @@ class Trial(TorchFunctionMode):
             one.obstacle = obstacle
         if cls.running:
             raise CannotTry(obstacle)
+
+    def note_recomputed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self.recomputes = True
+        return function
 
     def reductions_behind(self, outputs: list[Tensor]) -> list[int]:
         """The numbers of those that ``outputs`` are computed from, and of those of floats that Python has read."""
@@ -153,6 +164,7 @@ def trial(layer: nn.Module, *others: Any) -> Iterator[Trial]:
         patches.on_undo(state.restore)
         Trial.running.append(mode := Trial(state, torch.is_grad_enabled()))
         patches.on_undo(Trial.running.pop)
+        wrap_recomputed_functions(mode.note_recomputed, patches)
         patches.wrap(torch, "is_grad_enabled", lambda ask: ask() or (mode.with_gradients and _is_asked_by_user()))
         if state.holds_iterator:
             Trial.refuse("it holds an iterator")

@@ -29,7 +29,10 @@ from lightning_app.parallel.trees import tensors_in
 _ELEMENTWISE = {optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam}
 _ELEMENTWISE |= {optim.RMSprop, optim.Adagrad, optim.Adadelta}
 _LENGTH = 72  # Of a small weight's dimensions. Some optimizers quantize only weights of over 4,096 elements.
-_SCALES = (1e-3, 1e-2, 0.1, 1.0, 30.0, 1e3)  # Of the gradients in each step, so that any clipping is both off and on.
+# Of the gradients in each step, so that any clipping is both off and on.
+_SCALES = (1e-3, 1e-2, 0.1, 1.0, 30.0, 1e3, 1.0, 1e3, 1e3)
+# For the last three steps its counters jump past any warm-up, to just before a multiple of most periods.
+_JUMP_AFTER, _LATE_STEP = 6, 3_600_000 - 2
 
 
 class Sees(IntEnum):
@@ -166,11 +169,25 @@ class _Trial:
                 weights[index].grad = self._placed(scale * 10 ** (index % 3 - 1) * gradient)
             self.optimizer.step(closure=closure)
             updates.append(self._updates())
+            if number + 1 == _JUMP_AFTER:
+                self._jump()
+                updates.append(self._updates())
         values = (value for holder in (*self.optimizer.param_groups, vars(self.optimizer)) for value in holder.values())
         numbers = [float(v) for v in values if isinstance(v, Real) or (isinstance(v, Tensor) and not v.ndim)]
         usual = set(map(id, (*weights, *tensors_in(list(self.optimizer.state.values())))))
         others = [one for one in referents(self.optimizer) if isinstance(one, Tensor) and id(one) not in usual]
         return _Outcome(updates, numbers, calls == [True] * len(_SCALES), any(tensor.ndim for tensor in others))
+
+    def _jump(self) -> None:
+        """A number that equals the steps so far is taken to count them. The weights begin anew, so small steps show."""
+        for index, start in self.starts.items():
+            parameters_of(self.optimizer)[index].data.copy_(self._placed(start))
+        items = referents(self.optimizer)
+        for holder in (vars(one) if isinstance(one, Optimizer) else one for one in items):
+            for key, value in holder.items() if isinstance(holder, dict) else ():
+                is_number = type(value) in (int, float) or (type(value) is Tensor and not value.ndim)
+                if is_number and value == _JUMP_AFTER:
+                    holder[key] = value + (_LATE_STEP - _JUMP_AFTER)
 
     def _updates(self) -> dict[int, Tensor]:
         weights = parameters_of(self.optimizer)

@@ -19,6 +19,7 @@ from lightning_app.parallel.batch.division_rules import Rule
 from lightning_app.parallel.batch.rows import Scope
 from lightning_app.parallel.batch.seeds import remember_random_state
 from lightning_app.parallel.blocks import ancestors, is_within
+from lightning_app.parallel.packing import pack
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.pipeline.lock_step import LockStep
 from lightning_app.parallel.pipeline.microbatches import count_microbatches
@@ -67,17 +68,24 @@ class StagedCalls(Divider):
 
             def on_share(own: LayerCall, rule: Rule) -> Any:
                 samples = rule.samples(call, self.collation) or 0
-                return ((self._may_overlap(call) and self._overlap(own, rule, samples)) or (own.run(),))[0]
+                may_overlap = self._is_network(call) and not self._has_batch_norm(call)
+                return ((may_overlap and self._overlap(own, rule, samples)) or (own.run(),))[0]
 
             return super().serve(call, on_share)
         if self._is_wide_head(call):
             return super().serve(call, self._on_lent_weights)
-        if not (self._may_overlap(call) and (rule := self.rules.find(call, None))):
+        if not (self._is_network(call) and (rule := self.rules.find(call, self.collation))):
+            return None
+        samples = rule.samples(call, self.collation) or 0
+        # Lock step would send every stage a tensor that is larger than all the weights.
+        is_light = rule.activations * samples >= max(self.scope.smallest, self._sizes[call.layer])
+        needs_all_samples = rule.inputs is None or training_batch_norms(call.layer)
+        if needs_all_samples and is_light and not (self.placed.root or rule.recomputes):
+            return self.follow(call, rule, self._on_lent_weights)
+        if self._has_batch_norm(call):
             return None
         self.checksum.add(call.inputs.tensors)
-        return self._overlap(
-            call.with_tensors(list(map(plain, call.inputs.tensors))), rule, rule.samples(call, None) or 0
-        )
+        return self._overlap(call.with_tensors(list(map(plain, call.inputs.tensors))), rule, samples)
 
     def _refused(self, call: LayerCall, reason: str) -> None:
         super()._refused(call, reason)
@@ -104,27 +112,33 @@ class StagedCalls(Divider):
 
     def _on_lent_weights(self, call: LayerCall, rule: Rule) -> Any:
         """Each stage runs the layer on some samples. A weight's gradients are added up on the stage that holds it."""
-        chain, placed = self.lock_step.new_chain(), self.placed
-
-        def lend(weight: Tensor) -> Tensor:
-            holders = placed.plan.ranks_holding(placed.name_of(weight) or "")
-            return (
-                weight if len(holders) == self.pipeline.size else chain.enter(chain.broadcast([weight], holders[0]))[0]
-            )
-
-        with self.lock_step.inside(), placed.as_placed(), Patches() as patches:
-            torch_internals.swap_parameters(call.layer, lend, patches)
+        chain, placed, lent = self.lock_step.new_chain(), self.placed, dict[Tensor, Tensor]()
+        assert placed.stages is not None
+        holders = {one: placed.plan.ranks_holding(placed.name_of(one) or "") for one in call.layer.parameters()}
+        with self.lock_step.inside(), placed.as_placed(View.GUARDED), Patches() as patches:
+            if next(call.layer.buffers(), None) is not None:
+                placed.stages.share_buffers()
+            for source in range(self.pipeline.size):
+                if own := [
+                    one for one, ranks in holders.items() if ranks[0] == source and len(ranks) < self.pipeline.size
+                ]:
+                    lent |= zip(own, chain.enter(chain.broadcast(own, source)), strict=True)
+            torch_internals.swap_parameters(call.layer, lambda weight: lent.get(weight, weight), patches)
             self.lock_step.in_graph.add(call.name)
-            return call.run()
+            packed = pack(output := call.run())
+        return packed.unpack(chain.keep(packed.tensors)) if packed else output
 
-    def _may_overlap(self, call: LayerCall) -> bool:
+    def _has_batch_norm(self, call: LayerCall) -> bool:
+        if norms := training_batch_norms(call.layer):
+            self._refused(call, "BatchNorm is to see the whole batch")
+        return bool(norms)
+
+    def _is_network(self, call: LayerCall) -> bool:
+        """Whether the stages could share the call in any way but lock step."""
         is_large = self._sizes[call.layer] >= _LEAST_PART * self._sizes[self.module]
         if not (
             is_large and any(map(self._sizes.get, call.layer.children())) and self._setbacks[call.kind] < _SETBACKS
         ):
-            return False
-        if training_batch_norms(call.layer):
-            self._refused(call, "BatchNorm is to see the whole batch")
             return False
         # Recomputation would repeat the exchanges in the middle of a backward pass.
         is_recomputed = torch_internals.has_saved_tensor_hooks() or torch_internals.is_in_autograd_function()
