@@ -8,7 +8,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
+from torch import Tensor
 from tqdm import tqdm
+
+from lightning_app.parallel.batch.step import returned_loss
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -31,6 +34,7 @@ class Progress(ProgressBar):
         self._label = ""
         self._total: float = math.inf
         self._began = self._last_line = 0.0
+        self._batches = 0
 
     def disable(self) -> None:
         self._enabled = False
@@ -51,7 +55,8 @@ class Progress(ProgressBar):
     ) -> None:
         if not self._label:  # A run that resumes in mid-epoch does not start that epoch again.
             self._open(self._epoch_label(), self.total_train_batches)
-        self._advance(batch_idx + 1)
+        loss = returned_loss(outputs)  # Lightning has divided it by the number of accumulated batches.
+        self._advance(batch_idx + 1, loss, trainer.accumulate_grad_batches)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics: Mapping[str, Any] = trainer.callback_metrics  # On every rank: reading them may reduce them.
@@ -101,16 +106,32 @@ class Progress(ProgressBar):
         self._close()
         self._label, self._total = label, total
         self._began = self._last_line = time.monotonic()
+        self._batches = 0
         if self._enabled and sys.stdout.isatty():
             known = total if math.isfinite(total) else None
             self._bar = tqdm(desc=label, total=known, unit="batch", leave=False, file=sys.stdout, mininterval=0.2)
 
-    def _advance(self, done: int) -> None:
+    def _advance(self, done: int, loss: Any = None, factor: int = 1) -> None:
+        self._batches += 1
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
-        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            self.print(f"{self._label}  batch {done}" + (f"/{self._total}" if math.isfinite(self._total) else ""))
+        elif self._enabled and (now := time.monotonic()) - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line, parts = now, [f"batch {done}" + (f"/{self._total}" if math.isfinite(self._total) else "")]
+            if isinstance(loss, Tensor) and loss.numel() == 1:
+                parts.append(f"loss {format_number(float(loss) * factor)}")
+            if math.isfinite(left := self._batches_left(done)):
+                parts.append(f"{tqdm.format_interval(left * (now - self._began) / self._batches)} left")
+            self.print(self._label, *parts, sep="  ")
+
+    def _batches_left(self, done: int) -> float:
+        """In training, those of the whole run."""
+        trainer, left = self.trainer, self._total - done
+        if not trainer.training:
+            return left
+        epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else math.inf
+        left += (epochs - trainer.current_epoch - 1) * self._total if epochs > trainer.current_epoch + 1 else 0
+        steps = trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else math.inf
+        return min(left, steps * trainer.accumulate_grad_batches)
 
     def _close(self) -> None:
         if self._bar is not None:

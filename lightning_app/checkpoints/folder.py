@@ -69,10 +69,11 @@ def load_whole(entries: Any) -> Any:
     return map_instances(InFolder, read, entries)
 
 
-def write_folder(checkpoint: dict[str, Any], path: Path, order: Iterable[str] = ()) -> None:
+def write_folder(checkpoint: dict[str, Any], path: Path, order: Iterable[str] = (), world: Group | None = None) -> None:
     """Write this rank's entries of ``checkpoint``. All ranks call it; ``path`` must be on a disk that they share.
 
-    ``order`` is that of the weights' names, for when no rank has them all.
+    ``order`` is that of the weights' names, for when no rank has them all. Another thread than the main one needs a
+    ``world`` of its own.
     """
     tensors: dict[str, Tensor] = {}
 
@@ -81,7 +82,7 @@ def write_folder(checkpoint: dict[str, Any], path: Path, order: Iterable[str] = 
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     index = _map_tensors(checkpoint, set_aside)
-    world = Group.world()
+    world = world or Group.world()
     first = world.rank == 0
     # A new local folder gets its name once it is whole. An object store would have to copy the shards for that.
     home = path if path.is_dir() or (is_remote(path) and not path.exists()) else partial_path(path)
@@ -90,11 +91,11 @@ def write_folder(checkpoint: dict[str, Any], path: Path, order: Iterable[str] = 
     parts = world.all_gather_object((index["state_dict"], index.get("optimizer_states", [])))
     shards = location(world.broadcast_object(str(home / f"tensors-{uuid.uuid4().hex[:8]}")))
     try:
-        with warnings.catch_warnings():
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+        group, target = world.process_group, str(shards) if is_remote(shards) else shards
+        if not group:  # For good, since only one thread can restore the filters safely.
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-            group, target = world.process_group, str(shards) if is_remote(shards) else shards
-            dcp.save(tensors, checkpoint_id=target, planner=planner, process_group=group, no_dist=not group)
+        dcp.save(tensors, checkpoint_id=target, planner=planner, process_group=group, no_dist=not group)
         if first:
             for weights, optimizers in parts:
                 index["state_dict"].update(weights)

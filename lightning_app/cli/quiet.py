@@ -20,6 +20,7 @@ def quieten(command: str) -> None:
     """Drop Lightning's banners and tips. Other warnings, such as those of the user's code, are shown once."""
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("lightning.pytorch.profilers").setLevel(logging.INFO)  # That is how they print their reports.
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     for pattern in _NOISE:
         warnings.filterwarnings("ignore", message=pattern)

@@ -19,6 +19,8 @@ RunBackward = Callable[[list[Tensor], Callable[[list[Tensor]], None]], None]
 class OnBackward(TorchFunctionMode):
     """Hands each backward pass to ``run``."""
 
+    is_idle = True  # No layer starts one.
+
     def __init__(self, run: RunBackward) -> None:
         super().__init__()
         self.run = run

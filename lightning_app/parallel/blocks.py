@@ -1,5 +1,6 @@
 """Blocks: the submodules that a pipeline treats as indivisible, and the shape of what they return."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -57,6 +58,25 @@ def ancestors(names: Collection[str]) -> set[str]:
 
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def has_forward(module: nn.Module) -> bool:
+    """A container such as a ModuleList has none, and is never called."""
+    return type(module).forward is not nn.Module.forward
+
+
+def repeated_layers(module: nn.Module) -> dict[nn.Module, None]:
+    """The outermost blocks that a list holds several of, in order. One of torch's single layers is no block."""
+    found: dict[nn.Module, None] = {}
+    kinds = Counter(map(type, module.children() if isinstance(module, _LISTS) else ()))
+    for child in filter(has_parameters, module.children()):
+        is_block = any(map(has_parameters, child.children())) or not type(child).__module__.startswith("torch.")
+        found |= {child: None} if kinds[type(child)] > 1 and is_block and has_forward(child) else repeated_layers(child)
+    return found
 
 
 def worth_opening(module: nn.Module, stages: int, within: str = "") -> set[str]:

@@ -1,7 +1,7 @@
 """Running a step once on each rank, and its backward pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,7 @@ class Executor:
         self._patches = Patches()
         self._step: Step | None = None
         placed.until_joined.on_undo(self._patches.undo)
+        placed.direct.may_compile, placed.direct.uninterrupted = self._leaves_children_alone, self._inside_calls
         if not placed.layout.splits_model:
             self.divider.on_last_collective = placed.release_gradients
 
@@ -49,6 +50,7 @@ class Executor:
     def run(self, step: Step, call: RunStep, batch: Any) -> Any:
         placed, has_share = self.placed, self.mesh.replicas.size > 1 and not step.is_whole
         self._install()
+        placed.direct.step += self._step is None
         if has_share and step.trains and not placed.layout.splits_model:
             placed.copy_buffers()  # As torch's DDP does.
         repeated = None if step.counts else MetricSnapshot(self.module)
@@ -64,11 +66,12 @@ class Executor:
             )
         self.scope.close()
         placed.keep_order()
-        if (placed.root and not placed.stages) or self._synchronises_shares(step):
-            self.mesh.replicas.all_gather_checked(
-                "past the last layer of its step"
-            )  # The others may still need this rank.
-        if not (step.trains and self.module.automatic_optimization):
+        # The others may still need this rank. If it frees nothing now, the exchange of logged values serves them.
+        frees = not (step.trains and self.module.automatic_optimization)
+        waits = frees or self.mesh.replicas is not self.mesh.world or not step.is_whole
+        if (placed.root and not placed.stages and waits) or self._synchronises_shares(step):
+            self.mesh.replicas.all_gather_checked("past the last layer of its step")
+        if frees:
             placed.free()
         if repeated:
             repeated.drop_samples(repeated.updates())
@@ -111,11 +114,22 @@ class Executor:
         try:
             for handler in self.handlers:
                 handler.is_active = step.is_whole or handler is not self.divider
-            yield
+            with self.placed.direct.eager():
+                yield
         finally:
             self._step = outer
             for handler in self.handlers if outer is None else ():
                 handler.is_active = False
+
+    def _leaves_children_alone(self) -> bool:
+        is_in_step = self._step is not None or self.placed.runs_alone
+        return is_in_step and all(handler.is_inside or not handler.is_active for handler in self.handlers)
+
+    def _inside_calls(self) -> ExitStack:
+        stack = ExitStack()
+        for handler in self.handlers:
+            stack.enter_context(handler.inside())
+        return stack
 
     def _has_part_of_batch(self, norm: nn.Module) -> bool:
         """Whether a BatchNorm that is being called needs the other replicas' statistics."""

@@ -53,6 +53,9 @@ class Group:
         """Handlers for requests that only some ranks make, by the name of the activity. A rank that is waiting in
         another ``all_gather_checked`` calls the handler too, with None as its own payload, and then goes on waiting."""
 
+    def before_exchange(self, activity: str) -> None:
+        """Called first in ``all_gather_checked``. FSDP catches up here with the gathers that the others have begun."""
+
     @classmethod
     def world(cls, size: int | None = None) -> Self:
         """All ranks, for code that also runs under Lightning's own strategies. With ``size`` 1, this rank alone."""
@@ -61,6 +64,10 @@ class Group:
     def each_rank_alone(self) -> Any:
         """For the group of all ranks: a new process group of this rank alone."""
         return dist.new_subgroups(1, group=self.process_group)[0]
+
+    def for_another_thread(self) -> Any:
+        """For the group of all ranks: a new process group of the same ranks, for CPU tensors."""
+        return dist.new_group(backend="gloo")
 
     # Python objects. A tensor that the sender has on its GPU arrives on the receiver's own.
 
@@ -71,6 +78,7 @@ class Group:
         """
         if self.size == 1:
             return [payload]
+        self.before_exchange(activity)
         messages = self._swap(_pickled((activity, payload)))
         while kind := next(
             (k for k in _REQUESTS if k in self.servers and any(k == other for other, _ in messages)), None

@@ -58,13 +58,6 @@ class Layout:
     bf16_mixed: bool = False
     processes: int = 1
 
-    def __post_init__(self) -> None:
-        if self.compile and self.splits_model:
-            raise UserError(
-                f"torch.compile is not available under {self.name}, which follows each operation on the weights in "
-                "Python, where a compiled graph would hide them. Leave compile off, or use ddp."
-            )
-
     @property
     def name(self) -> str:
         """For messages: the name of the strategy on the command line."""

@@ -84,6 +84,16 @@ class Mesh:
             kept["own"] = self.world.each_rank_alone()
         return kept["own"]
 
+    def background_world(self) -> Group:
+        """All ranks, for a thread that must not disturb the others' collectives. All ranks ask together."""
+        if self.world.process_group is None:
+            return Group()
+        kept = rendezvous.kept_with(self.world.process_group)
+        if "background" not in kept:
+            kept["background"] = self.world.for_another_thread()
+        kept["background"].set_timeout(self.timeout)
+        return Group(kept["background"])
+
     def close(self, failed: bool = False) -> None:
         """The groups stay usable. After an error the transport stays open, so that this rank reports first."""
         if self.world.transport and not failed:

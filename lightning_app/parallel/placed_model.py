@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_app.parallel import torch_internals
+from lightning_app.parallel.direct_calls import DirectCalls
 from lightning_app.parallel.group import local
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.parallelize import parallelize
@@ -60,6 +61,7 @@ class PlacedModel:
         self.earlier_cuts: Sequence[str] = ()
         """Those that the user or a checkpoint has chosen."""
         self._weights = WholeWeights(self.device, self._meet) if self.layout.sharding else None
+        self.direct = DirectCalls(self.layout, self._weights)
         self.borrowing = Borrowing(mesh, self.name_of) if mesh.pipeline.size > 1 else None
         self._averager: GradientAverager | None = None
         self._originals: dict[str, nn.Parameter] = {}
@@ -89,7 +91,7 @@ class PlacedModel:
             SCRATCH.clear()  # All ranks have their weights, so none will look for another's files.
         else:
             mesh.world.broadcast([*module.to(self.device).parameters(), *module.buffers()])
-        self.stages, self.root = parallelize(module, plan, mesh, self._weights, self.until_joined)
+        self.stages, self.root = parallelize(module, plan, mesh, self.direct, self.until_joined)
         self._names = {id(parameter): name for name, parameter in module.named_parameters()}
         parameters = dict(module.named_parameters())
         for earlier, name in self._earlier_shards.items() if self.root else ():
@@ -245,7 +247,7 @@ class PlacedModel:
         """Run a step, or a stage's part of one. The root unit stays gathered until a backward pass or ``free``."""
         if (root := self.root) is None:
             return function(*args)
-        root.gather()
+        root.begin_step()
         outer, root.in_step = root.in_step, True
         try:
             return root.run(function, *args)
@@ -260,7 +262,7 @@ class PlacedModel:
             if self.borrowing:
                 self.borrowing.lends_to_one = not self.has_begun
             view = seen_as(View.GUARDED if self.has_begun and not in_step else View.PLANNED)
-            with view, self.borrowing.active() if self.borrowing else nullcontext():
+            with view, self.direct.eager(), self.borrowing.active() if self.borrowing else nullcontext():
                 return hook(*args, **kwargs)
 
         return self.root.run(borrowing) if self.root else borrowing()
@@ -366,15 +368,19 @@ class PlacedModel:
 
     @torch.no_grad()
     def clip_by_norm(self, parameters: Sequence[Tensor], limit: float) -> None:
-        """Clip by the norm over all stages and shards, in which each element counts once."""
+        factor = (limit / (self.gradient_norm(parameters) + 1e-6)).clamp(max=1.0)
         with self.as_placed():
-            pairs = [(parameter, local(parameter.grad)) for parameter in parameters if parameter.grad is not None]
-            counted = [gradient for parameter, gradient in pairs if self._is_first_copy(parameter)]
-            square = nn.utils.get_total_norm(counted).to(self.device, torch.float64) ** 2
-            norm = self.mesh.pipeline.all_reduce(self.mesh.shards.all_reduce(square)).sqrt()
-            factor = (limit / (norm + 1e-6)).clamp(max=1.0)
-            for _, gradient in pairs:
+            for gradient in (local(parameter.grad) for parameter in parameters if parameter.grad is not None):
                 gradient.mul_(factor.to(gradient.device))
+
+    @torch.no_grad()
+    def gradient_norm(self, parameters: Sequence[Tensor]) -> Tensor:
+        """Over all stages and shards, in which each element counts once. It stays on the device."""
+        with self.as_placed():
+            own = [local(one.grad) for one in parameters if one.grad is not None and self._is_first_copy(one)]
+            norm = nn.utils.get_total_norm([one.coalesce().values() if one.is_sparse else one for one in own])
+            square = norm.to(self.device, torch.float64, non_blocking=True) ** 2
+            return self.mesh.pipeline.all_reduce(self.mesh.shards.all_reduce(square)).sqrt()
 
     def _is_first_copy(self, parameter: Tensor) -> bool:
         is_sharded = isinstance(parameter, DTensor) and parameter.placements[-1].is_shard()

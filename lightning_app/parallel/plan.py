@@ -35,7 +35,7 @@ class Plan:
     units: tuple[str, ...] = ()
     """The submodules whose weights are gathered just while they run, inner ones first."""
     in_bfloat16: tuple[str, ...] = ()
-    """The units that are gathered in bfloat16."""
+    """The weights that are gathered in bfloat16."""
     recomputed: tuple[str, ...] = ()
     """The submodules whose activations are computed again in the backward pass."""
     is_guessed: bool = False

@@ -1,8 +1,10 @@
 """Every private name of torch that the package relies on."""
 
+import inspect
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -96,6 +98,12 @@ def leave_inputs_in_place(unit: Any) -> None:
         return args, kwargs
 
     state._root_pre_forward = begin_without_inputs
+
+
+def set_in_forward(root: Any, is_running: bool) -> None:
+    """While FSDP's root is in its forward pass, the other units' all-gathers do not wait for the computing stream."""
+    state = root._get_fsdp_state()
+    state._state_ctx.iter_forward_root = state if is_running else None
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
@@ -239,6 +247,37 @@ def next_node_number() -> int:
 def running_node_number() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def active_modes() -> list[Any]:
+    """The ``TorchFunctionMode`` objects, from the outermost to the innermost."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+@contextmanager
+def without_some_modes(is_lifted: Callable[[Any], bool]) -> Iterator[None]:
+    def replace_all(modes: list[Any]) -> None:
+        for _ in range(torch._C._len_torch_function_stack()):
+            torch.overrides._pop_mode()
+        for mode in modes:
+            torch.overrides._push_mode(mode)
+
+    before = active_modes()
+    replace_all([mode for mode in before if not is_lifted(mode)])
+    try:
+        yield
+    finally:
+        replace_all(before)
+
+
+def compiler_of(layer: nn.Module) -> Callable[..., Any] | None:
+    """For a layer that the user has compiled: a function like ``torch.compile``, with the same options."""
+    attributes = vars(layer)
+    if in_place := attributes.get("_compiled_call_impl"):
+        found = inspect.getclosurevars(in_place).nonlocals.get("self", torch.compile)
+    else:  # Lightning unwraps a compiled LightningModule, and keeps the options.
+        found = (attributes.get("_compiler_ctx") or attributes).get("dynamo_ctx")
+    return None if type(found).__name__ == "DisableContext" else found
 
 
 def innermost_mode() -> Any:

@@ -7,7 +7,7 @@ from lightning_app.strategies import DDPStrategy, FSDP2Strategy, GlobalBatchStra
 
 ON_SHARES = "whole_batch false"
 _MOST_STAGES = 16
-_FOR_ALL = ("sharded_checkpoints", "whole_batch", "timeout")
+_FOR_ALL = ("sharded_checkpoints", "compile", "whole_batch", "timeout")
 _UNITS = ("min_params", "layer_classes")
 
 
@@ -32,7 +32,7 @@ class Candidate(NamedTuple):
 
 def data_parallel(hardware: Hardware, given: Any) -> list[Candidate]:
     """``given`` is the job's own strategy, whose other options are kept."""
-    ddp = Candidate("ddp", DDPStrategy, _kept(given, DDPStrategy, "compile") | {"activation_checkpointing": False})
+    ddp = Candidate("ddp", DDPStrategy, _kept(given, DDPStrategy) | {"activation_checkpointing": False})
     options = _kept(given, FSDP2Strategy, "gather_limit") | _sharding(given, None) | {"reshard_after_forward": True}
     fsdp = Candidate("fsdp", FSDP2Strategy, options)
     plain = [fsdp, Candidate("fsdp, offload", FSDP2Strategy, options | {"cpu_offload": True})]
@@ -68,4 +68,4 @@ def _kept(given: Any, kind: type[GlobalBatchStrategy], *others: str) -> dict[str
 def _sharding(given: Any, size: int | None) -> dict[str, Any]:
     units = {name: getattr(given, name, None) for name in _UNITS}
     units["layer_classes"] = units["layer_classes"] or None
-    return units | {"shard_size": size, "cpu_offload": False, "activation_checkpointing": False, "compile": False}
+    return units | {"shard_size": size, "cpu_offload": False, "activation_checkpointing": False}

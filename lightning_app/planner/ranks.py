@@ -116,12 +116,14 @@ class Unit(NamedTuple):
 
 
 def units_of(job: Job, plan: Plan, names: Collection[str]) -> dict[str, Unit]:
-    """Those that hold any of ``names``. A weight belongs to the innermost unit around it."""
+    """Those that hold any of ``names``. A weight belongs to the innermost unit around it, if that has its precision."""
     members: dict[str, list[str]] = {_ROOT: []}
-    chosen = {_ROOT, *plan.units}
+    chosen, rounded = {_ROOT, *plan.units}, set(plan.in_bfloat16)
+    lowered = {max(ancestors([name]) & chosen, key=len) for name in rounded}
     for name in names:
-        members.setdefault(max(ancestors([name]) & chosen, key=len), []).append(name)
-    scales = {unit: 0.5 if unit in plan.in_bfloat16 else 1.0 for unit in members}
+        unit = max(ancestors([name]) & chosen, key=len)
+        members.setdefault(_ROOT if unit in lowered and name not in rounded else unit, []).append(name)
+    scales = {unit: 0.5 if unit in lowered else 1.0 for unit in members}
     return {u: Unit(own, scales[u] * sum(job.weights[n].size for n in own), scales[u]) for u, own in members.items()}
 
 

@@ -9,6 +9,13 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def peak_resident_memory() -> int | None:
+    """In bytes, on Linux."""
+    with suppress(OSError, LookupError):
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return None
+
+
 def host_memory() -> float:
     """The bytes of memory and swap, or a container's limit. Infinite where the system does not tell."""
     memory, swap = float("inf"), 0

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_app.checkpoints import SafeCheckpointIO
-from lightning_app.console import SayOnce
+from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
 from lightning_app.parallel.backward import OnBackward, keep_backward_in_calling_thread
 from lightning_app.parallel.batch.seeds import (
@@ -54,6 +54,7 @@ from lightning_app.strategies.saving import SavePoints
 from lightning_app.strategies.steps import Steps
 from lightning_app.strategies.stopping import StopSignals
 from lightning_app.strategies.wrapping import wrap_hooks
+from lightning_app.strategies.writing import Writes
 
 GATHER_LIMIT = 2.0  # GB
 
@@ -68,7 +69,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
     Args:
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
-        compile: Run the module's networks through ``torch.compile``.
+        compile: Run the model's repeated layers, or a network without any, through ``torch.compile``.
         whole_batch: With false, the step sees only its rank's share of the batch, or a microbatch of that. That states
             that the loss is a mean, and serves code written for stock DDP.
     """
@@ -181,7 +182,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
             or getattr(vars(self).get("run_state"), "trainer", None) is not trainer
         ):
             self.run_state = RunState(trainer, self.mesh, self.patches)
-        self.save_points = SavePoints(trainer, self.world, self.signals, self.run_state.records)
+        self.writes = self.signals.writes = Writes(trainer, self.mesh, lambda: bool(self.signals.signal))
+        self.save_points = SavePoints(trainer, self.world, self.signals, self.run_state.records, self.writes)
         machines.require_checkpoint_on_all(
             self.world.all_gather_checked("setting up", getattr(self.launcher, "has_checkpoint", False))
         )
@@ -314,6 +316,8 @@ class GlobalBatchStrategy(PortableCheckpoints):
             return
         if self._is_connected and self.mesh:
             self._is_connected, failed = False, self.trainer.interrupted
+            if error := self.writes.writer.wait():  # The run has failed in another way, or it would have said so.
+                say(str(error))
             self.feed.close(failed)
             self.placed.release(self.optimizers, stays_split=failed or self.is_too_large)
             self.mesh.close(failed)
@@ -325,9 +329,13 @@ class GlobalBatchStrategy(PortableCheckpoints):
     def on_train_start(self) -> None:
         self.signals.handle_signals(self.patches)
         self.save_points.follow_callbacks(self.patches)
+        self.writes.follow_callbacks(self.patches)
         self.run_state.start_training(self._source)
         self.note_infinite_weights()
         self._first_step = self.trainer.global_step
+
+    def on_train_end(self) -> None:
+        self.writes.finish()
 
     def on_validation_start(self) -> None:
         self.feed.batches_in_loop = 0

@@ -1,11 +1,11 @@
 """The part of a strategy that makes one checkpoint serve every layout."""
 
 import copy
-import errno
 import io
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +15,10 @@ from lightning.pytorch.utilities.parsing import clean_namespace
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_app.checkpoints import FORMAT, KEY, plain_checkpoint, restoring, write_folder
+from lightning_app.checkpoints import FORMAT, KEY, plain_checkpoint, restoring
 from lightning_app.checkpoints.hyperparameters import SECTIONS, refers_to
 from lightning_app.checkpoints.reading import require_resumable
 from lightning_app.errors import AS_WEIGHTS, UserError
-from lightning_app.locations import location
 from lightning_app.parallel.group import local
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.sharding import optimizer_states
@@ -28,6 +27,7 @@ from lightning_app.strategies import guards
 from lightning_app.strategies.collectives import MeshCollectives
 from lightning_app.strategies.resuming import RunState
 from lightning_app.strategies.stopping import StopSignals
+from lightning_app.strategies.writing import Writes
 
 
 class PortableCheckpoints(MeshCollectives):
@@ -40,6 +40,7 @@ class PortableCheckpoints(MeshCollectives):
     signals: StopSignals
     patches: Patches
     run_state: RunState
+    writes: Writes
     cuts: list[str] | None = None
     """Under a pipeline, the module that begins each stage after the first, for each network that has been cut."""
     _source = ""
@@ -118,16 +119,13 @@ class PortableCheckpoints(MeshCollectives):
         self._complete_hyperparameters(checkpoint)
         if self.is_global_zero:
             _drop_unpicklable(checkpoint.get(SECTIONS["model"]))
-        problem = None
-        try:
-            if self.writes_folders:
-                write_folder(checkpoint, location(self.broadcast(str(filepath))), self.placed.state_dict())
-            elif self.is_global_zero:
-                self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
-        except (OSError, RuntimeError, UserError) as error:
-            problem = str(error) if isinstance(error, UserError) else _explain(error, filepath)
-        if problem := self.broadcast(problem) or problem:
-            raise UserError(problem)
+        self.writes.write(
+            checkpoint, filepath, list(self.placed.state_dict()) if self.writes_folders else None, storage_options
+        )
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.is_global_zero:
+            self.writes.remove(partial(self.checkpoint_io.remove_checkpoint, filepath))
 
     def _state_dimensions(self) -> list[dict[Any, Any]]:
         own = [optimizer_states.sharded_dimensions(optimizer) for optimizer in self.optimizers]
@@ -154,6 +152,7 @@ class PortableCheckpoints(MeshCollectives):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         self._source = str(checkpoint_path)
+        self.writes.finish()
         checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
         if self.trainer.state.fn == TrainerFn.FITTING:
             require_resumable(checkpoint, self._source)
@@ -264,15 +263,3 @@ def _drop_unpicklable(hyperparameters: Any) -> None:
     except Exception:
         if type(hyperparameters) is dict:
             clean_namespace(hyperparameters)
-
-
-def _explain(error: BaseException, filepath: Any) -> str:
-    cause: Any = error
-    while cause and not isinstance(cause, OSError):  # torch's writer wraps the error of the file.
-        cause = cause.__context__
-    if cause is None and "unexpected pos" not in str(error):
-        raise error
-    full = cause is None or cause.errno in (errno.ENOSPC, errno.EDQUOT)
-    reason = "the disk is full" if cause is None or full else cause.strerror or cause
-    remedy = "Free some space and resume" if full else "Choose another --trainer.default_root_dir"
-    return f"The checkpoint {filepath} could not be written: {reason}. Earlier checkpoints are intact. {remedy}."

@@ -12,7 +12,7 @@ class DDPStrategy(GlobalBatchStrategy):
     Args:
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
-        compile: Run the module's networks through ``torch.compile``.
+        compile: Run the model's repeated layers, or a network without any, through ``torch.compile``.
         whole_batch: With false, the step sees only its rank's share of the batch, or a microbatch of that. That states
             that the loss is a mean, and serves code written for stock DDP.
         activation_checkpointing: Recompute each repeated layer's activations in the backward pass.

@@ -18,7 +18,7 @@ class FSDP2Strategy(GlobalBatchStrategy):
         shard_size: Shard within groups of this many ranks, such as one machine's, and replicate across the groups.
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
-        compile: Not available under this strategy.
+        compile: Run the model's repeated layers through ``torch.compile``.
         whole_batch: With false, the step sees only its rank's share of the batch, or a microbatch of that. That states
             that the loss is a mean, and serves code written for stock DDP.
         gather_limit: A model of more gigabytes than this gets folder checkpoints, and stays split after the run.

@@ -194,6 +194,11 @@ def is_cut_short(trainer: Trainer) -> bool:
     return is_epoch_done(trainer) and not is_last_batch(trainer)
 
 
+def has_no_more_steps(trainer: Trainer) -> bool:
+    is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+    return trainer.should_stop or trainer.global_step == trainer.max_steps or (is_last_epoch and is_last_batch(trainer))
+
+
 def is_run_done(trainer: Trainer) -> bool:
     return trainer.fit_loop.done
 

@@ -21,7 +21,7 @@ class PipelineStrategy(GlobalBatchStrategy):
         microbatches: The parts into which a replica divides its samples. By default up to four for each rank.
         sharded_checkpoints: Write each checkpoint as a folder, with a shard from every rank, instead of one file.
         timeout: Seconds that a rank waits for the others before the run ends with an error.
-        compile: Not available under this strategy.
+        compile: Run the model's repeated layers through ``torch.compile``.
         shard_size: The replicas of each stage shard it, in groups of this many. The next four options need it.
         min_params: Shard each submodule of this many parameters as a unit, which is gathered only while it runs.
         layer_classes: Form a unit from each layer of these classes instead, such as ``[TransformerEncoderLayer]``.

@@ -54,7 +54,7 @@ class Placing:
         self.executor: Executor | None = None
         self.is_final = not self.layout.pipeline
         self._is_traced = self._is_described = False
-        placed.earlier_cuts = cuts
+        placed.earlier_cuts, placed.direct.notice = cuts, scope.notice
 
     @property
     def cuts(self) -> list[str]:
@@ -77,7 +77,7 @@ class Placing:
     def place_for(self, step: Step, call: RunStep, batch: Any) -> None:
         placed, precedes_training = self.placed, self._precedes_training()
         may_trace = bool(self.layout.pipeline) and not (self.layout.whole_batch or precedes_training)
-        with placed.as_placed():
+        with placed.as_placed(), placed.direct.eager():
             if not self.executor or placed.is_out_of_date() or (may_trace and not self._is_traced):
                 placed.join(self.trainer.optimizers)
                 placed.move_all_but_parameters()

@@ -15,6 +15,7 @@ from lightning_app.parallel.patches import Patches
 from lightning_app.strategies import internals, requeuing
 from lightning_app.strategies.epoch_records import EpochRecords
 from lightning_app.strategies.stopping import StopSignals
+from lightning_app.strategies.writing import Writes
 
 SHORT_VALIDATION = 2.0
 """Seconds. A signal waits for a validation that takes less than this, or less than a save."""
@@ -41,8 +42,11 @@ class SavePoints:
     for their average, so the run saves before it, and a signal then ends the validation without another save.
     """
 
-    def __init__(self, trainer: Trainer, world: Group, signals: StopSignals, records: EpochRecords) -> None:
+    def __init__(
+        self, trainer: Trainer, world: Group, signals: StopSignals, records: EpochRecords, writes: Writes
+    ) -> None:
         self.trainer, self.world, self.signals, self.records = trainer, world, signals, records
+        self.writes = writes
         self.saver: Saver | None = None
         """``LastCheckpoint`` puts itself here."""
         self._path: Path | None = None
@@ -155,7 +159,7 @@ class SavePoints:
     def _save(self) -> None:
         began, trainer = time.monotonic(), self.trainer
         if self.saver and self.saver in trainer.callbacks:  # type: ignore[attr-defined]
-            self._path = self.saver.save(trainer)
+            self._path = self.writes.in_background(self.saver.save, trainer)
         elif self.signals.requeues:
             self._path = requeuing.own_checkpoint(trainer.default_root_dir)
             trainer.save_checkpoint(str(self._path), weights_only=False)
@@ -165,6 +169,7 @@ class SavePoints:
         self.signals.save_due = False
 
     def _stop(self) -> NoReturn:
+        self.writes.finish()
         if self.signals.requeues:
             self.world.result_of(0, lambda: requeuing.requeue(self.trainer.default_root_dir, self._path))
         if self._path is None:

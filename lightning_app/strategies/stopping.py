@@ -8,6 +8,7 @@ from typing import Any
 from lightning_app.console import drop_closed_output
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.patches import Patches
+from lightning_app.strategies.writing import Writes
 
 _HANGUP = getattr(signal, "SIGHUP", None)
 
@@ -24,6 +25,8 @@ class StopSignals:
         self.requeues = False
         """Whether that signal asks for the SLURM job to be queued again."""
         self.save_due = False
+        self.writes: Writes | None = None
+        """One that has failed in the background stops the run too."""
         self._own_signal = 0
         self._own_requeue = False
         self._own_save = False
@@ -54,8 +57,12 @@ class StopSignals:
 
     def exchange(self, world: Group) -> None:
         asks, self._own_save = self._own_save, False
-        ranks = world.all_gather_checked("looking for a signal to stop", (self._own_signal, self._own_requeue, asks))
-        signals, requeues, saves = zip(*ranks, strict=True)
+        own = self._own_signal, self._own_requeue, asks, bool(self.writes and self.writes.writer.has_failed)
+        signals, requeues, saves, failures = zip(
+            *world.all_gather_checked("looking for a signal to stop", own), strict=True
+        )
+        if self.writes and any(failures):
+            self.writes.finish()
         self.signal, self.requeues = max(signals), any(requeues)
         self.save_due |= any(saves)
         drop_closed_output()

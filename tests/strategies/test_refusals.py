@@ -58,8 +58,6 @@ def test_refused_before_any_weight_changes(processes, layout, options, module_cl
 @pytest.mark.parametrize(
     ("strategy", "options", "message"),
     [
-        (FSDP2Strategy, {"compile": True}, "torch.compile is not available under fsdp"),
-        (PipelineStrategy, {"compile": True}, "torch.compile is not available under pipeline"),
         (FSDP2Strategy, {"min_params": 1, "layer_classes": ["Linear"]}, "only one of the two"),
         (PipelineStrategy, {"schedule": "fastest"}, "Choose from: gpipe, 1f1b"),
         (PipelineStrategy, {"stages": 0}, "at least 1"),

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from lightning_app.parallel.batch.autograd import SumOverRanks
+from lightning_app.parallel.batch.batch_norm_kernels import Normalise, batch_statistics
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.torch_internals import BatchNorm
+from lightning_app.parallel.torch_internals import BatchNorm, never_compiled
 
 
 def training_batch_norms(module: nn.Module) -> dict[nn.Module, str]:
@@ -31,6 +31,7 @@ def synchronise(module: nn.Module, group: Group, is_divided: Callable[[nn.Module
         patches: Undoes it.
     """
 
+    @never_compiled
     def run(name: str, layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not (_uses_batch(layer) and is_divided(layer)):
             return forward(*args, **kwargs)
@@ -68,20 +69,12 @@ class _OverReplicas(TorchFunctionMode):
         momentum: float,
         eps: float,
     ) -> Tensor:
-        values, channels = input.to(torch.promote_types(input.dtype, torch.float32)), input.shape[1]
-        variance, mean = torch.var_mean(values, [0, *range(2, input.ndim)], correction=0)
-        count = input.numel() // channels
-        # In float64, since the variance is found as a difference of squares.
-        own = torch.cat([mean.double(), variance.double() + mean.double().square(), mean.new_ones(1).double()])
-        sums = SumOverRanks.apply(own * count if count else own.nan_to_num(0, 0, 0) * 0, self.group)
-        total = sums[-1].detach()
-        mean, squares = (sums[:-1] / total).chunk(2)
-        mean, variance = mean.to(values.dtype), (squares - mean.square()).clamp(min=0).to(values.dtype)
-        if running_mean is not None and running_var is not None:
-            with torch.no_grad():
+        values = input.to(torch.promote_types(input.dtype, torch.float32))
+        with torch.no_grad():
+            statistics = mean, variance, total = batch_statistics(values, self.group)
+            if running_mean is not None and running_var is not None:
                 running_mean.lerp_(mean.to(running_mean.dtype), momentum)
                 running_var.lerp_((variance * (total / (total - 1).clamp(min=1))).to(running_var.dtype), momentum)
-        shape = (-1, *[1] * (input.ndim - 2))
-        scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
-        output = (values - mean.view(shape)) * scale.view(shape)
-        return (output if bias is None else output + bias.view(shape)).to(input.dtype)
+        weight = torch.ones_like(mean) if weight is None else weight.to(values.dtype)
+        bias = torch.zeros_like(mean) if bias is None else bias.to(values.dtype)
+        return Normalise.apply(values, weight, bias, statistics, eps, self.group).to(input.dtype)

@@ -198,7 +198,8 @@ class Search:
         outputs: list[int | None] = []
         for expected, *parts in zip(whole.output.tensors, first.output.tensors, second.output.tensors, strict=True):
             differing = [at for at, size in enumerate(expected.shape) if parts[0].shape[at : at + 1] != (size,)]
-            if all(self._matches(part, expected) for part in parts):
+            # No other batch size rounds what serves all samples. The losses of two parts can be close.
+            if all(same(part, expected, 1e-6) for part in parts):
                 outputs.append(None)
             elif expected.numel() == 1:
                 return NoRule(None, is_final=True)

@@ -161,7 +161,11 @@ def _class_loss(call: Call) -> Any:
     own = call.ranks.rows_of(target)
     counted = own != call.kwargs["ignore_index"]
     weights = counted if weight is None else weight[own.long() * counted] * counted
-    return _reduced(call, each, _total(call, weights.to(torch.promote_types(each.dtype, torch.float32))))
+    if call.kwargs["reduction"] != "mean":
+        return _reduced(call, each, 1)
+    dtype = torch.promote_types(each.dtype, torch.float32)
+    total, count = call.ranks.sum(torch.stack([each.sum(dtype=dtype), weights.sum(dtype=dtype)]))
+    return (total / count).to(each.dtype)
 
 
 _ELEMENTWISE = """

@@ -62,6 +62,7 @@ class Trial(TorchFunctionMode):
     """
 
     running: ClassVar[list["Trial"]] = []
+    is_idle = False
 
     def __init__(self, state: Snapshot, with_gradients: bool) -> None:
         super().__init__()
@@ -129,7 +130,8 @@ class Trial(TorchFunctionMode):
     def _follow_reductions(self, name: str, given: list[Tensor], made: list[Tensor]) -> None:
         """A mask's ``all()`` or a length's ``max()`` that Python reads chooses a kernel or a shape, and no values."""
         bits = self._sources_of(given)
-        if name in _REDUCTIONS and len(given) == 1 and made:
+        is_loss = name.endswith(("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div"))
+        if made and given and (is_loss or (name in _REDUCTIONS and len(given) == 1)):
             bits |= 1 << len(self.reductions)
             self.reductions.append(Reduction(name + "_of_floats" * given[0].is_floating_point(), *_sizes(given, made)))
         if name in READS:

@@ -84,11 +84,14 @@ class ScheduleExecutor(PipelineExecutor):
 
     def run(self, step: Step, call: RunStep, batch: Any) -> Any:
         may_overlap = not (self.placed.plan.is_guessed or step.is_whole or (step.method, step.loader) in self._given_up)
-        attempt = self._prepare(step, call, batch) if may_overlap else None
+        with self.placed.direct.eager():
+            attempt = self._prepare(step, call, batch) if may_overlap else None
         self._was_scheduled = attempt is not None
         if attempt is None:
             return super().run(step, call, batch)
-        self.scheduled.run(attempt)
+        self.placed.direct.step += 1
+        with self.placed.direct.eager():
+            self.scheduled.run(attempt)
         if problem := next(
             filter(None, self.mesh.world.all_gather_checked("ending a schedule", attempt.problem)), None
         ):
@@ -143,6 +146,8 @@ def lock_step_notice(method: str, reason: str) -> str:
 
 class _ThroughAllStages(TorchFunctionMode):
     """A backward pass to some inputs skips what does not lead to them, which must be the same on all ranks."""
+
+    is_idle = True  # Inside a block that one stage runs alone. Anywhere else, borrowing is not idle.
 
     def __init__(self, anchor: Tensor) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ from lightning_app.parallel.batch.dividing import Divider
 from lightning_app.parallel.batch.division_rules import Rule
 from lightning_app.parallel.batch.rows import Scope
 from lightning_app.parallel.batch.seeds import remember_random_state
-from lightning_app.parallel.blocks import ancestors, is_within
+from lightning_app.parallel.blocks import ancestors, has_forward, is_within
 from lightning_app.parallel.packing import pack
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.pipeline.lock_step import LockStep
@@ -82,7 +82,7 @@ class StagedCalls(Divider):
         needs_all_samples = rule.inputs is None or training_batch_norms(call.layer)
         if needs_all_samples and is_light and not (self.placed.root or rule.recomputes):
             return self.follow(call, rule, self._on_lent_weights)
-        if self._has_batch_norm(call):
+        if self._has_batch_norm(call) or self._ends_in_wide_head(call, rule, samples):
             return None
         self.checksum.add(call.inputs.tensors)
         return self._overlap(call.with_tensors(list(map(plain, call.inputs.tensors))), rule, samples)
@@ -110,6 +110,20 @@ class StagedCalls(Divider):
         )
         return is_head and first.shape[:-1].numel() * max(widths) >= max(self.scope.smallest, size)
 
+    def _ends_in_wide_head(self, call: LayerCall, rule: Rule, samples: int) -> bool:
+        """The last stage would hold all of its output. So its body and its head are served each by itself."""
+        elements, children = rule.activations * samples, list(call.layer.children())
+        has_body = any(self._is_large_stack(child) for child in children)
+        shapes = (child.weight.shape for child in children if isinstance(child, nn.Linear) and not self.placed.root)
+        return has_body and any(
+            rows > _WIDENING * width and not elements % rows and elements >= max(self.scope.smallest, rows * width)
+            for rows, width in shapes
+        )
+
+    def _is_large_stack(self, layer: nn.Module) -> bool:
+        is_large = self._sizes[layer] >= _LEAST_PART * self._sizes[self.module]
+        return is_large and (has_forward(layer) or layer is self.module) and any(map(self._sizes.get, layer.children()))
+
     def _on_lent_weights(self, call: LayerCall, rule: Rule) -> Any:
         """Each stage runs the layer on some samples. A weight's gradients are added up on the stage that holds it."""
         chain, placed, lent = self.lock_step.new_chain(), self.placed, dict[Tensor, Tensor]()
@@ -135,10 +149,7 @@ class StagedCalls(Divider):
 
     def _is_network(self, call: LayerCall) -> bool:
         """Whether the stages could share the call in any way but lock step."""
-        is_large = self._sizes[call.layer] >= _LEAST_PART * self._sizes[self.module]
-        if not (
-            is_large and any(map(self._sizes.get, call.layer.children())) and self._setbacks[call.kind] < _SETBACKS
-        ):
+        if not self._is_large_stack(call.layer) or self._setbacks[call.kind] >= _SETBACKS:
             return False
         # Recomputation would repeat the exchanges in the middle of a backward pass.
         is_recomputed = torch_internals.has_saved_tensor_hooks() or torch_internals.is_in_autograd_function()

@@ -28,7 +28,7 @@ class StandIns(TorchFunctionMode):
         """By ``id``, the losses that were scaled for their number of targets, and what was computed from them."""
         self._storages: WeakSet[torch.UntypedStorage] = WeakSet()
         self._writes = WeightWrites()
-        self._is_paused = False
+        self.is_idle = False
 
     def add(self, tensor: Tensor) -> Tensor:
         self._storages.add(storage_of(tensor))
@@ -40,15 +40,15 @@ class StandIns(TorchFunctionMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        before, self._is_paused = self._is_paused, True
+        before, self.is_idle = self.is_idle, True
         try:
             yield
         finally:
-            self._is_paused = before
+            self.is_idle = before
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._is_paused or self.is_gathering():
+        if self.is_idle or self.is_gathering():
             return func(*args, **kwargs)
         name, tensors = name_of_operation(func), tensors_in((args, kwargs))
         if self._writes.is_write(name, args, kwargs):

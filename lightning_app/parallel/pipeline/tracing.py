@@ -88,6 +88,8 @@ class Tracer(TorchFunctionMode):
     and in-place changes need no rules of their own.
     """
 
+    is_idle = False
+
     def __init__(self, module: LightningModule, opened: Collection[str], device: torch.device) -> None:
         super().__init__()
         self.module, self.opened, self.device = module, opened, device

@@ -56,6 +56,10 @@ class Borrowing(TorchFunctionMode):
         self._borrowed: dict[str, bool] = {}
         """The same on all ranks. True for what has to stay, such as a weight that a backward pass may need."""
 
+    @property
+    def is_idle(self) -> bool:
+        return self.paused
+
     def serve(self, stages: Stages, patches: Patches) -> None:
         """Lend the weights of a module that has been placed, until ``patches`` are undone."""
         self.stages, self._parameters = stages, dict(stages.module.named_parameters())

@@ -26,13 +26,15 @@ _BFLOAT16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, cast_forward_inputs
 def shard(
     module: LightningModule,
     units: Sequence[nn.Module],
-    in_bfloat16: Collection[nn.Module],
+    in_bfloat16: Collection[str],
     mesh: Mesh,
     weights: WholeWeights,
     elsewhere: Collection[nn.Parameter],
     patches: Patches,
 ) -> Root:
     """Shard all parameters but those that are ``elsewhere``, on another stage. All ranks call it.
+
+    A unit with any of the weights ``in_bfloat16`` leaves its others, such as a norm's, to the root.
 
     The user's own parameter objects are emptied. Undoing ``patches`` removes FSDP, and leaves the shards in the module.
     """
@@ -50,23 +52,34 @@ def shard(
     root, buffers = Root(module, weights), Buffers()
     shares_memory = mesh.device.type == "cpu" and mesh.shards.transport is not None
     collectives = (AllGather(mesh.shards, buffers), ReduceScatter(mesh.shards, buffers)) if shares_memory else None
-    rounded = {layer for unit in in_bfloat16 for layer in unit.modules() if hasattr(layer, "weight")}
+    lowered = {originals[name] for name in in_bfloat16 if name in originals}
+    rounded = {layer for layer in module.modules() if not lowered.isdisjoint(layer.parameters(recurse=False))}
+    names, members = {parameter: name for name, parameter in module.named_parameters()}, dict[nn.Module, list[str]]()
+    left, exact, with_exact = set(names) - ignored, set[nn.Parameter](), set[nn.Module]()
     # checkpoint_sequential, for one, calls the layers of a Sequential and never the unit itself.
     for layer in rounded.union(*(unit.children() for unit in units if isinstance(unit, nn.Sequential))):
         patches.wrap(layer, "forward", weights.run_in_any_pass)
     with _undoing_fully_shard(module, patches):
         # Inner units first: each call takes the weights that no earlier one has, and moves those to the device.
         for unit in (*units, root):
-            taken = [p for p in unit.parameters() if not isinstance(p, DTensor) and p not in elsewhere]
+            free = [
+                parameter for parameter in unit.parameters() if parameter in (left | exact if unit is root else left)
+            ]
+            taken = [parameter for parameter in free if parameter in lowered] or free
+            members[unit], left, exact = [names[p] for p in taken], left - set(free), (exact | set(free)) - set(taken)
+            if unit is root:  # FSDP looks for the root's weights only outside the other units.
+                root.inside_units.extend(one for one in module.modules() if one in with_exact)
+                ignored |= {parameter for parameter in module.parameters() if parameter not in names}
+            with_exact |= {one for one in unit.modules() if not exact.isdisjoint(one.parameters(recurse=False))}
             # The root's backward pass begins as soon as its forward pass ends.
             reshard = mesh.layout.reshards and unit is not root
             torch_internals.allow_as_unit(type(unit))
             fully_shard(
                 unit,
                 mesh=device_mesh,
-                mp_policy=_BFLOAT16 if unit in in_bfloat16 else MixedPrecisionPolicy(),
+                mp_policy=MixedPrecisionPolicy() if lowered.isdisjoint(taken) else _BFLOAT16,
                 offload_policy=offload,
-                ignored_params=ignored,
+                ignored_params=ignored | exact,
                 reshard_after_forward=reshard,
             )
             torch_internals.leave_inputs_in_place(unit)  # Some belong on the CPU, such as a packed sequence's lengths.
@@ -80,7 +93,8 @@ def shard(
                 weights.copies.add_original(name, parameter, originals[name])
         root.watch(units, patches)
     if not mesh.layout.pipeline:
-        root.allow_uneven_use(mesh.replicas, mesh.layout.reshards, patches)
+        shards = {unit: list(map(module.get_parameter, own)) for unit, own in members.items()}
+        root.allow_uneven_use(mesh.replicas, shards, mesh.layout.reshards, patches)
     weights.before_grad = root.keep_gathered
     return root
 

@@ -1,6 +1,6 @@
 """The outermost FSDP unit, which lets the user's code use the module in any way that it could on one device."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from lightning_app.parallel.batch.trials import Trial
 from lightning_app.parallel.group import FOR_UNIT, Group
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.sharding.shard_access import WholeWeights
 from lightning_app.parallel.sharding.uneven_units import UnevenUnits
-from lightning_app.parallel.torch_internals import is_in_backward, parameter_table
+from lightning_app.parallel.torch_internals import is_in_backward, parameter_table, set_in_forward
 
 
 class Root(nn.Module):
@@ -29,6 +30,8 @@ class Root(nn.Module):
     def __init__(self, module: LightningModule, weights: WholeWeights) -> None:
         super().__init__()
         self.module, self.weights = module, weights
+        self.inside_units = nn.ModuleList()
+        """The layers within other units whose weights are the root's."""
         self.units: Sequence[nn.Module] = ()
         self.is_gathered = False
         self.uneven: UnevenUnits | None = None
@@ -42,6 +45,8 @@ class Root(nn.Module):
 
     def watch(self, units: Sequence[nn.Module], patches: Patches) -> None:
         """Add hooks around those of ``fully_shard``."""
+        self.weights.after_write = partial(set_in_forward, self, False)
+        patches.on_undo(partial(setattr, self.weights, "after_write", lambda: None))
         self.units, chosen = units, set(units)  # A torchmetric claims to equal any item of a list.
         slots = {layer: _slots(layer) for layer in self.module.modules()}
         inside = {layer for unit in units for layer in unit.modules()}
@@ -64,22 +69,28 @@ class Root(nn.Module):
         self._pair([slot for own in slots.values() for slot in own])
         self.free()
 
-    def allow_uneven_use(self, group: Group, reshards: bool, patches: Patches) -> None:
-        """Let the ranks of ``group`` use different weights in a step."""
+    def allow_uneven_use(
+        self, group: Group, members: Mapping[nn.Module, list[nn.Parameter]], reshards: bool, patches: Patches
+    ) -> None:
+        """Let the ranks of ``group`` use different weights in a step. ``members`` are each unit's shards."""
         units = [self, *filter(set(self.units).__contains__, self.module.modules())]
-        owners = {id(p): number for number, unit in enumerate(units) for p in unit.parameters()}  # The innermost wins.
-        shards = [[p for p in unit.parameters() if owners[id(p)] == n] for n, unit in enumerate(units)]
+        shards = [members[unit] for unit in units]
         self.uneven = uneven = UnevenUnits(group, units, shards, self.weights.copies, reshards, self._after_pinning)
 
         def before_forward(number: int, *hook_arguments: Any) -> None:
             if self.in_step and not self.weights.paused and not is_in_backward():
                 with self.weights.pause():
-                    uneven.before_forward(number)
+                    uneven.before_forward(number, is_trial=bool(Trial.running))
 
-        def serve(requests: list[int | None]) -> None:
+        def serve(requests: list[Any]) -> None:
             with self.weights.pause():
                 uneven.serve(requests)
 
+        def before_exchange(activity: str) -> None:
+            with self.weights.pause():
+                uneven.before_exchange(activity)
+
+        patches.set(group, "before_exchange", before_exchange)
         for number, unit in enumerate(units[1:], 1):
             patches.on_undo(unit.register_forward_pre_hook(partial(before_forward, number), prepend=True).remove)
         group.servers[FOR_UNIT] = serve
@@ -88,6 +99,7 @@ class Root(nn.Module):
     def keep_gathered(self) -> None:
         """Before ``torch.autograd.grad``, which FSDP would take for the step's backward pass."""
         if self.uneven and self.in_step:
+            self.uneven.before_exchange("")
             self.uneven.pin(range(len(self.uneven.units)))
 
     def _after_pinning(self) -> None:
@@ -111,6 +123,11 @@ class Root(nn.Module):
         with self.weights.pause():
             self(lambda: None)
         self.is_gathered = True
+
+    def begin_step(self) -> None:
+        """On a GPU the step counts as one forward pass, until it writes a weight. That keeps one more buffer."""
+        self.gather()
+        set_in_forward(self, self.weights.device.type != "cpu")
 
     def prepare_backward(self, roots: list[Tensor]) -> list[Tensor]:
         """Copies of ``roots``. A backward pass from them ends with all weights freed and all gradients sharded."""
@@ -151,6 +168,7 @@ class Root(nn.Module):
 
     def free(self) -> None:
         """Free gathered weights that no backward pass will free."""
+        set_in_forward(self, False)
         with self.weights.pause():
             if self.uneven:
                 self.uneven.unpin()

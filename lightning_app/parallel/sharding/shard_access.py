@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from operator import is_not
 from typing import Any
 
 import torch
@@ -56,11 +57,16 @@ class WholeWeights(TorchFunctionMode):
         before_gather: Gets a weight's name. It raises if the other ranks want another weight, or none.
     """
 
+    is_idle = True  # ``DirectCalls`` watches ``interventions`` to see which layers need it.
+
     def __init__(self, device: torch.device, before_gather: Callable[[str], None]) -> None:
         super().__init__()
         self.device, self.before_gather = device, before_gather
         self.before_grad: Callable[[], None] = lambda: None
+        self.after_write: Callable[[], None] = lambda: None
         self.copies = Copies()
+        self.interventions = 0
+        """Counts the operations that would have gone wrong without it."""
         self.written = torch.zeros(2, dtype=torch.float64, device=device)
         """The sum and the norm of all that was written back. Each rank keeps a slice, so they must write the same."""
 
@@ -84,6 +90,18 @@ class WholeWeights(TorchFunctionMode):
     def active(self) -> Iterator[None]:
         with self.pause(False), self:
             yield
+
+    def may_be_weight(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter | DTensor)
+
+    def is_ready(self, weight: Tensor) -> bool:
+        """Whether a layer can compute with its own ``weight`` as it is."""
+        return not isinstance(weight, DTensor)
+
+    def write_back(self, weight: Tensor) -> None:
+        """After a write to a gathered parameter that this mode has not seen."""
+        if (shard := self.copies.shards.get(id(weight))) is not None:
+            self._store(shard, weight.detach())
 
     def run_in_any_pass(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For a layer with rounded or sharded weights, which the user's checkpointing may call during backward."""
@@ -110,21 +128,28 @@ class WholeWeights(TorchFunctionMode):
         if name == "set_" and changes_nothing(name, args):
             return args[0]
         if name in _OF_THE_SHARD and id(args[0]) in copies.shards:
-            args = (copies.shards[id(args[0])], *args[1:])
+            args, self.interventions = (copies.shards[id(args[0])], *args[1:]), self.interventions + 1
         if any(id(tensor) in copies.shards for tensor in tensors):
             is_rounded = name in _ROUNDED and torch.is_autocast_enabled(self.device.type)
             args, kwargs = map_tensors(copies.usable if is_rounded else copies.exact, (args, kwargs))
-            tensors = tensors_in((args, kwargs))
+            given, tensors = tensors, tensors_in((args, kwargs))
+            self.interventions += any(map(is_not, given, tensors))
+        self.interventions += name in _SPECIAL and any(map(self.may_be_weight, tensors)) and name != "device__get__"
         if name.endswith("__set__"):
+            self.interventions += self.may_be_weight(args[0])
             return self._set(name.removesuffix("__set__"), *args)
         if name in _SPECIAL:
+            self.interventions += name == "grad"
             return getattr(self, _SPECIAL[name])(func, *args, **kwargs)
         if name in _PASSED or (name.endswith("__get__") and name not in VIEWS):
             return func(*args, **kwargs)
         if name in ("embedding", "embedding_bag") and kwargs.get("sparse"):
             kwargs["sparse"] = False  # FSDP can only scatter dense gradients.
+            self.interventions += 1
         if not any(isinstance(tensor, DTensor) for tensor in tensors):
             return self._watching_writes(func, args, kwargs, tensors)
+        self.interventions += 1
+        self.after_write()  # It may be one.
         if name.startswith("_foreach_"):
             return self._one_by_one(func, name, args, kwargs)
         return self._on_shards(func, name, args, kwargs, tensors)
@@ -264,6 +289,8 @@ class WholeWeights(TorchFunctionMode):
 
     @torch.no_grad()
     def _store(self, shard: DTensor, whole: Tensor) -> None:
+        self.interventions += 1
+        self.after_write()
         local(shard).copy_(_distribute(whole, shard).to_local())
         if (copy := self.copies.live(shard)) is not None and copy.untyped_storage() is not whole.untyped_storage():
             copy.data.copy_(whole)

@@ -1,8 +1,9 @@
 """Sharded weights that only some ranks use in a step, such as experts.
 
 FSDP expects every rank to gather the same units in the same order, and to scatter the gradients of the same weights.
-So the ranks compare which unit each is about to call. One that not all of them want is *pinned*: all gather it once,
-its passes need no other rank, and its gradients are scattered after the backward pass.
+So the ranks compare which unit each is about to call, unless ``UnitOrder`` has predicted it. One that not all of them
+want is *pinned*: all gather it once, its passes need no other rank, and its gradients are scattered after the backward
+pass.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from lightning_app.parallel.group import FOR_UNIT, Group
 from lightning_app.parallel.operations import graph_nodes
 from lightning_app.parallel.sharding.shard_copies import Copies
+from lightning_app.parallel.sharding.unit_order import UnitOrder
 
 
 class UnevenUnits:
@@ -43,17 +45,35 @@ class UnevenUnits:
         self.unit_of = [number for number, own in enumerate(shards) for _ in own]
         self._numbers = {id(shard): number for number, shard in enumerate(self.shards)}
         self.pinned: set[int] = set()
+        self.order = UnitOrder(self._gather_for_others)
 
-    def before_forward(self, unit: int) -> None:
-        while unit not in self.pinned:
-            requests = self.group.all_gather_checked(FOR_UNIT, unit)
-            if set(requests) == {unit}:
-                return
-            self.serve(requests)
+    def before_forward(self, unit: int, is_trial: bool) -> None:
+        if is_trial:  # Its calls say nothing about those of a step.
+            self.before_exchange("")
+        while self.group.size > 1 and not (unit in self.pinned or self.order.take(unit)):
+            requests = self.group.all_gather_checked(FOR_UNIT, (unit, self.order.has_missed))
+            if not all(request and request[0] == unit for request in requests):
+                self.serve(requests)
+                continue
+            if any(has_missed for _, has_missed in requests):
+                self.order.forget()
+            self.order.has_missed = False
+            return None if is_trial else self.order.agreed(unit, self.pinned)
 
-    def serve(self, requests: list[int | None]) -> None:
+    def before_exchange(self, activity: str) -> None:
+        self.order.finish_run()
+        if activity != FOR_UNIT:
+            self.order.interrupt()
+
+    def serve(self, requests: list[tuple[int, bool] | None]) -> None:
         """The earliest unit first: a rank that asks for a later one may only have skipped it."""
-        self.pin([min(request for request in requests if request is not None)])
+        self.order.forget()
+        self.pin([min(request[0] for request in requests if request)])
+
+    def _gather_for_others(self, number: int) -> None:
+        self.units[number].unshard()
+        if self.reshards:
+            self.units[number].reshard()
 
     def pin(self, units: Iterable[int]) -> None:
         """All ranks call it."""
@@ -79,9 +99,14 @@ class UnevenUnits:
 
     def before_backward(self, roots: Sequence[Tensor]) -> None:
         """Compare which weights the backward pass will reach, and pin each unit that some rank will not enter."""
+        if self.group.size == 1:
+            return
         gathered = (self.copies.shards.get(id(leaf)) for leaf in _leaves(roots))
         own = {self._numbers[id(shard)] for shard in gathered if shard is not None}
-        ranks = self._compare("beginning a backward pass", own)
+        ranks, skipped = self._compare("beginning a backward pass", own)
+        # Also a frozen unit is gathered in the backward pass, by the ranks that have called it.
+        if uneven := {unit for counts in skipped for unit in counts if len({one.get(unit) for one in skipped}) > 1}:
+            self.pin(uneven)
         if all(reached == own for reached in ranks):
             return
         entered = [{self.unit_of[number] for number in reached} for reached in ranks]
@@ -97,14 +122,18 @@ class UnevenUnits:
         own = {
             number for number in pinned if getattr(self.copies.gathered(self.shards[number]), "grad", None) is not None
         }
-        self._fill(set.union(*self._compare("ending a backward pass", own)) - own)
+        self._fill(set.union(*self._compare("ending a backward pass", own)[0]) - own)
         self.unpin()
         return True
 
-    def _compare(self, activity: str, numbers: set[int]) -> list[set[int]]:
-        own = sum(1 << number for number in numbers)
-        masks = self.group.all_gather_checked(activity, own)
-        return [numbers if mask == own else {n for n in range(len(self.shards)) if mask >> n & 1} for mask in masks]
+    def _compare(self, activity: str, numbers: set[int]) -> tuple[list[set[int]], Sequence[dict[int, int]]]:
+        """Each rank's ``numbers``, and how often it has skipped each unit."""
+        self.before_exchange(activity)
+        own, counts = sum(1 << number for number in numbers), dict(self.order.skipped)
+        self.order.skipped.clear()
+        masks, skipped = zip(*self.group.all_gather_checked(activity, (own, counts)), strict=True)
+        every = range(len(self.shards))
+        return [numbers if mask == own else {n for n in every if mask >> n & 1} for mask in masks], skipped
 
     def _fill(self, numbers: Iterable[int]) -> None:
         for number in numbers:

@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.blocks import ancestors
+from lightning_app.parallel.blocks import ancestors, repeated_layers
 from lightning_app.parallel.layout import Layout, Sharding
 from lightning_app.parallel.plan import Plan
 
 # Small units mean many small collectives, and large ones mean much memory. A sixteenth of the model suits most.
 _UNITS, _SMALLEST, _LARGEST = 16, 100_000, 100_000_000
+_MOST_EXACT = 0.05  # Of a unit in bfloat16. Its other weights go to the root, which stays gathered.
 _PRODUCTS = re.compile(
     r"(torch\.nn\..*\.(Linear|Conv(Transpose)?[123]d|MultiheadAttention)|transformers\..*\.Conv1D)\.forward"
 )
@@ -32,18 +33,21 @@ def plan_units(module: nn.Module, layout: Layout, plan: Plan) -> Plan:
 
     excluded = {layer for layer in names if spans_stages(layer)} if plan.cuts else {module}
     excluded |= {layer.out_proj for layer in names if isinstance(layer, nn.MultiheadAttention)}  # It is never called.
+    if layout.compile and options.min_params is None and not options.layer_classes:  # A unit's hooks end a graph.
+        excluded |= {inner for layer in repeated_layers(module) for inner in layer.modules() if inner is not layer}
     min_params = default_threshold(module) if options.min_params is None else options.min_params
     units = choose_units(module, min_params, options.layer_classes, excluded, divides_large=options.min_params is None)
     recomputed = innermost(units or choose_units(module, 1, (), excluded)) if layout.recompute else []
     if options.min_params is None and not options.layer_classes:
         recomputed = _repeated_layers_around(recomputed, module, excluded)
     units = units if layout.sharding else []
-    units, lowered = with_bfloat16_units(units) if layout.bf16_mixed else (units, [])
+    lowered = weights_in_bfloat16(units, module) if layout.bf16_mixed else set()
+    in_bfloat16 = tuple(name for name, parameter in module.named_parameters() if parameter in lowered)
 
     def named(layers: Sequence[nn.Module]) -> tuple[str, ...]:
         return tuple(names[layer] for layer in layers)
 
-    return replace(plan, units=named(units), in_bfloat16=named(lowered), recomputed=named(recomputed))
+    return replace(plan, units=named(units), in_bfloat16=in_bfloat16, recomputed=named(recomputed))
 
 
 def default_threshold(module: nn.Module) -> int:
@@ -97,30 +101,17 @@ def choose_units(
     return units
 
 
-def with_bfloat16_units(units: Sequence[nn.Module]) -> tuple[list[nn.Module], list[nn.Module]]:
-    """All units, inner ones first, and those of them that hold only weights which autocast rounds to bfloat16 anyway.
-
-    A unit with other weights too, such as a norm's, keeps those in float32. Its other parts become units of their own.
-    """
-    found: dict[nn.Module, bool] = {}
-    taken: set[nn.Parameter] = set()
-
-    def visit(current: nn.Module, uses: dict[nn.Parameter, int]) -> None:
-        free = {p: count for p, count in _count_uses(current).items() if p not in taken}
-        holders = (layer for layer in current.modules() if not free.keys().isdisjoint(layer.parameters(recurse=False)))
-        is_possible = type(current).forward is not nn.Module.forward and all(uses[p] == n for p, n in free.items())
-        if free and is_possible and all(map(_is_rounded_by_autocast, holders)):
-            found[current] = True
-            taken.update(free)
-        elif free and not isinstance(current, nn.MultiheadAttention):  # That never calls its out_proj.
-            for child in current.children():
-                visit(child, uses)
-
+def weights_in_bfloat16(units: Sequence[nn.Module], module: nn.Module) -> set[nn.Parameter]:
+    """Those that autocast rounds anyway, in each unit that has few others. ``units`` has the inner ones first."""
+    owners = [(layer, set(layer.parameters(recurse=False))) for layer in module.modules()]
+    exact = set().union(*(own for layer, own in owners if not _is_rounded_by_autocast(layer)))
+    found, left = set[nn.Parameter](), set(module.parameters())
     for unit in units:
-        visit(unit, _count_uses(unit))
-        found.setdefault(unit, False)
-        taken.update(unit.parameters())
-    return list(found), [unit for unit, is_lowered in found.items() if is_lowered]
+        free = left.intersection(unit.parameters())
+        if _size(free & exact) <= _MOST_EXACT * _size(free) and exact.isdisjoint(unit.parameters(recurse=False)):
+            found |= free - exact
+        left -= free
+    return found
 
 
 def _is_rounded_by_autocast(layer: nn.Module) -> bool:
