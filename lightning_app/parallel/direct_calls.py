@@ -36,6 +36,7 @@ class DirectCalls:
         step: Counts the steps.
         may_compile: Whether a step is running, and nothing steps in at the calls of a layer's children.
         uninterrupted: A context in which nothing does.
+        is_compilable: Whether tensor parallelism lets a layer be compiled.
         notice: Prints a text once for each topic.
     """
 
@@ -43,6 +44,7 @@ class DirectCalls:
         self.layout, self.weights, self.step = layout, weights, 0
         self.may_compile: Callable[[], bool] = bool
         self.uninterrupted: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.is_compilable: Callable[[nn.Module], bool] = lambda layer: True
         self.notice: Callable[[str, str], None] = lambda text, topic: None
         self.compiles = self._takes_over = False
 
@@ -113,7 +115,8 @@ class _Layer:
                 return None, False
             if self._watched_at.get(self._kind(), self.calls.step) == self.calls.step:
                 return None, not weights.paused
-        return self.compiled if self.compiled and self.calls.may_compile() else forward, False
+        is_compiled = self.compiled and self.calls.may_compile() and self.calls.is_compilable(self.layer)
+        return self.compiled if is_compiled else forward, False
 
     def _refuse(self) -> tuple[None, bool]:
         if self.compiled:

@@ -19,6 +19,7 @@ from lightning_app.parallel.batch.targets import TargetsOfReplicas
 from lightning_app.parallel.metric_snapshot import MetricSnapshot
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placed_model import Backward, PlacedModel
+from lightning_app.parallel.tensor.split_tensor import whole
 from lightning_app.parallel.torch_internals import RUN_BACKWARD, is_in_transform
 
 
@@ -39,6 +40,8 @@ class Executor:
         self._step: Step | None = None
         placed.until_joined.on_undo(self._patches.undo)
         placed.direct.may_compile, placed.direct.uninterrupted = self._leaves_children_alone, self._inside_calls
+        if placed.tensor:
+            placed.tensor.is_undisturbed = self._leaves_children_alone
         if not placed.layout.splits_model:
             self.divider.on_last_collective = placed.release_gradients
 
@@ -65,6 +68,7 @@ class Executor:
                 partial(self._targets.run, step, call) if step.counts_targets and has_share else call, batch
             )
         self.scope.close()
+        output = whole(output) if placed.tensor else output
         placed.keep_order()
         # The others may still need this rank. If it frees nothing now, the exchange of logged values serves them.
         frees = not (step.trains and self.module.automatic_optimization)

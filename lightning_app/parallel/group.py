@@ -216,8 +216,10 @@ class Group:
             rows[:, start : start + length] = gathered
 
     def reduce_scatter(self, total: Tensor, rows: Tensor) -> None:
-        """For a group with a transport. Each rank gets the sum of the rows that all have for it."""
-        assert self.transport is not None
+        """Each rank gets the sum of the rows that all have for it."""
+        if self.transport is None or not rows.is_cpu:
+            dist.reduce_scatter_tensor(total, rows.reshape(-1), group=self.process_group)
+            return
         length = self.transport.capacity // (self.size * rows.element_size())
         for start in range(0, len(total), length):
             gathered = self.transport.gather(rows[:, start : start + length])

@@ -47,7 +47,10 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Layout:
-    """Processes = replicas × ranks in a pipeline. Each replica takes its share of a batch, also where it is sharded."""
+    """Processes = replicas × ranks in a pipeline × ``tensor``.
+
+    Each replica takes its share of a batch, also where it is sharded. ``tensor`` ranks split each of its layers.
+    """
 
     sharding: Sharding | None = None
     pipeline: Pipeline | None = None
@@ -57,6 +60,11 @@ class Layout:
     sync_batch_norm: bool = False
     bf16_mixed: bool = False
     processes: int = 1
+    tensor: int = 1
+
+    def __post_init__(self) -> None:
+        if type(self.tensor) is not int or self.tensor < 1:
+            raise UserError(f"tensor_parallel must be a whole number of at least 1, not {self.tensor}.")
 
     @property
     def name(self) -> str:
@@ -65,7 +73,12 @@ class Layout:
 
     @property
     def splits_model(self) -> bool:
-        return bool(self.sharding or self.pipeline)
+        return bool(self.has_dtensors or self.pipeline)
+
+    @property
+    def has_dtensors(self) -> bool:
+        """Whether single weights are divided among ranks."""
+        return bool(self.sharding) or self.tensor > 1
 
     @property
     def pipeline_ranks(self) -> int:
@@ -73,7 +86,9 @@ class Layout:
             return 1
         names, looped = self.pipeline.split_at, self.pipeline.schedule == "interleaved_1f1b"
         shards = max(self.sharding.size or 1, 1) if self.sharding else 1
-        return self.pipeline.ranks or (len(names) + 1 if names and not looped else max(self.processes // shards, 1))
+        return self.pipeline.ranks or (
+            len(names) + 1 if names and not looped else max(self.processes // (shards * self.tensor), 1)
+        )
 
     @property
     def stages(self) -> int:
@@ -83,7 +98,7 @@ class Layout:
 
     @property
     def replicas(self) -> int:
-        return self.processes // self.pipeline_ranks
+        return self.processes // (self.pipeline_ranks * self.tensor)
 
     @property
     def shards(self) -> int:
@@ -99,6 +114,11 @@ class Layout:
     def on(self, processes: int) -> Self:
         """This layout for a number of processes. Raises ``UserError`` if it does not fit them."""
         layout = replace(self, processes=processes)
+        fixed = layout.pipeline_ranks if self.pipeline and (self.pipeline.ranks or self.pipeline.split_at) else 1
+        if self.tensor > 1 and processes % fixed == 0:
+            require_degree(
+                self.tensor, processes // fixed, "processes" + f" of each of the {fixed} stages" * (fixed > 1)
+            )
         if self.pipeline:
             _check_pipeline(self.pipeline, processes, layout.pipeline_ranks, layout.stages)
         if self.pipeline and self.whole_batch:  # A call's stages overlap in GPipe's order, with one on each rank.
@@ -109,8 +129,9 @@ class Layout:
         if size is not None and (size < 1 or replicas % size):
             sizes = ", ".join(str(size) for size in range(1, replicas + 1) if replicas % size == 0)
             whole = f"{replicas} processes"
-            if self.pipeline:
-                whole = f"{replicas} replica{'s' * (replicas > 1)} that {processes} processes make of each stage"
+            if self.pipeline or self.tensor > 1:
+                whole = f"{replicas} replica{'s' * (replicas > 1)} that {processes} processes make"
+                whole += " of each stage" * bool(self.pipeline)
             raise UserError(f"shard_size={size} does not divide the {whole}. Choose from: {sizes}.")
         return layout
 
@@ -119,9 +140,16 @@ class Layout:
         text = f"{self.name} on {self.processes} {kind} process{'es' * (self.processes > 1)}"
         if self.pipeline:
             text += f", {self.stages} stages" + f" × {self.replicas} replicas" * (self.replicas > 1)
+        text += f", each layer split over {self.tensor}" * (self.tensor > 1)
         if self.sharding and (groups := self.replicas // self.shards) > 1:
             return f"{text}, {groups} groups of {self.shards} shards"
         return text + f", each stage in {self.shards} shards" * bool(self.sharding and self.pipeline)
+
+
+def require_degree(degree: int, count: int, what: str) -> None:
+    if count % degree:
+        choices = ", ".join(str(size) for size in range(1, count + 1) if count % size == 0)
+        raise UserError(f"tensor_parallel={degree} does not divide the {count} {what}. Choose from: {choices}.")
 
 
 def _check_pipeline(pipeline: Pipeline, processes: int, ranks: int, stages: int) -> None:

@@ -16,8 +16,7 @@ from lightning_app.processes import rendezvous, tuning
 class Mesh:
     """All ranks build it together, once they have joined the default process group.
 
-    The grid's dimensions are replicate, stage and shard. Neighbouring ranks shard a stage, since that sends the most
-    bytes and neighbours share a machine. A tensor-parallel dimension would come last, for the same reason.
+    The dimensions are replicate, stage, shard and tensor. Neighbours share a machine, so the last ones send the most.
     """
 
     def __init__(
@@ -25,31 +24,37 @@ class Mesh:
     ) -> None:
         self.layout, self.device, self.timeout = layout, device, timedelta(seconds=timeout)
         self.world = Group.world(None if layout.splits_model else layout.processes)
-        self.grid = torch.arange(layout.processes).view(-1, layout.pipeline_ranks, layout.shards)
+        self._ranks = ranks = torch.arange(layout.processes).view(
+            -1, layout.pipeline_ranks, layout.shards, layout.tensor
+        )
         self.replica, self.stage_rank, _ = self.coordinates(self.world.rank)
-        self.replicas, self.pipeline, self.shards = self.world, Group(), Group()
-        """The ranks that hold this rank's stage, those of its pipeline, and those that share its weights."""
+        self.replicas, self.pipeline, self.shards, self.tensor = self.world, Group(), Group(), Group()
+        """The ranks that hold the same part of the model, this rank's pipeline, and those that shard or split its weights."""
         self.fsdp: DeviceMesh | None = None
-        """The mesh for ``fully_shard``."""
+        self.tensor_mesh: DeviceMesh | None = None
         self.world.servers[FOR_TARGETS] = lambda requests: None  # A rank without that loss has nothing to add.
         if self.world.process_group:
             self.world.process_group.set_timeout(self.timeout)
-        if layout.pipeline:
-            by_replica = self.grid.transpose(1, 2).reshape(layout.replicas, layout.pipeline_ranks)
-            mesh = self._device_mesh(by_replica, ("replica", "stage"))
-            self.replicas, self.pipeline = self._group(mesh, "replica"), self._group(mesh, "stage")
-        if layout.sharding:
-            mesh = self._device_mesh(self.grid, ("replicate", "stage", "shard"))
+        if layout.pipeline or layout.tensor > 1:
+            mesh = self._device_mesh(ranks.transpose(1, 2).flatten(0, 1), ("replica", "stage", "tensor"))
+            self.replicas, self.pipeline, self.tensor = (self._group(mesh, name) for name in mesh.mesh_dim_names or ())
+        if layout.sharding:  # FSDP wants the weights' DTensors on the same mesh as its own.
+            mesh = self._device_mesh(ranks, ("replicate", "stage", "shard", "tensor"))
             self.shards = self._group(mesh, "shard")
-            self.fsdp = mesh["shard"] if len(self.grid) == 1 else mesh["replicate", "shard"]
+            self.fsdp = mesh["shard"] if len(ranks) == 1 else mesh["replicate", "shard"]
+        if layout.tensor > 1:
+            self.tensor_mesh = mesh["tensor"]
         if one_machine and (world := self.world).size > 1:
             world.transport = tuning.quick_transport(world.rank, world.size, world.all_gather_object, timeout)
 
     def coordinates(self, rank: int) -> tuple[int, int, int]:
         """A rank's replica, its place in its pipeline, and the number of its shard."""
-        rest, shard = divmod(rank, self.layout.shards)
+        rest, shard = divmod(rank // self.layout.tensor, self.layout.shards)
         group, stage_rank = divmod(rest, self.layout.pipeline_ranks)
         return group * self.layout.shards + shard, stage_rank, shard
+
+    def first_of_stage(self, stage_rank: int) -> int:
+        return int(self._ranks[0, stage_rank, 0, 0])
 
     @property
     def has_copies(self) -> bool:
@@ -59,23 +64,24 @@ class Mesh:
     def counts(self, rank: int) -> bool:
         """Whether a rank's logs and metrics count. Earlier stages repeat them, and under whole_batch so do replicas."""
         replica, stage_rank, _ = self.coordinates(rank)
-        return stage_rank == self.layout.pipeline_ranks - 1 and not (replica and self.layout.whole_batch)
+        is_first = rank % self.layout.tensor == 0 and not (replica and self.layout.whole_batch)
+        return is_first and stage_rank == self.layout.pipeline_ranks - 1
 
     def by_replica(self, values: Sequence[Any]) -> list[Any]:
         """Of a value for each rank, those of the ranks that hold this rank's stage."""
-        return [value for rank, value in enumerate(values) if self.coordinates(rank)[1] == self.stage_rank]
+        return [values[rank] for rank in self._ranks[:, self.stage_rank, :, self.tensor.rank].flatten().tolist()]
 
     def by_pipeline(self, values: Sequence[Any]) -> list[Any]:
         """Of a value for each rank, those of this rank's pipeline."""
-        return [value for rank, value in enumerate(values) if self.coordinates(rank)[0] == self.replica]
+        return [values[rank] for rank in self._pipelines()[self.replica, self.tensor.rank].tolist()]
 
     def part_of_pipeline(self, stage_ranks: Sequence[int]) -> Group | None:
         """The group of some ranks of this pipeline, such as those that hold a tied weight. All ranks ask together."""
         if len(stage_ranks) == self.pipeline.size:
             return self.pipeline
-        rows = self.grid.transpose(1, 2).flatten(0, 1)[:, list(stage_ranks)]
-        meshes = [self._device_mesh(row, ("holders",)) for row in rows]
-        return self._group(meshes[self.replica], "holders") if self.stage_rank in stage_ranks else None
+        meshes = [self._device_mesh(row[list(stage_ranks)], ("holders",)) for row in self._pipelines().flatten(0, 1)]
+        own = meshes[self.replica * self.layout.tensor + self.tensor.rank]
+        return self._group(own, "holders") if self.stage_rank in stage_ranks else None
 
     def own_group(self) -> Any:
         """A process group of this rank alone. All ranks ask together."""
@@ -99,6 +105,9 @@ class Mesh:
         if self.world.transport and not failed:
             self.world.transport.close()
         self.world.transport = None
+
+    def _pipelines(self) -> Tensor:
+        return self._ranks.permute(0, 2, 3, 1).flatten(0, 1)  # (replicas, tensor, stages)
 
     def _device_mesh(self, ranks: Tensor, names: tuple[str, ...]) -> DeviceMesh:
         kept, key = rendezvous.kept_with(self.world.process_group), (self.device.type, str(ranks.tolist()), names)

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_app.parallel.tensor.split_tensor import SplitTensor
+
 
 class Packed(NamedTuple):
     """Unlike ``trees``, this reaches into objects of any class, such as a distribution or a key-value cache."""
@@ -45,6 +47,7 @@ class _Writer(pickle.Pickler):
         self._places: dict[int, tuple[int, int]] = {}
 
     def persistent_id(self, item: Any) -> tuple[int, int] | None:
+        item = item.whole() if isinstance(item, SplitTensor) else item  # Such as the keys in a cache.
         is_local = isinstance(item, nn.Module | torch.Generator) or (
             isinstance(item, type | FunctionType) and not _has_home(item)
         )

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.direct_calls import DirectCalls
-from lightning_app.parallel.group import local
+from lightning_app.parallel.group import local, unsharded
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.parallelize import parallelize
 from lightning_app.parallel.patches import Patches
@@ -31,6 +32,8 @@ from lightning_app.parallel.sharding.shard_copies import Copies
 from lightning_app.parallel.sharding.spilling import spilling
 from lightning_app.parallel.sharding.stages import Stages
 from lightning_app.parallel.snapshot import same
+from lightning_app.parallel.tensor.axis import Axis
+from lightning_app.parallel.tensor.splitting import TensorParallel
 from lightning_app.processes import tuning
 from lightning_app.processes.scratch import SCRATCH
 
@@ -60,8 +63,12 @@ class PlacedModel:
         """For changes that last as long as the plan."""
         self.earlier_cuts: Sequence[str] = ()
         """Those that the user or a checkpoint has chosen."""
-        self._weights = WholeWeights(self.device, self._meet) if self.layout.sharding else None
+        axis, is_alone = Axis(mesh.tensor) if mesh.tensor_mesh else None, mesh.tensor.size == mesh.world.size
+        self.tensor = TensorParallel(axis, returns_logits_split=is_alone) if axis else None
+        self._weights = WholeWeights(self.device, self._meet, axis) if self.layout.has_dtensors else None
         self.direct = DirectCalls(self.layout, self._weights)
+        if self.tensor:
+            self.direct.is_compilable = self.tensor.is_compilable
         self.borrowing = Borrowing(mesh, self.name_of) if mesh.pipeline.size > 1 else None
         self._averager: GradientAverager | None = None
         self._originals: dict[str, nn.Parameter] = {}
@@ -78,7 +85,12 @@ class PlacedModel:
 
     @property
     def is_split(self) -> bool:
-        return bool(self.stages or self.root)
+        return self.is_placed and self.layout.splits_model
+
+    @property
+    def weights(self) -> WholeWeights | None:
+        """While single weights are divided among ranks."""
+        return self._weights if self.is_placed else None
 
     def place(self, plan: Plan) -> None:
         """Give all ranks the first one's weights, and ``parallelize`` the module. All ranks call it."""
@@ -91,11 +103,15 @@ class PlacedModel:
             SCRATCH.clear()  # All ranks have their weights, so none will look for another's files.
         else:
             mesh.world.broadcast([*module.to(self.device).parameters(), *module.buffers()])
-        self.stages, self.root = parallelize(module, plan, mesh, self.direct, self.until_joined)
+        self.stages, self.root = parallelize(module, plan, mesh, self.tensor, self.direct, self.until_joined)
+        if self._weights:
+            self.until_joined.wrap(
+                module, "forward", self._with_whole_weights
+            )  # For calls from outside any step or hook.
         self._names = {id(parameter): name for name, parameter in module.named_parameters()}
         parameters = dict(module.named_parameters())
-        for earlier, name in self._earlier_shards.items() if self.root else ():
-            if (shard := parameters.get(name)) is not None:
+        for earlier, name in self._earlier_shards.items():
+            if isinstance(shard := parameters.get(name), DTensor):
                 self._weights.copies.add_earlier(shard, earlier)  # type: ignore[union-attr, arg-type]
         if self.stages and self.borrowing:
             self._lend_to_hooks(self.borrowing, self.stages)
@@ -122,6 +138,19 @@ class PlacedModel:
             self.place_state(optimizer)
         tuning.return_freed_memory()
 
+    def split_again(self, dimensions: Mapping[str, int]) -> None:
+        """Let the weights rest as tensor parallelism uses them. Between optimizer steps."""
+        optimizers, plan = self.module.trainer.optimizers, replace(self.plan, split=dimensions)
+        with self.as_placed():
+            gradients = {name: weight.grad for name, weight in self.module.named_parameters()}
+            self.join(optimizers)
+            self.place(plan)
+            self.adopt(optimizers)
+            for name, weight in self.module.named_parameters():
+                weight.grad = None if (gradient := gradients.pop(name)) is None else laid_out_like(weight, gradient)
+        for optimizer in optimizers:
+            self.place_state(optimizer)
+
     def move_all_but_parameters(self) -> None:
         """Move buffers and the states of metrics to the device."""
         if self.device.type != "cpu":
@@ -132,9 +161,9 @@ class PlacedModel:
 
     def adopt(self, optimizers: Iterable[Optimizer]) -> None:
         """Give optimizers the shards of parameters that were listed before the sharding, or while gathered."""
-        if self.root:
+        if self.weights:
             with self.as_placed():
-                _replace_parameters(optimizers, self.root.weights.copies.shards)
+                _replace_parameters(optimizers, self.weights.copies.shards)
 
     def place_state(self, optimizer: Optimizer) -> None:
         """Some optimizers, such as Adagrad, make their state when they are built. Lay that out like the weights."""
@@ -145,12 +174,12 @@ class PlacedModel:
                     del optimizer.state[parameter]
                     continue
                 for key, value in state.items() if isinstance(state, dict) else ():
-                    if type(value) is Tensor and key != "step":
+                    if type(value) in (Tensor, DTensor) and key != "step":
                         state[key] = laid_out_like(parameter, value)
 
     def join(self, optimizers: Iterable[Optimizer]) -> None:
         """Undo ``place``: every rank gets the whole model, on the CPU. Optimizer state stays where it is."""
-        is_large = self.root and sum(p.numel() for p in self.module.parameters()) > _WORTH_COLLECTING
+        is_large = self.weights and sum(p.numel() for p in self.module.parameters()) > _WORTH_COLLECTING
         self._remove_plan()
         self._note_shards()
         _replace_parameters(optimizers, {key: self._originals[name] for key, name in self._names.items()})
@@ -172,7 +201,7 @@ class PlacedModel:
                 self._remove_plan()
                 holders = {name: self.plan.ranks_holding(name)[0] for name, _ in self.module.named_buffers()}
                 leave_split(
-                    self.module, self._originals, {n: int(self.mesh.grid[0, at, 0]) for n, at in holders.items()}
+                    self.module, self._originals, {n: self.mesh.first_of_stage(at) for n, at in holders.items()}
                 )
             else:
                 self.join(optimizers)
@@ -215,8 +244,8 @@ class PlacedModel:
                 vars(self._originals[old]).update({k: v for k, v in vars(shard).items() if not k.startswith("_")})
 
     def _remove_plan(self) -> None:
-        if self.root:
-            self.root.free()
+        self.free()
+        if self.weights:
             self.module.zero_grad()
         if self._averager:
             self._averager.close()
@@ -240,13 +269,13 @@ class PlacedModel:
 
     def name_of(self, tensor: Tensor) -> str | None:
         """The name of a parameter, given as itself, as its shard or as its gathered copy."""
-        shard = self.root.weights.copies.shards.get(id(tensor), tensor) if self.root else tensor
+        shard = self._weights.copies.shards.get(id(tensor), tensor) if self._weights else tensor
         return self._names.get(id(shard))
 
     def run_step(self, function: Callable[..., Any], *args: Any) -> Any:
         """Run a step, or a stage's part of one. The root unit stays gathered until a backward pass or ``free``."""
         if (root := self.root) is None:
-            return function(*args)
+            return self._with_whole_weights(function, *args)
         root.begin_step()
         outer, root.in_step = root.in_step, True
         try:
@@ -265,15 +294,27 @@ class PlacedModel:
             with view, self.direct.eager(), self.borrowing.active() if self.borrowing else nullcontext():
                 return hook(*args, **kwargs)
 
-        return self.root.run(borrowing) if self.root else borrowing()
+        return self._with_whole_weights(borrowing)
+
+    def _with_whole_weights(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.root:
+            return self.root.run(function, *args, **kwargs)
+        weights = self.weights
+        is_needed = weights and (weights.paused or weights not in torch_internals.active_modes())
+        with weights.active() if weights and is_needed else nullcontext():
+            return function(*args, **kwargs)
 
     def _with_present_access(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A function that the backward pass recomputes must reach the weights as it does now."""
         weights = self._weights if self._weights and not self._weights.paused else None
         borrowing = self.borrowing if self.borrowing and not self.borrowing.paused else None
 
+        mode = self.tensor.axis.mode if self.tensor else None
+
         def recompute(*args: Any, **kwargs: Any) -> Any:
             with ExitStack() as stack:
+                if self.tensor and mode:
+                    stack.enter_context(self.tensor.axis.in_mode(mode))
                 if weights and weights.paused:
                     stack.enter_context(weights.active())
                 if borrowing and borrowing.paused:
@@ -309,9 +350,10 @@ class PlacedModel:
             self.root.free()
 
     def _meet(self, weight: str) -> None:
-        if self.root and not self.borrowing:  # Otherwise the ranks have met to borrow the weight.
-            with self.root.weights.pause():
-                self.mesh.world.all_gather_checked(f"using {weight}, which fsdp has to gather from all ranks")
+        if self.weights and not self.borrowing:  # Otherwise the ranks have met to borrow the weight.
+            with self.weights.pause():
+                ranks = self.mesh.world if self.root else self.mesh.tensor
+                ranks.all_gather_checked(f"using {weight}, which has to be gathered from all ranks")
 
     # Gradients and buffers
 
@@ -322,13 +364,14 @@ class PlacedModel:
         """
         replicas = self.mesh.replicas
         with self.as_placed() if self.layout.splits_model else nullcontext(), Patches() as patches:
-            self._has_hooks = self.layout.whole_batch and replicas.size > 1 and self._average_before_hooks(patches)
+            is_divided = self.tensor is not None or (self.layout.whole_batch and replicas.size > 1)
+            self._has_hooks = is_divided and self._average_before_hooks(patches)
             if self.stages:
                 self.stages.keep_one_sum()
             if self.root:
                 with self.root.one_exchange() if self.stages and not self.layout.reshards else nullcontext():
                     self.root.backward(roots, backward, exchange)
-            elif exchange and replicas.size > 1 and not self.stages:
+            elif exchange and replicas.size > 1 and not self.layout.splits_model:
                 if self._averager is None:
                     self._averager = GradientAverager(self.module, replicas, not self.module.automatic_optimization)
                 return self._averager.run(partial(backward, roots), is_local)
@@ -349,12 +392,20 @@ class PlacedModel:
 
         def average(name: str, gradient: Tensor | None) -> Tensor | None:
             replicas.all_gather_checked(f"running the gradient hook of {name}, which needs all ranks' samples")
-            return None if gradient is None else replicas.all_reduce(gradient.to_dense() / replicas.size)
+            if gradient is None:
+                return None
+            return replicas.all_reduce(unsharded(gradient, self.device).to_dense() / replicas.size)
+
+        def split_again(like: Tensor, gradient: Tensor | None) -> Tensor | None:
+            return laid_out_like(like, gradient) if type(gradient) is Tensor else None
 
         for name, parameter in self.module.named_parameters():
-            hooked = self.root.weights.copies.original(parameter) if self.root else parameter
+            copies = self.weights.copies if self.weights and isinstance(parameter, DTensor) else None
+            hooked = copies.original(parameter) if copies else parameter
             if hooked is not None and hooked.requires_grad and torch_internals.has_gradient_hooks(hooked):
                 torch_internals.run_before_gradient_hooks(hooked, partial(average, name), patches)
+                if copies and isinstance(like := copies.in_graph(parameter), DTensor):
+                    patches.on_undo(hooked.register_hook(partial(split_again, like)).remove)
                 found = True
         return found
 
@@ -363,6 +414,9 @@ class PlacedModel:
         own = [parameter for parameter in self.module.parameters() if not isinstance(parameter, RemoteParameter)]
         unsharded = [parameter for parameter in own if parameter.ndim == 0] if self.root else own
         self.mesh.replicas.sum_gradients(unsharded, divisor=self.mesh.replicas.size)
+        if self.tensor and self.device.type != "cpu":  # Some of a GPU's kernels add up in no fixed order.
+            copies = [one for one in own if not _is_divided_along(one, "tensor")]
+            self.mesh.tensor.sum_gradients(copies, divisor=self.mesh.tensor.size)
         if self.stages:
             self.stages.sum_tied_gradients()
 
@@ -380,12 +434,15 @@ class PlacedModel:
             own = [local(one.grad) for one in parameters if one.grad is not None and self._is_first_copy(one)]
             norm = nn.utils.get_total_norm([one.coalesce().values() if one.is_sparse else one for one in own])
             square = norm.to(self.device, torch.float64, non_blocking=True) ** 2
-            return self.mesh.pipeline.all_reduce(self.mesh.shards.all_reduce(square)).sqrt()
+            return self.mesh.pipeline.all_reduce(
+                self.mesh.shards.all_reduce(self.mesh.tensor.all_reduce(square))
+            ).sqrt()
 
     def _is_first_copy(self, parameter: Tensor) -> bool:
-        is_sharded = isinstance(parameter, DTensor) and parameter.placements[-1].is_shard()
+        groups = {"shard": self.mesh.shards, "tensor": self.mesh.tensor}
+        is_first = all(group.rank == 0 or _is_divided_along(parameter, name) for name, group in groups.items())
         first_stage = self.plan.ranks_holding(self.name_of(parameter) or "")[0]
-        return first_stage == self.mesh.stage_rank and (is_sharded or self.mesh.shards.rank == 0)
+        return first_stage == self.mesh.stage_rank and is_first
 
     def copy_buffers(self) -> None:
         """Give all replicas the first one's buffers, such as BatchNorm's running statistics."""
@@ -416,16 +473,27 @@ class PlacedModel:
         for name, parameter in self.own_entries(dict(self.module.named_parameters())).items():
             if isinstance(parameter, DTensor):
                 place = zip(parameter.device_mesh.get_coordinate() or (), parameter.placements, strict=True)
-                parts[name, tuple(i for i, placement in place if placement.is_shard())] = local(parameter)
+                parts[name, tuple(i for i, placement in place if not placement.is_replicate())] = local(parameter)
             elif not nn.parameter.is_lazy(parameter):
                 parts[name, ()] = parameter
-        if self.root:  # Each rank keeps a slice of what it writes, so all must have written the same.
-            parts["the weights that your code wrote to", self.mesh.stage_rank] = self.root.weights.written.clone()
-            self.root.weights.written.zero_()
+        if self.weights:  # Each rank keeps a slice of what it writes, so all must have written the same.
+            parts["the weights that your code wrote to", self.mesh.stage_rank] = self.weights.written.clone()
+            self.weights.written.zero_()
         return parts
 
 
+def _is_divided_along(tensor: Tensor, dimension: str) -> bool:
+    if not isinstance(tensor, DTensor):
+        return False
+    placements = dict(zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=True))
+    return dimension in placements and not placements[dimension].is_replicate()
+
+
 def laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
+    if isinstance(value, DTensor):
+        if value.placements == getattr(parameter, "placements", None) or value.shape != parameter.shape:
+            return value
+        value = unsharded(value, torch.device(value.device_mesh.device_type))
     if isinstance(parameter, DTensor) and value.shape == parameter.shape:
         value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
     return value.to(local(parameter).device)

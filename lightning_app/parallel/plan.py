@@ -38,6 +38,8 @@ class Plan:
     """The weights that are gathered in bfloat16."""
     recomputed: tuple[str, ...] = ()
     """The submodules whose activations are computed again in the backward pass."""
+    split: Mapping[str, int] = field(default_factory=dict)
+    """The weights that tensor parallelism splits, each with the dimension."""
     is_guessed: bool = False
     """Whether the cuts follow the order of the module's attributes, and no trace."""
     networks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

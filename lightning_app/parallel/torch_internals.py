@@ -36,6 +36,9 @@ RUN_BACKWARD = "_engine_run_backward"
 UNSCALE = "_unscale_grads_"
 """The method of a ``GradScaler`` that looks for overflows. It returns a flag for each device."""
 
+FIND_OVERFLOWS = "_amp_foreach_non_finite_check_and_unscale_"
+"""The function of ``torch`` that it calls on a list of gradients."""
+
 PICKLED_IN_FOLDER_METADATA = (
     ("torch.serialization", "_get_layout"),
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
@@ -77,6 +80,23 @@ def set_caches_aside(patches: Patches) -> None:
     patches.on_undo(partial(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()))
     torch.set_autocast_cache_enabled(False)
     patches.set(parametrize, "_cache", dict(parametrize._cache))
+
+
+def group_tensors_by_mesh(patches: Patches) -> None:
+    """The kernels of optimizers and clipping for lists of tensors cannot mix DTensors of two meshes, or with plain ones."""
+
+    def by_mesh(group: Callable[..., Any], lists: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
+        found = {}
+        meshes = [getattr(tensor, "device_mesh", None) for tensor in lists[0]]
+        for mesh in dict.fromkeys(meshes):
+            chosen = [at for at, other in enumerate(meshes) if other == mesh]
+            own = [[tensors[at] for at in chosen] if tensors else [] for tensors in lists]
+            for (device, dtype), (tensors, indices) in group(own, with_indices).items():
+                found[device, (dtype, mesh)] = tensors, [chosen[at] for at in indices]
+        return found
+
+    for user in (sys.modules["torch.optim.optimizer"], torch.nn.utils.clip_grad):
+        patches.wrap(user, "_group_tensors_by_device_and_dtype", by_mesh)
 
 
 def step_hooks(optimizer: Any) -> list[dict[int, Any]]:

@@ -30,7 +30,7 @@ from lightning_app.parallel.batch.seeds import (
 )
 from lightning_app.parallel.batch.shares import Share, join_rows
 from lightning_app.parallel.batch.step import RunStep, Step
-from lightning_app.parallel.layout import Layout
+from lightning_app.parallel.layout import Layout, require_degree
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.one_process import OneProcess
 from lightning_app.parallel.optimizers.gathered import GatheredOptimizer
@@ -40,6 +40,7 @@ from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.sharding.fsdp import synchronise_scaler
 from lightning_app.parallel.sharding.joining import is_split, join_what_was_left
 from lightning_app.parallel.sharding.spilling import spilling
+from lightning_app.parallel.torch_internals import group_tensors_by_mesh
 from lightning_app.parallel.trees import map_tensors
 from lightning_app.processes import rendezvous, tuning
 from lightning_app.strategies import checks, hooks, internals, machines, requeuing
@@ -72,6 +73,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         compile: Run the model's repeated layers, or a network without any, through ``torch.compile``.
         whole_batch: With false, the step sees only its rank's share of the batch, or a microbatch of that. That states
             that the loss is a mean, and serves code written for stock DDP.
+        tensor_parallel: Groups of this many ranks split the matrices of each repeated layer, and the vocabulary.
     """
 
     gather_limit = GATHER_LIMIT
@@ -86,12 +88,13 @@ class GlobalBatchStrategy(PortableCheckpoints):
         timeout: float = 1800.0,
         compile: bool = False,
         whole_batch: bool = True,
+        tensor_parallel: int = 1,
     ) -> None:
         if timeout <= 0:
             raise UserError(f"--trainer.strategy.timeout is in seconds and must be above 0, not {timeout}.")
         super().__init__(timeout=timedelta(seconds=timeout))
         self.sharded_checkpoints, self.timeout, self.compile = sharded_checkpoints, timeout, compile
-        self.whole_batch = whole_batch
+        self.whole_batch, self.tensor_parallel = whole_batch, tensor_parallel
         self.choose_layout()  # Bad options are refused at once.
         self.seed = 0
         self._training_seed: int | None = None
@@ -103,7 +106,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     def choose_layout(self) -> Layout:
         """The layout that the options ask for, whatever the number of processes."""
-        return Layout(compile=self.compile, whole_batch=self.whole_batch)
+        return Layout(compile=self.compile, whole_batch=self.whole_batch, tensor=self.tensor_parallel)
 
     @property
     def layout(self) -> Layout:
@@ -165,6 +168,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self.whole_batch = self.whole_batch or getattr(self.module, "needs_whole_batch", False)
         trainer, cluster, layout = self.trainer, self.cluster_environment, self.choose_layout().on(self.world_size)
         assert cluster is not None
+        require_degree(layout.tensor, self.num_processes, "processes of a machine")
         # Lightning would replace the layers, with ones that refuse CPUs.
         self._syncs_batch_norm, self._layer_sync = self._syncs_batch_norm or self._layer_sync is not None, None
         bf16_mixed = self.precision_plugin.precision == "bf16-mixed"
@@ -222,7 +226,9 @@ class GlobalBatchStrategy(PortableCheckpoints):
         module, placed, layout = self.module, self.placed, self.placed.layout
         fitting = trainer.state.fn == TrainerFn.FITTING
         keep_backward_in_calling_thread(self.patches)
-        if layout.sharding and (scaler := getattr(self.precision_plugin, "scaler", None)):
+        if layout.tensor > 1:
+            group_tensors_by_mesh(self.patches)
+        if layout.has_dtensors and (scaler := getattr(self.precision_plugin, "scaler", None)):
             synchronise_scaler(scaler, placed.mesh, self.patches)
         self.finish_loading()
         checks.check_module(module, layout)
@@ -238,7 +244,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         logs = (Logs if layout.whole_batch else MergedLogs)(module, placed.mesh, self.run_state.add_earlier_values)
         if isinstance(logs, MergedLogs):
             internals.before_reading_metrics(trainer, self.patches, logs.flush)
-        self.placing = Placing(trainer, placed, self.feed.scope, logs, self.cuts or ())
+        self.placing = Placing(trainer, placed, self.feed.scope, logs, self.cuts or (), self.split)
         self.placing.place_first()
         self.count_metrics_once(module, *trainer.callbacks)  # type: ignore[attr-defined]
         owners = hooks.owners_on_all_ranks(trainer, self.world)
@@ -408,12 +414,14 @@ class GlobalBatchStrategy(PortableCheckpoints):
         call = self._call_of(step, *args, **kwargs)
         if any(delivery.fingerprint is not None for delivery in deliveries_in(self.feed.delivered)):
             self.count_metrics_once(self.module, *self.trainer.callbacks)  # type: ignore[attr-defined]
+        self.placing.follow_examinations(step)
         if self.placing.is_due(step):
             self._finish_placing(step, call, batch)
         with self._explaining_ranks(step):
             output = self.steps.run(step, call, batch)
         if self.placed.stages:
             self.cuts = self.placing.cuts
+        self.split = self.placing.split
         return output
 
     validation_step = test_step = training_step

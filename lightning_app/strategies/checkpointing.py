@@ -43,6 +43,8 @@ class PortableCheckpoints(MeshCollectives):
     writes: Writes
     cuts: list[str] | None = None
     """Under a pipeline, the module that begins each stage after the first, for each network that has been cut."""
+    split: Mapping[str, int] | None = None
+    """Under tensor parallelism, the dimension in which each split weight is to rest."""
     _source = ""
     _after_loading: Callable[[], None] | None = None
     _infinite_at_start: frozenset[Any] = frozenset()
@@ -82,13 +84,19 @@ class PortableCheckpoints(MeshCollectives):
 
     def layout_state(self) -> dict[str, Any]:
         """What a resume in the same layout needs besides weights and optimizer."""
-        return {"seed": self.seed} | ({"cuts": self.cuts} if self.placed.layout.pipeline else {})
+        layout, split = self.placed.layout, {"split": dict(self.split or {})}
+        return (
+            {"seed": self.seed}
+            | ({"cuts": self.cuts} if layout.pipeline else {})
+            | (split if layout.tensor > 1 else {})
+        )
 
     def load_layout_state(self, state: Mapping[str, Any]) -> None:
         if self.trainer.state.fn == TrainerFn.FITTING:
             self.seed = int(state.get("seed", self.seed))
         if (cuts := state.get("cuts")) and set(cuts) <= dict(self.module.named_modules()).keys():
             self.cuts = list(cuts)
+        self.split = state.get("split") or self.split
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         state = self.placed.state_dict()

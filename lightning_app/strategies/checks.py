@@ -31,7 +31,7 @@ def check_module(module: LightningModule, layout: Layout) -> None:
             raise UserError(f"{name} divides each batch, so {step} must take a batch, not dataloader_iter.")
     if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
         raise UserError(f"The module shards its own weights, and {name} has to place them. Remove that code.")
-    if layout.sharding and any(map(has_accumulation_hooks, module.parameters())):
+    if layout.has_dtensors and any(map(has_accumulation_hooks, module.parameters())):
         raise UserError(NO_ACCUMULATION_HOOKS)
     several = splits_model or module.trainer.world_size > 1
     if several and any(map(nn.parameter.is_lazy, module.parameters())):
@@ -70,7 +70,7 @@ def check_host_memory(module: nn.Module, layout: Layout, local_ranks: int, train
     """For a run on CPUs that cannot fit, whatever its batch and optimizer. The kernel would kill it without a word."""
     parameters = [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
     size = sum(p.nbytes * (2 if trains and p.requires_grad else 1) for p in parameters)
-    needed, memory = size * local_ranks / (layout.pipeline_ranks * layout.shards), host_memory()
+    needed, memory = size * local_ranks / (layout.pipeline_ranks * layout.shards * layout.tensor), host_memory()
     if needed > memory:
         raise UserError(
             f"The weights{' and gradients' * trains} of this machine's {local_ranks} ranks need {needed / 1e9:.3g} GB "

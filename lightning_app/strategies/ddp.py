@@ -16,6 +16,7 @@ class DDPStrategy(GlobalBatchStrategy):
         whole_batch: With false, the step sees only its rank's share of the batch, or a microbatch of that. That states
             that the loss is a mean, and serves code written for stock DDP.
         activation_checkpointing: Recompute each repeated layer's activations in the backward pass.
+        tensor_parallel: Groups of this many ranks split the matrices of each repeated layer, and the vocabulary.
     """
 
     def __init__(
@@ -25,9 +26,10 @@ class DDPStrategy(GlobalBatchStrategy):
         compile: bool = False,
         whole_batch: bool = True,
         activation_checkpointing: bool = False,
+        tensor_parallel: int = 1,
     ) -> None:
         self.activation_checkpointing = activation_checkpointing
-        super().__init__(sharded_checkpoints, timeout, compile, whole_batch)
+        super().__init__(sharded_checkpoints, timeout, compile, whole_batch, tensor_parallel)
 
     def choose_layout(self) -> Layout:
         return replace(super().choose_layout(), recompute=self.activation_checkpointing)

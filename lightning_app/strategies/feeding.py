@@ -79,10 +79,10 @@ class Feed:
         self._loaders.add(shared)
         if (sampler := shared.own_sampler) is None:
             self._compare_data_sets(loader)
-        elif mesh.pipeline.size > 1 and (sampler.num_replicas, sampler.rank) != place[::-1]:
+        elif mesh.pipeline.size * mesh.tensor.size > 1 and (sampler.num_replicas, sampler.rank) != place[::-1]:
             raise UserError(
-                "A loader has its own DistributedSampler, which would give the stages of a pipeline different samples. "
-                "Remove the sampler, or leave whole_batch at its default."
+                "A loader has its own DistributedSampler, which would give the stages of a pipeline, or the ranks that split a "
+                "layer, different samples. Remove the sampler, or leave whole_batch at its default."
             )
         return shared
 

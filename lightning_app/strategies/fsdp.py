@@ -22,6 +22,7 @@ class FSDP2Strategy(GlobalBatchStrategy):
         whole_batch: With false, the step sees only its rank's share of the batch, or a microbatch of that. That states
             that the loss is a mean, and serves code written for stock DDP.
         gather_limit: A model of more gigabytes than this gets folder checkpoints, and stays split after the run.
+        tensor_parallel: Groups of this many ranks split the matrices of each repeated layer, and the vocabulary.
     """
 
     def __init__(
@@ -37,12 +38,13 @@ class FSDP2Strategy(GlobalBatchStrategy):
         compile: bool = False,
         whole_batch: bool = True,
         gather_limit: float = GATHER_LIMIT,
+        tensor_parallel: int = 1,
     ) -> None:
         self.min_params, self.shard_size = min_params, shard_size
         self.layer_classes = [getattr(kind, "__name__", kind) for kind in layer_classes or []]
         self.reshard_after_forward, self.cpu_offload = reshard_after_forward, cpu_offload
         self.activation_checkpointing, self.gather_limit = activation_checkpointing, gather_limit
-        super().__init__(sharded_checkpoints, timeout, compile, whole_batch)
+        super().__init__(sharded_checkpoints, timeout, compile, whole_batch, tensor_parallel)
 
     def choose_layout(self) -> Layout:
         classes = tuple(self.layer_classes)
@@ -52,4 +54,5 @@ class FSDP2Strategy(GlobalBatchStrategy):
             recompute=self.activation_checkpointing,
             compile=self.compile,
             whole_batch=self.whole_batch,
+            tensor=self.tensor_parallel,
         )

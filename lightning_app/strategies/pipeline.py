@@ -32,6 +32,7 @@ class PipelineStrategy(GlobalBatchStrategy):
         whole_batch: With false, the step sees only its rank's share of the batch, or a microbatch of that. That states
             that the loss is a mean, and serves code written for stock DDP.
         gather_limit: A model of more gigabytes than this gets folder checkpoints, and stays split after the run.
+        tensor_parallel: Groups of this many ranks split the matrices of each repeated layer, and the vocabulary.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class PipelineStrategy(GlobalBatchStrategy):
         activation_checkpointing: bool = False,
         whole_batch: bool = True,
         gather_limit: float = GATHER_LIMIT,
+        tensor_parallel: int = 1,
     ) -> None:
         self.stages, self.split_at, self.balance = stages, [str(name) for name in split_at or []], balance
         self.schedule, self.microbatches = schedule, microbatches
@@ -59,7 +61,7 @@ class PipelineStrategy(GlobalBatchStrategy):
         self.layer_classes = [getattr(kind, "__name__", kind) for kind in layer_classes or []]
         self.reshard_after_forward, self.cpu_offload = reshard_after_forward, cpu_offload
         self.activation_checkpointing, self.gather_limit = activation_checkpointing, gather_limit
-        super().__init__(sharded_checkpoints, timeout, compile, whole_batch)
+        super().__init__(sharded_checkpoints, timeout, compile, whole_batch, tensor_parallel)
 
     def choose_layout(self) -> Layout:
         schedule = self.schedule or ("gpipe" if self.whole_batch else "1f1b")
@@ -78,6 +80,7 @@ class PipelineStrategy(GlobalBatchStrategy):
             recompute=self.activation_checkpointing,
             compile=self.compile,
             whole_batch=self.whole_batch,
+            tensor=self.tensor_parallel,
         )
 
     def setup_distributed(self) -> None:

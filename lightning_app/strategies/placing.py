@@ -1,7 +1,8 @@
 """When a run's model is planned and placed, and which executor runs it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,9 @@ from lightning_app.parallel.pipeline.report import describe_stages
 from lightning_app.parallel.pipeline.tracing import Tracer
 from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.plan import CannotOverlap, Plan
+from lightning_app.parallel.sharding.remote import View
 from lightning_app.parallel.sharding.units import plan_units
+from lightning_app.parallel.tensor.report import describe_split, require_split
 from lightning_app.strategies import internals
 from lightning_app.strategies.hooks import defined_hooks
 from lightning_app.strategies.logs import Logs
@@ -49,9 +52,20 @@ class Placing:
     trace of the first step that the run is about: a validation may come before it, but the cuts must suit training.
     """
 
-    def __init__(self, trainer: Trainer, placed: PlacedModel, scope: Scope, logs: Logs, cuts: Sequence[str]) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        placed: PlacedModel,
+        scope: Scope,
+        logs: Logs,
+        cuts: Sequence[str],
+        split: Mapping[str, int] | None,
+    ) -> None:
         self.trainer, self.placed, self.layout, self.scope, self.logs = trainer, placed, placed.layout, scope, logs
         self.executor: Executor | None = None
+        self.split = split
+        """The dimension in which each weight is to rest under tensor parallelism, if an earlier step or run has shown it."""
+        self._examined: set[str] = set()
         self.is_final = not self.layout.pipeline
         self._is_traced = self._is_described = False
         placed.earlier_cuts, placed.direct.notice = cuts, scope.notice
@@ -70,6 +84,14 @@ class Placing:
             placed.earlier_cuts = resolve_names(placed.module, pipeline.split_at, self.layout.stages)
         self._place(self._untraced_plan())
 
+    def follow_examinations(self, step: Step) -> None:
+        """Before a step that no gradients await: let the weights rest as the first steps have used them."""
+        placed = self.placed
+        is_between_steps = step.is_first and (step.trains or self.trainer.state.fn != TrainerFn.FITTING)
+        if self._examined and self.split is not None and self.split != placed.plan.split and is_between_steps:
+            placed.split_again(self.split)
+            self.renew_executor()
+
     def is_due(self, step: Step) -> bool:
         """Whether ``place_for`` has to run before this step."""
         return not self.is_final or (self.placed.is_split and step.is_first and self.placed.is_out_of_date())
@@ -86,9 +108,18 @@ class Placing:
                 self._is_traced = may_trace
         self.is_final = not precedes_training
 
-    def describe_once(self) -> None:
+    def describe_once(self, step: Step) -> None:
         """After a step. A network that has been cut again has printed its own table."""
         plan = self.placed.plan
+        if (tensor := self.placed.tensor) and step.method not in self._examined:
+            self._examined.add(step.method)
+            ranks = self.placed.mesh.world.all_gather_object(tensor.findings)
+            tensor.adopt({first: finding for findings in reversed(ranks) for first, finding in findings.items()})
+            with self.placed.as_placed(View.GUARDED):
+                require_split(tensor, self.placed.module)
+                self.split = tensor.dimensions()
+                if not self._precedes_training():
+                    self.scope.notice(describe_split(tensor, self.placed.module), "split")
         if self.layout.pipeline and not (self._is_described or self._precedes_training()):
             self._is_described = True
             if plan.is_guessed and not plan.networks:
@@ -102,7 +133,7 @@ class Placing:
         """After the model has been placed, or placed again."""
         placed = self.placed
         internals.set_device(placed.module, placed.device)
-        for layer in placed.module.modules() if placed.root else ():
+        for layer in placed.module.modules() if placed.weights else ():
             if next(layer.parameters(), None) is not None:
                 placed.until_joined.set(layer, "__deepcopy__", partial(self._copy_whole, layer))
         if placed.stages and isinstance(self.logs, MergedLogs):
@@ -151,10 +182,14 @@ class Placing:
 
     def _place(self, plan: Plan) -> None:
         placed = self.placed
-        total = sum(parameter.numel() for parameter in placed.module.parameters()) if self.layout.sharding else 0
+        total = sum(parameter.numel() for parameter in placed.module.parameters()) if self.layout.has_dtensors else 0
+        if tensor := placed.tensor:
+            tensor.survey(placed.module)
+            require_split(tensor, placed.module)
+            plan = replace(plan, split=tensor.dimensions(earlier=self.split))
         placed.place(plan_units(placed.module, self.layout, plan))
         self.renew_executor()
-        if self.layout.sharding:
+        if self.layout.has_dtensors:
             with placed.as_placed():
                 own = sum(local(parameter).numel() for parameter in placed.module.parameters())
             held = " + ".join(f"{count:,}" for count in placed.mesh.world.all_gather_checked("setting up", own))

@@ -97,7 +97,7 @@ class Steps:
             self.draw_on_from_here()
         self._has_graph = automatic
         self.placed.adopt(self.trainer.optimizers)
-        self.placing.describe_once()
+        self.placing.describe_once(step)
         self._judge(self.logs.remarks)
         if step.trains and not automatic:
             self.signals.exchange(self.placed.mesh.world)

@@ -126,7 +126,9 @@ def test_a_models_own_loss_in_bfloat16_is_that_of_the_whole_batch(processes, lay
     module, expected, settings = Llama(), Llama(), {"max_steps": 1, "precision": "bf16-mixed"}
     (ours := trainer_for(layout, processes, options_for(layout), **settings)).fit(module, module.loader())
     (stock := stock_trainer(**settings)).fit(expected, expected.loader())
-    assert ours.callback_metrics["train_step"] == pytest.approx(stock.callback_metrics["train_step"], rel=1e-4)
+    assert float(ours.callback_metrics["train_step"]) == pytest.approx(
+        float(stock.callback_metrics["train_step"]), 1e-4
+    )
 
 
 class Block(nn.Module):

@@ -74,6 +74,9 @@ class Divider(CallHandler):
 
     def serve(self, call: LayerCall, run: Callable[[LayerCall, Rule], Any] | None = None) -> tuple[Any] | None:
         """Divide the call if it has a rule. ``run`` takes the place of the layer's forward for this rank's share."""
+        if self.group.size == 1:  # The ranks split the layers, and no batch.
+            self.checksum.add(call.inputs.tensors)
+            return (call.forward(*call.arguments[0], **call.arguments[1]),)
         rule = self.rules.find(call, self.collation)
         return self.follow(call, rule, run) if rule else None
 

@@ -105,7 +105,7 @@ class OverlappedCall:
     ) -> tuple[_Outputs | None, str | None]:
         """The outputs on the last stage, and any problem. After one, the stages still exchange empty messages."""
         placed, chain, stage, problem = self.placed, self.chain, self.group.rank, None
-        in_place = set() if placed.root or placed.direct.compiles else large_weights(call.layer.parameters())
+        in_place = set() if placed.weights or placed.direct.compiles else large_weights(call.layer.parameters())
         outputs: list[Any] = []
         for index, (route, part) in enumerate(zip(routes, parts, strict=True)):
             received, sent = chain.receive(stage - 1) if stage else [], list[Tensor | None]([None])

@@ -79,7 +79,7 @@ class ScheduledSteps:
                 self.module.zero_grad()
             if step.trains:
                 self.stages.keep_one_sum()
-            if step.trains and not (placed.root or placed.direct.compiles) and self.schedule != "zero_bubble":
+            if step.trains and not (placed.weights or placed.direct.compiles) and self.schedule != "zero_bubble":
                 attempt.added_in_place = large_weights(self.module.parameters())
             if self.is_last and step.counts_targets:
                 self._count_targets(attempt)

@@ -80,7 +80,7 @@ class StagedCalls(Divider):
         # Lock step would send every stage a tensor that is larger than all the weights.
         is_light = rule.activations * samples >= max(self.scope.smallest, self._sizes[call.layer])
         needs_all_samples = rule.inputs is None or training_batch_norms(call.layer)
-        if needs_all_samples and is_light and not (self.placed.root or rule.recomputes):
+        if needs_all_samples and is_light and not (self.placed.weights or rule.recomputes):
             return self.follow(call, rule, self._on_lent_weights)
         if self._has_batch_norm(call) or self._ends_in_wide_head(call, rule, samples):
             return None
@@ -102,7 +102,7 @@ class StagedCalls(Divider):
     def _is_wide_head(self, call: LayerCall) -> bool:
         """Whether the stages had better get the layer's weights than its output, such as a language model's logits."""
         first, size = call.inputs.tensors[0], self._sizes[call.layer]
-        if self.placed.root or not first.is_floating_point() or next(call.layer.buffers(), None) is not None:
+        if self.placed.weights or not first.is_floating_point() or next(call.layer.buffers(), None) is not None:
             return False
         widths = [p.shape[0] for p in call.layer.parameters() if p.ndim == 2 and p.shape[1:] == first.shape[-1:]]
         is_head = (
@@ -114,7 +114,7 @@ class StagedCalls(Divider):
         """The last stage would hold all of its output. So its body and its head are served each by itself."""
         elements, children = rule.activations * samples, list(call.layer.children())
         has_body = any(self._is_large_stack(child) for child in children)
-        shapes = (child.weight.shape for child in children if isinstance(child, nn.Linear) and not self.placed.root)
+        shapes = (child.weight.shape for child in children if isinstance(child, nn.Linear) and not self.placed.weights)
         return has_body and any(
             rows > _WIDENING * width and not elements % rows and elements >= max(self.scope.smallest, rows * width)
             for rows, width in shapes
@@ -173,7 +173,7 @@ class StagedCalls(Divider):
                     return None
                 finder = self._finders.setdefault(call.layer, RouteFinder(placed, call.layer))
                 kind = call.kind, tuple(layer.training for layer in call.layer.modules())
-                may_predict = not (self._setbacks[call.kind] or placed.root)
+                may_predict = not (self._setbacks[call.kind] or placed.weights)
                 routes = finder.find(plan, kind, seed, partial(run_forward, call), parts, may_predict)
                 self.lock_step.in_graph.add(call.name)
                 return (overlapped.run(call, rule, routes, parts, seed, self._repeater(call)),)
@@ -209,7 +209,7 @@ class StagedCalls(Divider):
         """The plan with the cuts inside the call's layer. A network gets cuts of its own at its first call."""
         placed, name = self.placed, call.name
         related = [other for other in placed.plan.networks if is_within(other, name) or is_within(name, other)]
-        if not (related or placed.root) and (plan := cut_network(placed, self.lock_step, call, parts[0], seed)):
+        if not (related or placed.weights) and (plan := cut_network(placed, self.lock_step, call, parts[0], seed)):
             self.scope.notice(describe_stages(plan, "gpipe", len(parts)), f"stages of {name}")
             self._finders.clear()
             related = [name]

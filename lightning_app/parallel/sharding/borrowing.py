@@ -182,7 +182,7 @@ class Borrowing(TorchFunctionMode):
         lacking = {rank: [name for name in names if self._lacks(rank, name)] for rank, names in wanted.items()}
         if all(lacking.values()):
             rank = min(lacking)
-            if self.lends_to_one and self.mesh.shards.size == 1 and not any(r and r[1] for r in requests):
+            if self.lends_to_one and not self._is_sharded(lacking[rank][0]) and not any(r and r[1] for r in requests):
                 return self._lend_to_one(lacking[rank], rank)
             raise UserError(
                 f"Rank {rank} uses {lacking[rank][0]} and other ranks do not, but fetching it needs all of them. Run "
@@ -206,7 +206,7 @@ class Borrowing(TorchFunctionMode):
         return False
 
     def _first_holder(self, name: str) -> int:
-        return int(self.mesh.grid[0, self._holders(name)[0], 0])
+        return self.mesh.first_of_stage(self._holders(name)[0])
 
     def _list_gradients(self) -> None:
         """Give each of the other stages' weights an empty gradient, if it has one there."""
@@ -224,7 +224,7 @@ class Borrowing(TorchFunctionMode):
                 self._other_names[id(gradient)] = name + _GRADIENT
 
     def _is_sharded(self, name: str) -> bool:
-        return self.mesh.shards.size > 1 and name not in (_BUFFERS, _WHICH_GRADIENTS)
+        return self.mesh.shards.size * self.mesh.tensor.size > 1 and name not in (_BUFFERS, _WHICH_GRADIENTS)
 
     def _holders(self, name: str) -> list[int]:
         return self.stages.plan.ranks_holding(name.removesuffix(_GRADIENT))

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_app.parallel import torch_internals
+from lightning_app.parallel.group import local
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.sharding.cpu_collectives import AllGather, Buffers, ReduceScatter
@@ -27,6 +28,7 @@ def shard(
     module: LightningModule,
     units: Sequence[nn.Module],
     in_bfloat16: Collection[str],
+    split: Callable[[list[nn.Parameter]], None],
     mesh: Mesh,
     weights: WholeWeights,
     elsewhere: Collection[nn.Parameter],
@@ -71,6 +73,7 @@ def shard(
                 root.inside_units.extend(one for one in module.modules() if one in with_exact)
                 ignored |= {parameter for parameter in module.parameters() if parameter not in names}
             with_exact |= {one for one in unit.modules() if not exact.isdisjoint(one.parameters(recurse=False))}
+            split(taken)
             # The root's backward pass begins as soon as its forward pass ends.
             reshard = mesh.layout.reshards and unit is not root
             torch_internals.allow_as_unit(type(unit))
@@ -88,13 +91,11 @@ def shard(
                 unit.set_custom_reduce_scatter(collectives[1])  # type: ignore[operator]
             for parameter in taken:
                 parameter.data = parameter.new_empty(0)
-        for name, parameter in module.named_parameters():
-            if isinstance(parameter, DTensor):
-                weights.copies.add_original(name, parameter, originals[name])
+        weights.copies.add_originals(module, originals, is_gathered=True)
         root.watch(units, patches)
     if not mesh.layout.pipeline:
         shards = {unit: list(map(module.get_parameter, own)) for unit, own in members.items()}
-        root.allow_uneven_use(mesh.replicas, shards, mesh.layout.reshards, patches)
+        root.allow_uneven_use(mesh.replicas, mesh.world, shards, mesh.layout.reshards, patches)
     weights.before_grad = root.keep_gathered
     return root
 
@@ -108,8 +109,12 @@ def synchronise_scaler(scaler: torch.amp.GradScaler, mesh: Mesh, patches: Patche
     def unscale(function: Callable[..., Any], optimizer: Any, inverse: Tensor, found: Tensor, *args: Any) -> Any:
         home = home_of_shards(mesh)  # The scaler would copy these from a GPU, and read them without waiting.
         flags = function(optimizer, inverse.to(home), found.to(home), *args)
-        return {device: mesh.shards.all_reduce(flag, "max") for device, flag in flags.items()}
+        return {device: mesh.tensor.all_reduce(mesh.shards.all_reduce(f, "max"), "max") for device, f in flags.items()}
 
+    def on_parts(function: Callable[..., Any], gradients: list[Tensor], *args: Any) -> None:
+        function(list(map(local, gradients)), *args)
+
+    patches.wrap(torch, torch_internals.FIND_OVERFLOWS, on_parts)
     patches.wrap(scaler, torch_internals.UNSCALE, unscale)
 
 

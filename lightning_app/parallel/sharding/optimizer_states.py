@@ -59,11 +59,16 @@ def sharded_dimensions(optimizer: Optimizer) -> dict[tuple[Any, ...], int | str]
     """How the tensors of the sharded weights' state are laid out, by their paths, where that is not the usual way."""
     found: dict[tuple[Any, ...], int | str] = {}
     for at, parameter in enumerate(parameters_of(optimizer)):
-        if isinstance(parameter, DTensor) and parameter in optimizer.state:
+        if isinstance(parameter, DTensor) and parameter in optimizer.state and not _is_split(parameter):
             tensors: dict[tuple[Any, ...], Tensor] = {}
             map_with_paths(tensors.setdefault, optimizer.state[parameter], is_leaf=torch.is_tensor, path=(at,))
             found |= {p: _dimension(t) for p, t in tensors.items() if _dimension(t) != _usual(parameter, t.shape, p)}
     return found
+
+
+def _is_split(parameter: DTensor) -> bool:
+    """Under tensor parallelism, state is laid out like its weight, or is whole."""
+    return "tensor" in (parameter.device_mesh.mesh_dim_names or ())
 
 
 def _dimension(tensor: Tensor) -> int | str:
@@ -87,10 +92,11 @@ def empty_state(
     if not isinstance(parameter, DTensor):
         return torch.empty_like(parameter, dtype=dtype) if is_alike else torch.empty(shape, dtype=dtype)
     dimension = dimensions.get(path, _usual(parameter, shape, path))
-    if dimension == PLAIN:
-        return torch.empty(shape, dtype=dtype)
-    if is_alike and dimension == _dimension(parameter):
+    is_split = _is_split(parameter)
+    if is_alike and (is_split or dimension in (PLAIN, _dimension(parameter))):
         return torch.empty_like(parameter, dtype=dtype)
+    if is_split or dimension == PLAIN:
+        return torch.empty(shape, dtype=dtype)
     placements = [*parameter.placements[:-1], Shard(dimension) if isinstance(dimension, int) else Replicate()]
     tensor = empty(shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements)
     return tensor.to(local(parameter).device)

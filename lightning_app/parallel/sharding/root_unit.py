@@ -70,7 +70,12 @@ class Root(nn.Module):
         self.free()
 
     def allow_uneven_use(
-        self, group: Group, members: Mapping[nn.Module, list[nn.Parameter]], reshards: bool, patches: Patches
+        self,
+        group: Group,
+        world: Group,
+        members: Mapping[nn.Module, list[nn.Parameter]],
+        reshards: bool,
+        patches: Patches,
     ) -> None:
         """Let the ranks of ``group`` use different weights in a step. ``members`` are each unit's shards."""
         units = [self, *filter(set(self.units).__contains__, self.module.modules())]
@@ -90,7 +95,8 @@ class Root(nn.Module):
             with self.weights.pause():
                 uneven.before_exchange(activity)
 
-        patches.set(group, "before_exchange", before_exchange)
+        for ranks in {group, world}:
+            patches.set(ranks, "before_exchange", before_exchange)
         for number, unit in enumerate(units[1:], 1):
             patches.on_undo(unit.register_forward_pre_hook(partial(before_forward, number), prepend=True).remove)
         group.servers[FOR_UNIT] = serve
@@ -185,7 +191,7 @@ class Root(nn.Module):
     def _pair(self, slots: list[tuple[nn.Module, str, DTensor]], *hook_arguments: Any) -> None:
         """FSDP makes a gathered parameter once, so each slot is needed only until that is seen."""
         for layer, name, shard in slots:
-            if not isinstance(current := parameter_table(layer).get(name, shard), DTensor):
+            if self.weights.is_ready(current := parameter_table(layer).get(name, shard)):
                 self.weights.copies.add_gathered(shard, current)
         slots[:] = [slot for slot in slots if self.weights.copies.gathered(slot[2]) is None]
 

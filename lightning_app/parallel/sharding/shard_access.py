@@ -2,24 +2,29 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from operator import is_not
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, distribute_tensor
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from lightning_app.errors import UserError
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.group import local
 from lightning_app.parallel.operations import VIEWS, Gathering, changes_nothing, name_of_operation
+from lightning_app.parallel.sharding.remote import needs_values
 from lightning_app.parallel.sharding.shard_copies import Copies
+from lightning_app.parallel.tensor import layers
+from lightning_app.parallel.tensor.axis import Axis
 from lightning_app.parallel.trees import map_tensors, tensors_in
 
 NO_ACCUMULATION_HOOKS = (
-    "fsdp cannot run a parameter's post-accumulate-grad hook, since it scatters gradients by itself. Do that work in "
-    "on_before_optimizer_step."
+    "fsdp and tensor parallelism cannot run a parameter's post-accumulate-grad hook, since they divide the gradients. "
+    "Do that work in on_before_optimizer_step."
 )
 # These need no values.
 _PASSED = {"size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "storage_offset", "detach_"}
@@ -55,13 +60,14 @@ class WholeWeights(TorchFunctionMode):
     Args:
         device: Where gathered copies go.
         before_gather: Gets a weight's name. It raises if the other ranks want another weight, or none.
+        axis: The ranks of tensor parallelism, if there are any.
     """
 
     is_idle = True  # ``DirectCalls`` watches ``interventions`` to see which layers need it.
 
-    def __init__(self, device: torch.device, before_gather: Callable[[str], None]) -> None:
+    def __init__(self, device: torch.device, before_gather: Callable[[str], None], axis: Axis | None) -> None:
         super().__init__()
-        self.device, self.before_gather = device, before_gather
+        self.device, self.before_gather, self.axis = device, before_gather, axis
         self.before_grad: Callable[[], None] = lambda: None
         self.after_write: Callable[[], None] = lambda: None
         self.copies = Copies()
@@ -96,7 +102,7 @@ class WholeWeights(TorchFunctionMode):
 
     def is_ready(self, weight: Tensor) -> bool:
         """Whether a layer can compute with its own ``weight`` as it is."""
-        return not isinstance(weight, DTensor)
+        return not isinstance(weight, DTensor) or weight.device_mesh.mesh_dim_names == ("tensor",)
 
     def write_back(self, weight: Tensor) -> None:
         """After a write to a gathered parameter that this mode has not seen."""
@@ -105,7 +111,8 @@ class WholeWeights(TorchFunctionMode):
 
     def run_in_any_pass(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For a layer with rounded or sharded weights, which the user's checkpointing may call during backward."""
-        with self.active() if self.paused and torch_internals.is_in_backward() else nullcontext():
+        is_needed = not torch.compiler.is_compiling() and self.paused and torch_internals.is_in_backward()
+        with self.active() if is_needed else nullcontext():
             return forward(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -131,7 +138,10 @@ class WholeWeights(TorchFunctionMode):
             args, self.interventions = (copies.shards[id(args[0])], *args[1:]), self.interventions + 1
         if any(id(tensor) in copies.shards for tensor in tensors):
             is_rounded = name in _ROUNDED and torch.is_autocast_enabled(self.device.type)
-            args, kwargs = map_tensors(copies.usable if is_rounded else copies.exact, (args, kwargs))
+            exact = partial(copies.exact, whole=name not in ("linear", "embedding") and needs_values(name))
+            args, kwargs = map_tensors(
+                copies.usable if is_rounded and (name == "linear" or not self.axis) else exact, (args, kwargs)
+            )
             given, tensors = tensors, tensors_in((args, kwargs))
             self.interventions += any(map(is_not, given, tensors))
         self.interventions += name in _SPECIAL and any(map(self.may_be_weight, tensors)) and name != "device__get__"
@@ -148,11 +158,31 @@ class WholeWeights(TorchFunctionMode):
             self.interventions += 1
         if not any(isinstance(tensor, DTensor) for tensor in tensors):
             return self._watching_writes(func, args, kwargs, tensors)
+        if (
+            self.axis
+            and all(map(self.is_ready, tensors))
+            and (result := self._on_split(func, self.axis, args, kwargs)) is not None
+        ):
+            return result
         self.interventions += 1
         self.after_write()  # It may be one.
         if name.startswith("_foreach_"):
             return self._one_by_one(func, name, args, kwargs)
         return self._on_shards(func, name, args, kwargs, tensors)
+
+    def _on_split(self, func: Any, axis: Axis, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """The operations for which tensor parallelism needs no whole weight."""
+        if func is layers.linear:
+            return func(*args)
+        if len(args) < 2 or isinstance(args[0], DTensor) or not (isinstance(args[1], DTensor) and args[1].ndim == 2):
+            return None
+        self.interventions += 1
+        if func is F.linear:
+            return layers.head(args[0], args[1], (*args, kwargs.get("bias"))[2], "the head", axis)
+        is_plain = {name for name, value in kwargs.items() if value} <= {"padding_idx", "norm_type"}
+        if func is F.embedding and is_plain and args[1].placements[0].is_shard(0):
+            return layers.embedding(args[0], args[1], kwargs.get("padding_idx"), axis)
+        return None
 
     def _device(self, func: Any, tensor: Tensor) -> torch.device:
         """Under cpu_offload too, a weight says where its layer computes."""
@@ -281,7 +311,8 @@ class WholeWeights(TorchFunctionMode):
         else:
             whole.register_hook(lambda gradient: gradient / mesh.size() if is_split else gradient)
             original = self.copies.original(tensor)
-            for hook in torch_internals.gradient_hooks(original) if original is not None else ():
+            is_hooked = original is not None and self.copies.in_graph(tensor) is not tensor
+            for hook in torch_internals.gradient_hooks(original) if original is not None and is_hooked else ():
                 whole.register_hook(hook)
         if not any(placement.is_partial() for placement in tensor.placements):
             self.copies.add_temporary(tensor, whole)
@@ -293,7 +324,7 @@ class WholeWeights(TorchFunctionMode):
         self.after_write()
         local(shard).copy_(_distribute(whole, shard).to_local())
         if (copy := self.copies.live(shard)) is not None and copy.untyped_storage() is not whole.untyped_storage():
-            copy.data.copy_(whole)
+            local(copy).data.copy_(_distribute(whole, copy).to_local() if isinstance(copy, DTensor) else whole)
         self._note_written(whole)
 
     @torch.no_grad()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_app.parallel.blocks import TensorSpec
@@ -13,6 +14,16 @@ from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.plan import Plan
 from lightning_app.parallel.sharding.remote import bring_back, send_away
 from lightning_app.parallel.sharding.spilling import is_spilled
+
+
+def move_whole_weights(module: nn.Module, elsewhere: set[nn.Parameter], device: torch.device) -> None:
+    """Those of this rank that are not divided."""
+    for parameter in module.parameters():
+        if parameter not in elsewhere and not isinstance(parameter, DTensor):
+            parameter.data = parameter.data.to(device, copy=is_spilled(parameter))
+    for layer in module.modules():
+        if isinstance(layer, nn.RNNBase) and elsewhere.isdisjoint(layer.parameters()):
+            layer.flatten_parameters()
 
 
 class Stages:
@@ -46,7 +57,7 @@ class Stages:
             if parameter not in self.elsewhere and group.rank not in plan.ranks_holding(name):
                 self._send_away(name, parameter)  # At once, so that no rank needs room for two plans.
         self._follow(plan)
-        self.move_to_device()
+        move_whole_weights(self.module, self.elsewhere, device)
 
     def _follow(self, plan: Plan) -> None:
         self.plan, self._tied = plan, {}
@@ -64,15 +75,6 @@ class Stages:
 
     def holds(self, name: str) -> bool:
         return self.mesh.stage_rank in self.plan.ranks_holding(name)
-
-    def move_to_device(self) -> None:
-        """For a stage that is not sharded."""
-        for parameter in self.module.parameters():
-            if parameter not in self.elsewhere:
-                parameter.data = parameter.data.to(self.mesh.device, copy=is_spilled(parameter))
-        for layer in self.module.modules():
-            if isinstance(layer, nn.RNNBase) and self.elsewhere.isdisjoint(layer.parameters()):
-                layer.flatten_parameters()
 
     def own_entries(self, entries: Mapping[Any, Any]) -> dict[Any, Any]:
         return {key: value for key, value in entries.items() if value is not None and self.holds(key)}
@@ -94,7 +96,7 @@ class Stages:
         """Zero bubble's gradients can have other strides than their weights. Fused optimizers walk both by address."""
         for parameter in self.module.parameters():
             gradient = None if parameter in self.elsewhere else parameter.grad
-            if gradient is not None and not gradient.is_sparse and gradient.stride() != parameter.stride():
+            if type(gradient) is torch.Tensor and not gradient.is_sparse and gradient.stride() != parameter.stride():
                 parameter.grad = torch.empty_like(parameter).copy_(gradient)
 
     def share_buffers(self) -> None:

@@ -139,7 +139,7 @@ class UnevenUnits:
         for number in numbers:
             weight = self.copies.gathered(self.shards[number])
             if weight is not None and weight.grad is None:
-                weight.grad = torch.zeros(weight.shape, dtype=self.shards[number].dtype, device=weight.device)
+                weight.grad = torch.zeros_like(weight, dtype=self.shards[number].dtype)
 
     def _set_exchange(self, number: int, exchange: bool) -> None:
         unit = self.units[number]

@@ -33,7 +33,8 @@ def plan_units(module: nn.Module, layout: Layout, plan: Plan) -> Plan:
 
     excluded = {layer for layer in names if spans_stages(layer)} if plan.cuts else {module}
     excluded |= {layer.out_proj for layer in names if isinstance(layer, nn.MultiheadAttention)}  # It is never called.
-    if layout.compile and options.min_params is None and not options.layer_classes:  # A unit's hooks end a graph.
+    # A block is compiled, and examined for tensor parallelism, only if it has no unit inside.
+    if layout.tensor > 1 or (layout.compile and options.min_params is None and not options.layer_classes):
         excluded |= {inner for layer in repeated_layers(module) for inner in layer.modules() if inner is not layer}
     min_params = default_threshold(module) if options.min_params is None else options.min_params
     units = choose_units(module, min_params, options.layer_classes, excluded, divides_large=options.min_params is None)

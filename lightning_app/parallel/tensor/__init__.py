@@ -1,0 +1,1 @@
+"""Tensor parallelism for an unchanged model: Megatron's split of its matrices, read from its data flow."""
