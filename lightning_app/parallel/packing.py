@@ -28,10 +28,13 @@ class Packed(NamedTuple):
         return reader.load()
 
 
-def pack(value: Any, repeats: bool = False) -> Packed | None:
-    """None for a value that cannot be copied. With ``repeats``, a tensor is listed once for each place that has it."""
+def pack(value: Any, repeats: bool = False, stays_here: bool = False) -> Packed | None:
+    """None for a value that cannot be copied. With ``repeats``, a tensor is listed once for each place that has it.
+
+    Unless it ``stays_here``, what tensor parallelism has left split, such as the keys in a cache, is gathered.
+    """
     file = io.BytesIO()
-    writer = _Writer(file, repeats)
+    writer = _Writer(file, repeats, stays_here)
     try:
         writer.dump(value)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
@@ -40,14 +43,14 @@ def pack(value: Any, repeats: bool = False) -> Packed | None:
 
 
 class _Writer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, repeats: bool) -> None:
+    def __init__(self, file: io.BytesIO, repeats: bool, stays_here: bool) -> None:
         super().__init__(file)
-        self.repeats = repeats
+        self.repeats, self.stays_here = repeats, stays_here
         self.parts: tuple[list[Tensor], list[Any]] = ([], [])
         self._places: dict[int, tuple[int, int]] = {}
 
     def persistent_id(self, item: Any) -> tuple[int, int] | None:
-        item = item.whole() if isinstance(item, SplitTensor) else item  # Such as the keys in a cache.
+        item = item.whole() if isinstance(item, SplitTensor) and not self.stays_here else item
         is_local = isinstance(item, nn.Module | torch.Generator) or (
             isinstance(item, type | FunctionType) and not _has_home(item)
         )

@@ -1,6 +1,7 @@
 """Every private name of torch that the package relies on."""
 
 import inspect
+import logging
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -97,6 +98,11 @@ def group_tensors_by_mesh(patches: Patches) -> None:
 
     for user in (sys.modules["torch.optim.optimizer"], torch.nn.utils.clip_grad):
         patches.wrap(user, "_group_tensors_by_device_and_dtype", by_mesh)
+
+
+def silence_advice_on_gathers() -> None:
+    """DTensor calls it suboptimal that a weight which is split and sharded takes two all-gathers."""
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
 
 def step_hooks(optimizer: Any) -> list[dict[int, Any]]:

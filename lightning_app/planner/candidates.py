@@ -1,5 +1,6 @@
 """The layouts that are worth comparing on some devices."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lightning_app.planner.hardware import Hardware
@@ -28,6 +29,17 @@ class Candidate(NamedTuple):
 
     def recomputing(self) -> "Candidate":
         return Candidate(f"{self.name}, recompute", self.kind, self.options | {"activation_checkpointing": True})
+
+
+def tensor_parallel(hardware: Hardware, given: Any, degree: int) -> list[Candidate]:
+    """Within a machine. Across machines the model is sharded or cut."""
+    ddp, fsdp, *_ = data_parallel(hardware, given)
+    rest = replace(hardware, devices=hardware.devices // degree)
+    staged = [one for one in pipelines(rest, given) if one.options["stages"] == hardware.machines][-1:]
+    others = [ddp, *([fsdp] if rest.ranks > 1 else []), *staged]
+    return [
+        Candidate(f"{one.name}, tensor {degree}", one.kind, one.options | {"tensor_parallel": degree}) for one in others
+    ]
 
 
 def data_parallel(hardware: Hardware, given: Any) -> list[Candidate]:
@@ -60,9 +72,10 @@ def _kept(given: Any, kind: type[GlobalBatchStrategy], *others: str) -> dict[str
     if not isinstance(given, GlobalBatchStrategy):
         return {}
     default = kind()
-    return {
+    kept = {
         name: getattr(given, name) for name in (*_FOR_ALL, *others) if getattr(given, name) != getattr(default, name)
     }
+    return kept | ({"tensor_parallel": 1} if given.tensor_parallel > 1 else {})
 
 
 def _sharding(given: Any, size: int | None) -> dict[str, Any]:

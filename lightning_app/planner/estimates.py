@@ -51,9 +51,17 @@ def estimate(job: Job, layout: Layout, load: Load) -> Estimate:
 
 def _data_parallel(job: Job, layout: Layout, load: Load) -> Estimate:
     plan = plan_units(job.module, layout, Plan())
-    recording = job.recording(Variant(share := -(-load.rows // layout.replicas), plan.recomputed))
+    recording = job.recording(
+        Variant(
+            share := -(-load.rows // layout.replicas),
+            plan.recomputed,
+            False,
+            layout.tensor,
+            layout.tensor == layout.processes > 1,
+        )
+    )
     rank = _rank(job, layout, job.weights, plan, recording)
-    gradients = sum(weight.size for weight in job.weights.values() if weight.trains)
+    gradients = sum(weight.size for weight in rank.weights.values() if weight.trains)
     always = layout.sharding and (layout.sharding.cpu_offload or gradients > SPARE_MEMORY * job.hardware.memory)
     rank.device.add("activations", recording.batch + _rest_of_batch(job, layout, share))
     for batch in 2 * sorted({0, load.batches // 2, load.batches - 1}):  # A step finds the gradients of the last one.
@@ -64,22 +72,27 @@ def _data_parallel(job: Job, layout: Layout, load: Load) -> Estimate:
         rank.finish_step()
         rank.device.add("activations", before - rank.device.now["activations"])  # The next step frees what is left.
     traffic = _among_replicas(rank, plan, load.batches, load.batches if always else 1)
-    seconds = load.batches * sum(recording.seconds.values()) + _update_seconds(rank, recording) + traffic.seconds
-    return Estimate(rank.device.peak, _host(job, layout, [rank]), round(traffic.sent), seconds)
+    split = _among_tensor_ranks(job, layout, recording)
+    seconds = load.batches * (sum(recording.seconds.values()) + split.seconds) + _update_seconds(rank, recording)
+    seconds += traffic.seconds
+    return Estimate(
+        rank.device.peak, _host(job, layout, [rank]), round(traffic.sent + load.batches * split.sent), seconds
+    )
 
 
 def _pipeline(job: Job, layout: Layout, load: Load) -> Estimate:
     share, least = -(-load.rows // layout.replicas), 2 if training_batch_norms(job.module) else 1
     count, filled = count_microbatches(share, load.rows, layout, least)
-    rows, adds_in_place = -(-share // filled), not layout.sharding
-    plan, trace, route = _cut(job, layout, job.recording(Variant(rows, (), adds_in_place)), rows)
+    rows, adds_in_place = -(-share // filled), not layout.has_dtensors
+    plan, trace, route = _cut(job, layout, job.recording(Variant(rows, (), adds_in_place, layout.tensor)), rows)
     plan = plan_units(job.module, layout, plan)
-    recording = job.recording(Variant(rows, plan.recomputed, adds_in_place))
+    recording = job.recording(Variant(rows, plan.recomputed, adds_in_place, layout.tensor))
     starts = _starts(trace, recording)
     firsts = (next(n for n, call in enumerate(trace.calls) if is_within(call.name, cut)) for cut in plan.cuts)
     bounds = [0, *(starts[first] for first in firsts), max(span.stop for span in recording.spans) + 1]
     crossing = [0, *(route.size(stage) * route.dtype(stage).itemsize for stage in range(1, plan.stages)), 0]
     ranks, passes, endings, sent = [], [], [], []
+    split = _among_tensor_ranks(job, layout, recording)
     for stage, (start, stop) in enumerate(pairwise(bounds)):
         names = [name for name in job.weights if stage in plan.holders[name]]
         rank, (received, output) = _rank(job, layout, names, plan, recording), crossing[stage : stage + 2]
@@ -96,9 +109,11 @@ def _pipeline(job: Job, layout: Layout, load: Load) -> Estimate:
         traffic, link = _among_replicas(rank, plan, load.batches, 1), job.hardware.link(layout.processes)
         tied = sum(w.size * rank.fraction(n) for n, w in rank.weights.items() if w.trains and len(plan.holders[n]) > 1)
         work = sum(seconds for tick, seconds in recording.seconds.items() if start <= tick < stop)
-        passes.append(work + (received + output) / link + 2 * job.hardware.speeds.collective)
+        passes.append(
+            work + split.seconds / plan.stages + (received + output) / link + 2 * job.hardware.speeds.collective
+        )
         endings.append(traffic.seconds + tied / link + _update_seconds(rank, recording))
-        sent.append(traffic.sent + tied + load.batches * count * (received + output))
+        sent.append(traffic.sent + tied + load.batches * count * (received + output + split.sent / plan.stages))
         ranks.append(rank)
     schedule = sum(passes) + (filled - 1) * max(passes)
     return Estimate(
@@ -176,20 +191,25 @@ def _rank(job: Job, layout: Layout, names: Collection[str], plan: Plan, recordin
 def _among_replicas(rank: Replica, plan: Plan, batches: int, exchanges: int) -> _Traffic:
     """In a ring of n ranks, each sends (n - 1) / n of what is gathered or scattered, and twice that for an average."""
     job, layout, shards = rank.job, rank.layout, rank.layout.shards
-    hardware, groups, units = job.hardware, layout.replicas // shards, units_of(job, plan, rank.weights)
+    hardware, groups, units = job.hardware, layout.replicas // shards, units_of(plan, rank.weights)
     gradients = sum(weight.size for weight in rank.weights.values() if weight.trains)
     exchanges = batches if layout.pipeline and layout.sharding else exchanges
     gathers = {name: 2 if name and layout.reshards else 1 for name in units} if layout.sharding else {}
     moved = batches * sum(count * units[name].size for name, count in gathers.items())
     moved += exchanges * gradients * bool(layout.sharding)
     within, across = moved * (shards - 1) / shards, exchanges * 2 * gradients / shards * (groups - 1) / groups
-    seconds = within / hardware.link(shards) + across / hardware.link(layout.processes)
+    seconds = within / hardware.link(shards * layout.tensor) + across / hardware.link(layout.processes)
     seconds += hardware.speeds.collective * (batches * sum(gathers.values()) + exchanges * len(gathers))
     if layout.sharding:  # Each gather and scatter copies its unit twice.
         seconds += 4 * moved / hardware.speeds.memory
     if layout.sharding and layout.sharding.cpu_offload:
         seconds += moved / shards / hardware.speeds.to_host
     return _Traffic(within + across, seconds)
+
+
+def _among_tensor_ranks(job: Job, layout: Layout, recording: Recording) -> _Traffic:
+    seconds = recording.sent / job.hardware.link(layout.tensor) + recording.collectives * job.hardware.speeds.collective
+    return _Traffic(recording.sent, seconds)
 
 
 def _update_seconds(rank: Replica, recording: Recording) -> float:

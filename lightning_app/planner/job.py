@@ -1,7 +1,7 @@
 """A job that stands at its first step with hollow weights, and can be asked for recordings of that step."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,23 +11,27 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
 from lightning_app.console import listing
 from lightning_app.errors import UserError
+from lightning_app.parallel import torch_internals
 from lightning_app.parallel.batch import batch_norm
 from lightning_app.parallel.batch.seeds import get_random_state, has_drawn_since, reseed
 from lightning_app.parallel.group import Group
+from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.pipeline.accumulation import AddingInPlace, large_weights
 from lightning_app.parallel.pipeline.timing import LocalTracer
 from lightning_app.parallel.pipeline.tracing import Trace
+from lightning_app.parallel.recomputing import recompute
+from lightning_app.parallel.tensor.report import require_split
 from lightning_app.parallel.trees import map_tensors, tensors_in
 from lightning_app.planner.batches import LargestBatch
 from lightning_app.planner.guesses import EndlessLoop, caller
 from lightning_app.planner.hardware import Hardware
 from lightning_app.planner.hollow import Hollow, Shape
 from lightning_app.planner.recording import Recorder, Recording
+from lightning_app.planner.splitting import Examined, HollowSplit
 from lightning_app.strategies import internals
 
 FLOAT16_MIXED = ("16", "16-mixed")
@@ -45,6 +49,8 @@ class ParameterSize(NamedTuple):
     rows: int
     """The length of its first dimension, along which it is sharded."""
     trains: bool
+    part: float = 1.0
+    """How much of the whole weight these figures are, under tensor parallelism."""
 
 
 class Variant(NamedTuple):
@@ -54,6 +60,9 @@ class Variant(NamedTuple):
     recomputed: tuple[str, ...] = ()
     adds_in_place: bool = False
     """As the stages of a pipeline do with large weights' gradients."""
+    tensor: int = 1
+    is_alone: bool = False
+    """Whether the ranks that split the layers are all that there are, so that logits reach the step split."""
 
 
 class Job:
@@ -93,6 +102,7 @@ class Job:
         self._step, self._hollow = step, hollow
         self._recorder = Recorder(self.module, hollow, hardware.speeds)
         self._recordings: dict[Variant, Recording] = {}
+        self._splits: dict[tuple[int, bool], HollowSplit] = {}
         self._checks_guesses = True
         for optimizer in trainer.optimizers:
             self._prepare(optimizer)
@@ -109,9 +119,31 @@ class Job:
         self.other_state = self._other_state()
 
     def recording(self, variant: Variant) -> Recording:
+        """Raises ``UserError`` if the variant's layers cannot be split."""
+        if variant.tensor > 1 and (key := (variant.tensor, variant.is_alone)) not in self._splits:
+            self._splits[key] = split = HollowSplit(self.module, *key)
+            require_split(split.tensor, self.module)
+            with suppress(Examined):
+                self._attempt(variant, high=False)
+        if variant.tensor > 1:
+            require_split(self._splits[key].tensor, self.module)
         if variant not in self._recordings:
             self._recordings[variant] = self._record(variant)
         return self._recordings[variant]
+
+    def weights_in(self, layout: Layout) -> dict[str, ParameterSize]:
+        """What a rank has of each before any sharding. A recording in ``layout`` comes first."""
+        if layout.tensor == 1:
+            return self.weights
+        tensor = self._splits[layout.tensor, layout.tensor == layout.processes].tensor
+        named = dict(self.module.named_parameters(remove_duplicate=False))
+        dimensions, found = {named[name]: at for name, at in tensor.dimensions().items()}, {}
+        for name, whole in self.weights.items():
+            length = named[name].shape[at] if (at := dimensions.get(named[name])) is not None else 1
+            part = tensor.axis.span(length)[1] / length
+            rows = round(whole.rows * part) if at == 0 else whole.rows
+            found[name] = ParameterSize(round(whole.size * part), round(whole.state * part), rows, whole.trains, part)
+        return found
 
     def trace(self, rows: int, opened: Collection[str]) -> Trace:
         """What a pipeline learns of a microbatch."""
@@ -194,8 +226,11 @@ class Job:
     def _run(self, variant: Variant) -> Recording:
         module, batch = self.module, self._on_device(variant.rows)
         with Patches() as patches:
+            if split := self._splits.get((variant.tensor, variant.is_alone)):
+                split.install(patches)
+                torch_internals.wrap_recomputed_functions(split.in_present_mode, patches)
             for name in variant.recomputed:
-                patches.wrap(module.get_submodule(name), "forward", partial(checkpoint, use_reentrant=False))
+                recompute(module.get_submodule(name), patches)
             if self.hardware.ranks > 1:
                 batch_norm.synchronise(module, Group(), lambda n: self.syncs_batch_norm or _is_synchronised(n), patches)
             patches.wrap(self.trainer.strategy, "training_step", partial(self._training_step, variant))
@@ -207,6 +242,7 @@ class Job:
                 recording.batch = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
                 self._step(batch, self._index)
             self._has_drawn |= has_drawn_since(random_state)
+            recording.sent, recording.collectives = (split.group.sent, split.group.collectives) if split else (0, 0)
         return recording
 
     def _all_gather(self, gather: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -225,7 +261,8 @@ class Job:
 
     def _training_step(self, variant: Variant, step: Callable[..., Any], *args: Any) -> Any:
         adding = AddingInPlace(large_weights(self.module.parameters())) if variant.adds_in_place else nullcontext()
-        with _Watch(self._recorder.recording, self._used), adding:
+        split = self._splits.get((variant.tensor, variant.is_alone))
+        with _Watch(self._recorder.recording, self._used), adding, split or nullcontext():
             return step(*args)
 
     def _on_device(self, rows: int) -> Any:

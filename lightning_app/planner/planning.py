@@ -20,7 +20,7 @@ from lightning_app.planner.comparison import MARGIN, Comparison, Row
 from lightning_app.planner.dry_run import Build, dry_run
 from lightning_app.planner.estimates import Load, estimate
 from lightning_app.planner.hardware import Hardware, format_bytes, parse_memory
-from lightning_app.planner.job import Job
+from lightning_app.planner.job import Job, Variant
 from lightning_app.strategies import PipelineStrategy, checks
 from lightning_app.strategies.hooks import IN_BATCH, has_users_hook
 from lightning_app.strategies.placing import obstacle_to_schedules
@@ -65,7 +65,8 @@ def plan(build: Build, devices: int, memory: str | int, **trainer_options: Any) 
 
 def _compare(job: Job, given: Any) -> Comparison:
     hardware, load = job.hardware, Load(job.batch.rows, job.accumulation)
-    if load.rows < hardware.ranks:
+    split = _with_split_layers(job, given, load)
+    if load.rows < hardware.ranks and not split:
         raise UserError(
             f"The batch has {load.rows} sample{'s' * (load.rows > 1)}, fewer than the {hardware.ranks} replicas that "
             f"would divide it. A loader's batch size is the global one: raise it to at least {hardware.ranks}, or plan "
@@ -73,7 +74,8 @@ def _compare(job: Job, given: Any) -> Comparison:
         )
     timed: list[tuple[float, Row]] = []
     omitted: dict[str, list[str]] = {}
-    waiting = [*candidates.data_parallel(hardware, given), *candidates.pipelines(hardware, given)]
+    unsplit = [*candidates.data_parallel(hardware, given), *candidates.pipelines(hardware, given)]
+    waiting = [*(unsplit if load.rows >= hardware.ranks else []), *split]
     # 1F1B keeps fewer activations. It is listed where it is the job's own choice, or where GPipe's order does not fit.
     for candidate in waiting:
         try:
@@ -100,6 +102,18 @@ def _compare(job: Job, given: Any) -> Comparison:
     if comparison.recommended is None:
         comparison.remedies = list(_remedies(job, given, comparison))
     return comparison
+
+
+def _with_split_layers(job: Job, given: Any, load: Load) -> list[Candidate]:
+    """With the largest degree that suits the model, the machine and the batch."""
+    hardware = job.hardware
+    for degree in (n for n in range(hardware.devices, 1, -1) if hardware.devices % n == 0):
+        if job.batch.is_per_rank or load.rows < (replicas := hardware.ranks // degree):
+            break
+        with suppress(UserError):
+            job.recording(Variant(-(-load.rows // replicas), tensor=degree, is_alone=replicas == 1))
+            return candidates.tensor_parallel(hardware, given, degree)
+    return []
 
 
 def _assumptions(job: Job, rows: list[Row]) -> Iterator[str]:

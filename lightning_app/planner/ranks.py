@@ -1,7 +1,7 @@
 """The memory of one rank, followed through a recorded step: as a replica, or with sharded weights."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import count
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.plan import Plan
 from lightning_app.parallel.sharding.cpu_collectives import LARGEST_KEPT
 from lightning_app.planner.comparison import Memory
-from lightning_app.planner.job import Job
+from lightning_app.planner.job import Job, ParameterSize
 from lightning_app.planner.recording import Action, Event, Phase, Recording
 
 _ROOT = ""
@@ -42,7 +42,7 @@ class Replica:
 
     def __init__(self, job: Job, layout: Layout, names: Collection[str]) -> None:
         self.job, self.layout = job, layout
-        self.weights = {name: job.weights[name] for name in names}
+        self.weights = {name: weight for name, weight in job.weights_in(layout).items() if name in names}
         self.device = Ledger()
         is_offloaded = layout.sharding and layout.sharding.cpu_offload and not job.hardware.is_cpu
         self.home = Ledger() if is_offloaded else self.device
@@ -72,7 +72,10 @@ class Replica:
             elif event.phase is not Phase.UPDATE:
                 self.device.add("activations", 0 if self.arrives_rounded(event.weight) else event.size)
             elif event.weight is None or event.weight in self.weights:
-                self.home.add("optimizer", event.size * (self.fraction(event.weight) if event.weight else 1))
+                self.home.add(
+                    "optimizer",
+                    event.size * (self.fraction(name) * self.weights[name].part if (name := event.weight) else 1),
+                )
 
     def add_gradient(self, name: str) -> None:
         if self._has_buckets and self.exchanges and self.job.module.automatic_optimization:
@@ -99,7 +102,7 @@ class Replica:
     def finish_step(self) -> None:
         """After the last backward pass of a batch."""
         copy = 0
-        if self.layout.pipeline and self.layout.replicas > 1:  # A stage's small gradients travel in one flat tensor.
+        if self.layout.splits_model and self.layout.replicas > 1:  # Small gradients travel in one flat tensor.
             copy = min(self._trained, 4 * BUCKET)
         elif self.job.hardware.is_cpu and self.layout.replicas > 2:  # They average in float64, a megabyte at a time.
             copy = 2 * min(self._trained, 1 << 20)
@@ -115,16 +118,16 @@ class Unit(NamedTuple):
     """A half if it is gathered in bfloat16."""
 
 
-def units_of(job: Job, plan: Plan, names: Collection[str]) -> dict[str, Unit]:
-    """Those that hold any of ``names``. A weight belongs to the innermost unit around it, if that has its precision."""
+def units_of(plan: Plan, weights: Mapping[str, ParameterSize]) -> dict[str, Unit]:
+    """Those that hold any of ``weights``. A weight belongs to the innermost unit around it, if that has its precision."""
     members: dict[str, list[str]] = {_ROOT: []}
     chosen, rounded = {_ROOT, *plan.units}, set(plan.in_bfloat16)
     lowered = {max(ancestors([name]) & chosen, key=len) for name in rounded}
-    for name in names:
+    for name in weights:
         unit = max(ancestors([name]) & chosen, key=len)
         members.setdefault(_ROOT if unit in lowered and name not in rounded else unit, []).append(name)
     scales = {unit: 0.5 if unit in lowered else 1.0 for unit in members}
-    return {u: Unit(own, scales[u] * sum(job.weights[n].size for n in own), scales[u]) for u, own in members.items()}
+    return {u: Unit(own, scales[u] * sum(weights[n].size for n in own), scales[u]) for u, own in members.items()}
 
 
 class Shards(Replica):
@@ -132,7 +135,7 @@ class Shards(Replica):
 
     def __init__(self, job: Job, layout: Layout, names: Collection[str], plan: Plan, recording: Recording) -> None:
         super().__init__(job, layout, names)
-        self.units = units_of(job, plan, names)
+        self.units = units_of(plan, self.weights)
         self._unit_of = {name: unit for unit, (own, _, _) in self.units.items() for name in own}
         self._reshards = layout.reshards and not recording.differentiates
         calls = [span for span in recording.spans if span.name in self.units and span.name != _ROOT]

@@ -69,6 +69,9 @@ class Recording:
     update_seconds: float = 0.0
     batch: int = 0
     """The bytes of the batch, which no event has."""
+    sent: float = 0.0
+    collectives: int = 0
+    """Both are tensor parallelism's."""
     differentiates: bool = False
     """Whether the step calls ``torch.autograd.grad``."""
 

@@ -40,7 +40,7 @@ from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.sharding.fsdp import synchronise_scaler
 from lightning_app.parallel.sharding.joining import is_split, join_what_was_left
 from lightning_app.parallel.sharding.spilling import spilling
-from lightning_app.parallel.torch_internals import group_tensors_by_mesh
+from lightning_app.parallel.torch_internals import group_tensors_by_mesh, silence_advice_on_gathers
 from lightning_app.parallel.trees import map_tensors
 from lightning_app.processes import rendezvous, tuning
 from lightning_app.strategies import checks, hooks, internals, machines, requeuing
@@ -228,6 +228,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         keep_backward_in_calling_thread(self.patches)
         if layout.tensor > 1:
             group_tensors_by_mesh(self.patches)
+            silence_advice_on_gathers()
         if layout.has_dtensors and (scaler := getattr(self.precision_plugin, "scaler", None)):
             synchronise_scaler(scaler, placed.mesh, self.patches)
         self.finish_loading()

@@ -47,15 +47,21 @@ def in_layout(case, layout, processes, device, mode):
     kind = {"ddp": DDPStrategy, "fsdp": FSDP2Strategy, "pipeline": PipelineStrategy}[layout]
     options = {"balance": "memory"} if layout == "pipeline" else {}  # Cuts by time would change from run to run.
     options |= {"whole_batch": False} if mode == "shares" else {}
+    options |= {"tensor_parallel": 2} if mode == "tensor" else {}
     strategy = kind(timeout=60, **options | case.strategy_options.get(layout, {}))
     accelerator = PretendAccelerator() if device == "pretend" else device
     try:
         with mock.patch.object(Scope, "smallest", 0 if mode == "shards" else Scope.smallest):
             return observe(case, strategy=strategy, accelerator=accelerator, devices=processes)[:2]
     except UserError as error:
-        if layout not in case.refused:
+        if layout not in case.refused and not (mode == "tensor" and _is_beyond_tensor_parallelism(case, error)):
             raise
         return Exited(error)
+
+
+def _is_beyond_tensor_parallelism(case, error):
+    """It refuses what fsdp does, and a model without a pair of linear layers."""
+    return bool(re.search(case.refused.get("fsdp", "finds nothing to split") + "|finds nothing to split", str(error)))
 
 
 def cases():
@@ -66,6 +72,8 @@ def cases():
         places = [(2, "cpu", "default", [] if quick else SLOW), (2, "cpu", "shards", SLOW if case.core else EXHAUSTIVE)]
         if layout in case.shares and layout not in case.refused:
             places.append((2, "cpu", "shares", SLOW if case.core else EXHAUSTIVE))
+        if layout == "ddp" and layout not in case.refused:
+            places.append((2, "cpu", "tensor", SLOW if case.core else EXHAUSTIVE))
         if case.core:
             places.append((2, "pretend", "default", [] if layout == "fsdp" else SLOW))
         if case in ON_MORE_RANKS:
@@ -87,6 +95,8 @@ def test_matches_one_process_or_is_refused(run_on_ranks, case, layout, processes
     if pattern := case.refused.get(layout):
         assert len(refusals) == processes and all(re.search(pattern, one) for one in refusals if one), refusals
         return
+    if mode == "tensor" and len(refusals) == processes:
+        pytest.skip(refusals[0])
     assert refusals == []
     notices = re.findall("Notice: .*", ranks[0][1])
     assert [notice for notice in notices if not re.search("take turns|That costs time", notice)] == []

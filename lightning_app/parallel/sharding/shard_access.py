@@ -178,7 +178,8 @@ class WholeWeights(TorchFunctionMode):
             return None
         self.interventions += 1
         if func is F.linear:
-            return layers.head(args[0], args[1], (*args, kwargs.get("bias"))[2], "the head", axis)
+            role: layers.Role = "rows" if args[1].placements[0].is_shard(1) else "columns"
+            return layers.head(args[0], args[1], (*args, kwargs.get("bias"))[2], role, axis)
         is_plain = {name for name, value in kwargs.items() if value} <= {"padding_idx", "norm_type"}
         if func is F.embedding and is_plain and args[1].placements[0].is_shard(0):
             return layers.embedding(args[0], args[1], kwargs.get("padding_idx"), axis)

@@ -100,9 +100,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None, layer: SplitLinea
     return layer.compute(input, weight, bias)
 
 
-def head(input: Tensor, weight: DTensor, bias: Tensor | None, name: str, axis: Axis) -> Tensor:
+def head(input: Tensor, weight: Tensor, bias: Tensor | None, role: Role, axis: Axis) -> Tensor:
     """``F.linear`` wherever the user's code calls it with a split weight."""
-    layer = SplitLinear(None, name, axis, "rows" if weight.placements[0].is_shard(1) else "columns")
+    layer = SplitLinear(None, "the head", axis, role)
     layer.is_checked, layer.is_transposed = not axis.mode.is_plain, False
     return layer.compute(input, weight, bias)
 

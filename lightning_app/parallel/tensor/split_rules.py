@@ -277,7 +277,7 @@ _ELEMENTWISE = """
     sigmoid tanh relu gelu silu mish elu leaky_relu softplus hardswish clamp clamp_min clamp_max maximum minimum where masked_fill
     addcmul lerp
 """
-_VIEWS = "getitem transpose permute movedim unsqueeze squeeze select narrow unbind split chunk mT__get"
+_VIEWS = "getitem transpose permute movedim unsqueeze squeeze select unbind split chunk mT__get"
 RULES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
     **dict.fromkeys(
