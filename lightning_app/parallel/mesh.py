@@ -29,7 +29,7 @@ class Mesh:
         )
         self.replica, self.stage_rank, _ = self.coordinates(self.world.rank)
         self.replicas, self.pipeline, self.shards, self.tensor = self.world, Group(), Group(), Group()
-        """The ranks that hold the same part of the model, this rank's pipeline, and those that shard or split its weights."""
+        """The ranks with the same part of the model, this rank's pipeline, and those that shard or split weights."""
         self.fsdp: DeviceMesh | None = None
         self.tensor_mesh: DeviceMesh | None = None
         self.world.servers[FOR_TARGETS] = lambda requests: None  # A rank without that loss has nothing to add.

@@ -40,8 +40,8 @@ def parallelize(
     elsewhere = stages.elsewhere if stages else set()
     units = [unit for unit in map(module.get_submodule, plan.units) if elsewhere.isdisjoint(unit.parameters())]
 
-    # These wrap a layer's forward, from the inside out, and so run inside FSDP's hooks. A block is examined before it is
-    # compiled, and a recomputation runs the compiled block again.
+    # These wrap a layer's forward, from the inside out, and so run inside FSDP's hooks. A block is examined before
+    # it is compiled, and a recomputation runs the compiled block again.
     if tensor:
         tensor.install_layers(patches)
     direct.install(module, units, patches)

@@ -84,7 +84,7 @@ def set_caches_aside(patches: Patches) -> None:
 
 
 def group_tensors_by_mesh(patches: Patches) -> None:
-    """The kernels of optimizers and clipping for lists of tensors cannot mix DTensors of two meshes, or with plain ones."""
+    """The foreach kernels of optimizers and clipping cannot mix DTensors of two meshes, or with plain ones."""
 
     def by_mesh(group: Callable[..., Any], lists: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
         found = {}

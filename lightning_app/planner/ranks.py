@@ -119,7 +119,7 @@ class Unit(NamedTuple):
 
 
 def units_of(plan: Plan, weights: Mapping[str, ParameterSize]) -> dict[str, Unit]:
-    """Those that hold any of ``weights``. A weight belongs to the innermost unit around it, if that has its precision."""
+    """Those that hold any of ``weights``. A weight belongs to the innermost unit around it that has its precision."""
     members: dict[str, list[str]] = {_ROOT: []}
     chosen, rounded = {_ROOT, *plan.units}, set(plan.in_bfloat16)
     lowered = {max(ancestors([name]) & chosen, key=len) for name in rounded}

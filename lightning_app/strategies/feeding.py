@@ -81,8 +81,8 @@ class Feed:
             self._compare_data_sets(loader)
         elif mesh.pipeline.size * mesh.tensor.size > 1 and (sampler.num_replicas, sampler.rank) != place[::-1]:
             raise UserError(
-                "A loader has its own DistributedSampler, which would give the stages of a pipeline, or the ranks that split a "
-                "layer, different samples. Remove the sampler, or leave whole_batch at its default."
+                "A loader has its own DistributedSampler, which would give the stages of a pipeline, or the ranks that "
+                "split a layer, different samples. Remove the sampler, or leave whole_batch at its default."
             )
         return shared
 

@@ -64,7 +64,7 @@ class Placing:
         self.trainer, self.placed, self.layout, self.scope, self.logs = trainer, placed, placed.layout, scope, logs
         self.executor: Executor | None = None
         self.split = split
-        """The dimension in which each weight is to rest under tensor parallelism, if an earlier step or run has shown it."""
+        """Each weight's split dimension under tensor parallelism, if an earlier step or run has shown it."""
         self._examined: set[str] = set()
         self.is_final = not self.layout.pipeline
         self._is_traced = self._is_described = False

@@ -88,7 +88,7 @@ def needs_of(optimizer: Optimizer, mesh: Mesh) -> Needs:
 
     by_weight = works_on(_Part.EVEN_WEIGHTS, _Part.ODD_WEIGHTS, _Part.FIRST_WEIGHTS)
     # What is right on small shards through DTensor's collectives may be wrong on others, so it must need none.
-    # Tensor parallelism mixes weights of several layouts in one group, which only torch's own optimizers are known to bear.
+    # Tensor parallelism mixes several layouts in one group, which only torch's own optimizers are known to handle.
     on_shards = mesh.layout.tensor == 1 and (not mesh.layout.sharding or works_on(_Part.MIDDLE_ROWS, _Part.SHARDS))
     if on_shards and (by_weight or mesh.pipeline.size == 1):
         sees = Sees.OWN_PART

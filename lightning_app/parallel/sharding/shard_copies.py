@@ -32,7 +32,7 @@ class Copies:
         self._aliases: WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Tensor]]] = WeakKeyDictionary()
 
     def add_originals(self, module: nn.Module, originals: Mapping[str, nn.Parameter], is_gathered: bool) -> None:
-        """Once shards have taken their places. Unless FSDP gathers them, the layers compute with the shards themselves."""
+        """Once shards have taken their places. Unless FSDP gathers them, the layers compute with the shards."""
         self._is_gathered = is_gathered
         for name, shard in module.named_parameters():
             if isinstance(shard, DTensor):
@@ -69,7 +69,7 @@ class Copies:
         return tensor if shard is None or tensor is self.live(shard) else shard
 
     def exact(self, tensor: Tensor, whole: bool) -> Tensor:
-        """Like ``usable``, but with the shard for one that has been rounded to bfloat16, or is split and needed ``whole``."""
+        """Like ``usable``, but the shard for one that is rounded to bfloat16, or is split and needed ``whole``."""
         shard = self.shards.get(id(tensor))
         is_inexact = shard is not None and (shard.dtype != tensor.dtype or (whole and isinstance(tensor, DTensor)))
         return shard if shard is not None and is_inexact else self.usable(tensor)

@@ -16,10 +16,10 @@ from lightning_app.parallel.tensor.split_tensor import SplitTensor, whole
 from lightning_app.parallel.torch_internals import active_modes, without_subclasses, write_count
 
 Role = Literal["columns", "rows"] | None
-"""By columns a rank computes some of the outputs. By rows it takes some of the inputs, and the ranks add up their terms."""
+"""By columns a rank computes some of the outputs. By rows it takes some of the inputs, and the terms are summed."""
 
 LONG = 1 << 20
-"""Elements from which an activation is divided along its sequence. That costs an all-reduce for each norm's gradient."""
+"""Elements from which an activation is divided along its sequence. Each norm's gradient then needs an all-reduce."""
 
 
 def is_linear(layer: nn.Module) -> bool:

@@ -40,6 +40,6 @@ def require_split(split: TensorParallel, module: nn.Module) -> None:
     if not split.dimensions():
         table = f"\n{describe_split(split, module)}" * bool(split.findings)
         raise UserError(
-            f"tensor_parallel={degree} finds nothing to split in this model. It needs an embedding, or a block in which "
-            f"one linear layer feeds another. Leave the option out, and use fsdp or pipeline to split the model.{table}"
+            f"tensor_parallel={degree} finds nothing to split in this model. It needs an embedding, or a block in "
+            f"which one linear layer feeds another. Leave the option out, and use fsdp or pipeline.{table}"
         )

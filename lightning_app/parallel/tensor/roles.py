@@ -1,4 +1,4 @@
-"""Which layers are split by columns and which by rows: guessed before there is a batch, and then read from data flow."""
+"""Which layers are split by columns and which by rows: guessed before there is a batch, then read from data flow."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -47,7 +47,7 @@ def features(layer: Any) -> tuple[int, int]:
 
 
 def guess_roles(block: nn.Module, is_repeated: bool) -> dict[str, Role]:
-    """From sizes and order. It only decides how the weights rest until the first step, so a wrong guess costs little."""
+    """From sizes and order. It only decides how the weights rest until the first step, so a wrong guess is cheap."""
     layers = linear_layers(block)
     if not is_repeated:
         paired = list(layers)[: len(layers) // 2 * 2]

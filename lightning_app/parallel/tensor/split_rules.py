@@ -273,9 +273,9 @@ def _cross_entropy(call: Call) -> Any:
 
 
 _ELEMENTWISE = """
-    add radd iadd sub rsub isub mul rmul imul div truediv rtruediv itruediv idiv rdiv neg pow square sqrt rsqrt abs exp log erf
-    sigmoid tanh relu gelu silu mish elu leaky_relu softplus hardswish clamp clamp_min clamp_max maximum minimum where masked_fill
-    addcmul lerp
+    add radd iadd sub rsub isub mul rmul imul div truediv rtruediv itruediv idiv rdiv neg pow square sqrt rsqrt abs exp
+    log erf sigmoid tanh relu gelu silu mish elu leaky_relu softplus hardswish clamp clamp_min clamp_max maximum
+    minimum where masked_fill addcmul lerp
 """
 _VIEWS = "getitem transpose permute movedim unsqueeze squeeze select unbind split chunk mT__get"
 RULES: dict[str, Callable[[Call], Any]] = {

@@ -1,8 +1,8 @@
 """An activation that reports its whole shape, and holds only this rank's heads, columns or part of the sequence.
 
 So a model's own ``view(B, T, heads, size)`` works. An operation that ``split_rules`` does not know gets the gathered
-tensor, which costs time and never changes a result. To autograd it is an ordinary tensor of the part's shape, which makes
-it cheaper than a DTensor. That also has no rule for the CPU's fused attention.
+tensor, which costs time and never changes a result. To autograd it is an ordinary tensor of the part's shape, which
+makes it cheaper than a DTensor. That also has no rule for the CPU's fused attention.
 """
 
 from collections.abc import Callable
@@ -114,8 +114,8 @@ class SplitTensor(Tensor):
             for part in parts:
                 if part.requires_grad and name not in ("view_as", "detach") and is_in_autograd_function():
                     raise UserError(
-                        f"An autograd function has got a part of the output of {part.origin}, which is split. Call it as "
-                        "TheFunction.apply(...), and not under a name that was bound before the run."
+                        f"An autograd function has got a part of the output of {part.origin}, which is split. Call it "
+                        "as TheFunction.apply(...), and not under a name that was bound before the run."
                     )
                 part.catch_up()
             call = split_rules.Call(func, name.strip("_"), args, kwargs, parts[0], [])

@@ -76,7 +76,7 @@ class TensorParallel:
                 layer.role, layer.is_checked = finding.roles.get(own), True
 
     def dimensions(self, earlier: Mapping[str, int] | None = None) -> dict[str, int]:
-        """For each weight that is to rest split, by any of its names, the dimension. ``earlier`` ones replace guesses."""
+        """The split dimension of each weight that has one, by any of its names. ``earlier`` ones replace guesses."""
         found = {}
         for layer in (layer for own in self.layers.values() for layer in own.values()):
             if earlier and not layer.is_checked:
