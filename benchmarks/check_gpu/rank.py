@@ -33,6 +33,7 @@ STRATEGIES = {
     "ddp": DDPStrategy,
     "fsdp": partial(FSDP2Strategy, min_params=1000),  # By default such small models would have no units.
     "pipeline": PipelineStrategy,
+    "tensor": partial(DDPStrategy, tensor_parallel=2),
 }
 
 

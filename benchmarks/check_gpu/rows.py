@@ -39,4 +39,6 @@ def all_rows() -> list[Row]:
     """One rank is what a machine with one GPU really runs, and it needs no connection between ranks."""
     alone = [Row(job, strategy, "bf16-mixed", 1) for job, strategy in product(JOBS, STRATEGIES)]
     together = [Row(job, strategy, kind, 2) for job, kind, strategy in product(JOBS, TOLERANCES, STRATEGIES)]
-    return [*alone, *together, Row("transformer", "fsdp", "32-true", 2, is_killed=True)]
+    split = [Row("language model", "tensor", kind, 2) for kind in ("32-true", "bf16-mixed")]
+    split.append(Row("transformer", "tensor", "16-mixed", 2))
+    return [*alone, *together, *split, Row("transformer", "fsdp", "32-true", 2, is_killed=True)]

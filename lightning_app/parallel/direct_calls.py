@@ -36,7 +36,7 @@ class DirectCalls:
         step: Counts the steps.
         may_compile: Whether a step is running, and nothing steps in at the calls of a layer's children.
         uninterrupted: A context in which nothing does.
-        is_compilable: Whether tensor parallelism lets a layer be compiled.
+        is_compilable: Whether tensor parallelism lets a layer be compiled. It explains a lasting refusal.
         notice: Prints a text once for each topic.
     """
 
@@ -44,7 +44,7 @@ class DirectCalls:
         self.layout, self.weights, self.step = layout, weights, 0
         self.may_compile: Callable[[], bool] = bool
         self.uninterrupted: Callable[[], AbstractContextManager[Any]] = nullcontext
-        self.is_compilable: Callable[[nn.Module], bool] = lambda layer: True
+        self.is_compilable: Callable[[nn.Module, Callable[[str], None]], bool] = lambda layer, explain: True
         self.notice: Callable[[str, str], None] = lambda text, topic: None
         self.compiles = self._takes_over = False
 
@@ -110,23 +110,19 @@ class _Layer:
             return None, False
         if weights := self.weights:
             if self._needs_shards or any(map(weights.may_be_weight, tensors_in(arguments))):
-                return self._refuse()
+                self._explain("it may write to split weights, or use those of another layer")
+                return None, False
             if not all(map(weights.is_ready, self._parameters())):
                 return None, False
             if self._watched_at.get(self._kind(), self.calls.step) == self.calls.step:
                 return None, not weights.paused
-        is_compiled = self.compiled and self.calls.may_compile() and self.calls.is_compilable(self.layer)
+        is_compiled = self.compiled and self.calls.may_compile() and self.calls.is_compilable(self.layer, self._explain)
         return self.compiled if is_compiled else forward, False
 
-    def _refuse(self) -> tuple[None, bool]:
+    def _explain(self, reason: str) -> None:
         if self.compiled:
             name = type(self.layer).__name__.removeprefix("FSDP")
-            self.calls.notice(
-                f"Notice: {name} is not compiled, because it may write to split weights, or use those of another "
-                "layer. That costs time.",
-                f"not compiled {name}",
-            )
-        return None, False
+            self.calls.notice(f"Notice: {name} is not compiled, because {reason}. That costs time.", f"compile {name}")
 
     def _watch(self, run: Callable[[], Any]) -> Any:
         assert self.weights is not None

@@ -175,7 +175,8 @@ def test_equal_blocks_compile_once(processes, layout):
     ("layout", "device"), [("ddp", "cpu"), ("fsdp", "cpu"), ("ddp", "pretend"), ("fsdp", "pretend")]
 )
 def test_in_bfloat16(processes, layout, device):
-    trainer, said = fit(zoo.Llama, layout, processes, precision="bf16-mixed", device=device)
+    precision = L.pytorch.plugins.MixedPrecision("bf16-mixed", device)
+    trainer, said = fit(zoo.Llama, layout, processes, plugins=precision, device=device)
     stock_trainer(max_epochs=1, precision="bf16-mixed").fit(expected := zoo.Llama(), expected.loader())
     assert_same_weights(weights_of(trainer), expected.state_dict(), tolerance=2e-3)
     assert "q_proj by columns" in said

@@ -123,13 +123,17 @@ class TensorParallel:
                 owner, _, attribute = name.rpartition(".")
                 torch_internals.parameter_table(module.get_submodule(owner))[attribute] = parts[weight]
 
-    def is_compilable(self, layer: nn.Module) -> bool:
+    def is_compilable(self, layer: nn.Module, explain: Callable[[str], None]) -> bool:
         """A compiled block has ordinary tensors of its own columns, and its weights must rest as they are used."""
         if layer not in self._blocks:
             return not any(isinstance(weight, DTensor) for weight in layer.parameters())
         name, first = self._blocks[layer]
-        is_at_rest = all(_rests_in(one.layer.weight) == one.dimension(one.role) for one in self.layers[name].values())
-        return is_at_rest and first in self.findings and self.findings[first].works_plainly and not self.axis.has_drawn
+        if first not in self.findings:
+            return False
+        if self.axis.has_drawn or not self.findings[first].works_plainly:
+            explain("its split form has dropout, or needs the whole shapes of its activations")
+            return False
+        return all(_rests_in(one.layer.weight) == one.dimension(one.role) for one in self.layers[name].values())
 
     def _call(
         self,
