@@ -1,8 +1,10 @@
 """Telling torch's operations apart, for the modes that watch the user's code."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_app.parallel.torch_internals import backward_hooks, forward_hooks, global_hooks
@@ -121,3 +123,14 @@ class Gathering:
     """A flag that is set while FSDP or this package moves weights. Modes that watch the user's code skip that work."""
 
     now = False
+
+
+@contextmanager
+def without_fused_encoder() -> Iterator[None]:
+    """In evaluation, torch's TransformerEncoderLayer would run as one kernel and call none of its submodules."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)

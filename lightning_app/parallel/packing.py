@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_app.parallel.tensor.split_tensor import SplitTensor
+
+class PartOfTensor(Tensor):
+    """One that means nothing without the other ranks' parts."""
+
+    def whole(self) -> Tensor:
+        raise NotImplementedError
 
 
 class Packed(NamedTuple):
@@ -50,7 +55,7 @@ class _Writer(pickle.Pickler):
         self._places: dict[int, tuple[int, int]] = {}
 
     def persistent_id(self, item: Any) -> tuple[int, int] | None:
-        item = item.whole() if isinstance(item, SplitTensor) and not self.stays_here else item
+        item = item.whole() if isinstance(item, PartOfTensor) and not self.stays_here else item
         is_local = isinstance(item, nn.Module | torch.Generator) or (
             isinstance(item, type | FunctionType) and not _has_home(item)
         )

@@ -105,14 +105,12 @@ class PlacedModel:
             mesh.world.broadcast([*module.to(self.device).parameters(), *module.buffers()])
         self.stages, self.root = parallelize(module, plan, mesh, self.tensor, self.direct, self.until_joined)
         if self._weights:
-            self.until_joined.wrap(
-                module, "forward", self._with_whole_weights
-            )  # For calls from outside any step or hook.
+            self.until_joined.wrap(module, "forward", self._with_whole_weights)  # For calls outside steps and hooks.
         self._names = {id(parameter): name for name, parameter in module.named_parameters()}
         parameters = dict(module.named_parameters())
         for earlier, name in self._earlier_shards.items():
             if isinstance(shard := parameters.get(name), DTensor):
-                self._weights.copies.add_earlier(shard, earlier)  # type: ignore[union-attr, arg-type]
+                self._weights.copies.add_earlier(shard, earlier)  # type: ignore[union-attr]
         if self.stages and self.borrowing:
             self._lend_to_hooks(self.borrowing, self.stages)
         if layout.splits_model:

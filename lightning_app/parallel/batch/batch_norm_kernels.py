@@ -33,7 +33,7 @@ class Normalise(torch.autograd.Function):
     ) -> Any:
         ctx.save_for_backward(values, weight)
         ctx.statistics, ctx.eps, ctx.group = statistics, eps, group
-        return _affine(values, weight, bias, *statistics[:2], eps)
+        return _affine(values, weight, bias, statistics[0], statistics[1], eps)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -8,9 +8,9 @@ from torch import nn
 
 from lightning_app.parallel.batch.seeds import reseed
 from lightning_app.parallel.batch.step import RunStep
+from lightning_app.parallel.operations import without_fused_encoder
 from lightning_app.parallel.pipeline.routes import Key, Route, Routes
 from lightning_app.parallel.pipeline.shared_tracer import SharedTracer
-from lightning_app.parallel.pipeline.stage import without_fused_encoder
 from lightning_app.parallel.pipeline.tracing import Trace
 from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.plan import CannotOverlap, Plan

@@ -24,13 +24,14 @@ from lightning_app.parallel.batch.counted import CountedLoss, OnCountedLoss
 from lightning_app.parallel.batch.step import RunStep, Step, returned_loss
 from lightning_app.parallel.entries import Entry, entry_of
 from lightning_app.parallel.metric_snapshot import MetricSnapshot
+from lightning_app.parallel.operations import without_fused_encoder
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.pipeline import results
 from lightning_app.parallel.pipeline.accumulation import AddingInPlace, large_weights
 from lightning_app.parallel.pipeline.microbatches import Microbatch
 from lightning_app.parallel.pipeline.routes import Route
 from lightning_app.parallel.pipeline.schedules import Buffer, Event, Runner
-from lightning_app.parallel.pipeline.stage import StageEnded, StageRun, without_fused_encoder
+from lightning_app.parallel.pipeline.stage import StageEnded, StageRun
 from lightning_app.parallel.pipeline.stand_ins import StandIns
 from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.plan import CannotOverlap

@@ -1,7 +1,6 @@
 """One stage's part of a step: what it receives, which blocks it runs, and what it sends on."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -117,14 +116,3 @@ class StageRun:
             if len(tensors) != len(call.specs) or tensors[spec.number].shape != spec.shape:
                 raise CannotOverlap(f"the shape of the output of {call.name} depends on the values of its input")
             self.values[Output(index, spec.number)] = tensors[spec.number].clone()  # The step may change it in place.
-
-
-@contextmanager
-def without_fused_encoder() -> Iterator[None]:
-    """In evaluation, torch's TransformerEncoderLayer would run as one kernel and call none of its submodules."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)

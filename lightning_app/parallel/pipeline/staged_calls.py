@@ -19,6 +19,7 @@ from lightning_app.parallel.batch.division_rules import Rule
 from lightning_app.parallel.batch.rows import Scope
 from lightning_app.parallel.batch.seeds import remember_random_state
 from lightning_app.parallel.blocks import ancestors, has_forward, is_within
+from lightning_app.parallel.operations import without_fused_encoder
 from lightning_app.parallel.packing import pack
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.pipeline.lock_step import LockStep
@@ -28,7 +29,6 @@ from lightning_app.parallel.pipeline.recutting import cut_network
 from lightning_app.parallel.pipeline.report import describe_stages
 from lightning_app.parallel.pipeline.route_finding import RouteFinder
 from lightning_app.parallel.pipeline.schedules import Event
-from lightning_app.parallel.pipeline.stage import without_fused_encoder
 from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.plan import CannotOverlap, Plan
 from lightning_app.parallel.sharding.remote import View, seen_as

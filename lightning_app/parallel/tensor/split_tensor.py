@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lightning_app.errors import UserError
 from lightning_app.parallel.operations import VIEWS, name_of_operation
+from lightning_app.parallel.packing import PartOfTensor
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.tensor import split_rules
 from lightning_app.parallel.tensor.axis import Axis
@@ -26,7 +27,7 @@ from lightning_app.parallel.trees import map_instances, tensors_in
 
 _OF_THE_SHAPE: dict[str, Callable[..., Any]] = {
     "shape__get__": lambda shape: shape,
-    "size": lambda shape, dim=None: shape if dim is None else shape[dim],
+    "size": lambda shape, dim=None: shape if dim is None else shape[dim],  # type: ignore[misc]
     "numel": torch.Size.numel,
     "nelement": torch.Size.numel,
     "__len__": lambda shape: shape[0],
@@ -49,7 +50,7 @@ class Gather(NamedTuple):
     """Their number, if the ranks could not divide them."""
 
 
-class SplitTensor(Tensor):
+class SplitTensor(PartOfTensor):
     """Under ``without_subclasses`` it is this rank's part.
 
     Attributes:
@@ -149,7 +150,7 @@ def gather_for_autograd_functions(patches: Patches) -> None:
             args = whole(args)
         return original.__get__(None, cls)(*args, **kwargs)
 
-    torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
+    torch.autograd.Function.apply = classmethod(apply)
     patches.on_undo(lambda: setattr(torch.autograd.Function, "apply", original))
 
 

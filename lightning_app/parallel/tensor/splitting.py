@@ -12,9 +12,8 @@ from torch.distributed.tensor import DTensor, Shard
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.batch.rows import Scope
 from lightning_app.parallel.blocks import ancestors, count_parameters, repeated_layers
-from lightning_app.parallel.operations import Gathering, has_users_hooks_inside
+from lightning_app.parallel.operations import Gathering, has_users_hooks_inside, without_fused_encoder
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.pipeline.stage import without_fused_encoder
 from lightning_app.parallel.sharding.remote import View, seen_as
 from lightning_app.parallel.tensor.axis import Axis, Mode
 from lightning_app.parallel.tensor.examining import Examination, Finding
@@ -77,7 +76,7 @@ class TensorParallel:
 
     def dimensions(self, earlier: Mapping[str, int] | None = None) -> dict[str, int]:
         """The split dimension of each weight that has one, by any of its names. ``earlier`` ones replace guesses."""
-        found = {}
+        found: dict[str, int] = {}
         for layer in (layer for own in self.layers.values() for layer in own.values()):
             if earlier and not layer.is_checked:
                 roles: dict[Any, Role] = {layer.dimension("columns"): "columns", layer.dimension("rows"): "rows"}
