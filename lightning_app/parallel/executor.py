@@ -20,7 +20,7 @@ from lightning_app.parallel.metric_snapshot import MetricSnapshot
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placed_model import Backward, PlacedModel
 from lightning_app.parallel.tensor.split_tensor import whole
-from lightning_app.parallel.torch_internals import RUN_BACKWARD, is_in_transform
+from lightning_app.parallel.torch_internals import RUN_BACKWARD, is_in_transform, layers_in
 
 
 class Executor:
@@ -103,7 +103,7 @@ class Executor:
 
     def _install(self) -> None:
         """Once, and again if the user's code has added or replaced a layer."""
-        layers = list(self.module.modules())
+        layers = layers_in(self.module)
         if list(map(id, layers)) != list(map(id, self._layers)):
             self._patches.undo()
             self._layers = layers

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_app.parallel.torch_internals import backward_hooks, forward_hooks, global_hooks
+from lightning_app.parallel.torch_internals import backward_hooks, forward_hooks, global_hooks, layers_in
 from lightning_app.parallel.trees import tensors_in
 
 VIEWS = frozenset(f"{name}__get__" for name in ("T", "mT", "H", "mH", "real", "imag"))
@@ -100,8 +100,8 @@ class WeightWrites:
 
 def has_users_hooks_inside(layer: nn.Module) -> bool:
     """Whether a submodule has hooks that may carry its tensors out, as those that collect features do."""
-    inner = [one for one in layer.modules() if one is not layer]
-    tables = [table for one in inner for table in (*forward_hooks(one), *backward_hooks(one))]
+    inner = layers_in(layer)[1:]
+    tables = [table for one in inner for table in (*forward_hooks(one), *backward_hooks(one)) if table]
     hooks = (hook for table in tables + global_hooks() * bool(inner) for hook in table.values())
     homes = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
     return any(not home.startswith(("torch.", "lightning_app.parallel.")) for home in homes)

@@ -75,6 +75,7 @@ class PlacedModel:
         self._names: dict[int, str] = {}
         self._earlier_shards = WeakIdKeyDictionary()  # With their names. The user's code may still hold them.
         self._orders: list[tuple[dict[str, Any], list[str]]] = []
+        self._checked_slots: list[tuple[str, int]] | None = None
         self._has_buffers = self._has_hooks = False
 
     # Placing and releasing
@@ -231,8 +232,17 @@ class PlacedModel:
 
     def is_out_of_date(self) -> bool:
         """Whether the user's code has added or replaced parameters since the plan was made."""
+        if (slots := [(name, id(parameter)) for name, parameter in self._slots()]) == self._checked_slots:
+            return False
         planned = self.plan.holders if self.stages else self._originals
-        return any(self.name_of(p) != name or name not in planned for name, p in self.module.named_parameters())
+        if any(self.name_of(p) != name or name not in planned for name, p in self.module.named_parameters()):
+            return True
+        self._checked_slots = slots
+        return False
+
+    def _slots(self) -> list[tuple[str, Any]]:
+        tables = map(torch_internals.parameter_table, torch_internals.layers_in(self.module))
+        return [slot for table in tables for slot in table.items() if slot[1] is not None]
 
     def _note_shards(self) -> None:
         """Before they are joined. A tag that was put on one is to last."""
@@ -248,7 +258,7 @@ class PlacedModel:
         if self._averager:
             self._averager.close()
         self.until_joined.undo()
-        self.root = self._averager = None
+        self.root = self._averager = self._checked_slots = None
         if self._weights:
             self._weights.copies = Copies()
 
@@ -409,7 +419,7 @@ class PlacedModel:
 
     def exchange_gradients(self) -> None:
         """Average over the replicas, unless FSDP has, and add up the gradients of weights that several stages hold."""
-        own = [parameter for parameter in self.module.parameters() if not isinstance(parameter, RemoteParameter)]
+        own = list({id(one): one for _, one in self._slots() if not isinstance(one, RemoteParameter)}.values())
         unsharded = [parameter for parameter in own if parameter.ndim == 0] if self.root else own
         self.mesh.replicas.sum_gradients(unsharded, divisor=self.mesh.replicas.size)
         if self.tensor and self.device.type != "cpu":  # Some of a GPU's kernels add up in no fixed order.

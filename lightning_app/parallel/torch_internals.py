@@ -176,6 +176,25 @@ def global_hooks() -> list[dict[int, Any]]:
     return [hooks._global_forward_pre_hooks, hooks._global_forward_hooks, hooks._global_backward_hooks]
 
 
+def layers_in(module: nn.Module) -> list[nn.Module]:
+    """Those of ``module.modules()``, level by level. It is several times as fast, for what runs at each step."""
+    layers, seen = [module], {id(module)}
+    for layer in layers:
+        for child in layer._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                layers.append(child)
+    return layers
+
+
+def pop_mode(mode: Any) -> bool:
+    """Take a ``TorchFunctionMode`` off the stack, if it is the innermost."""
+    is_innermost = active_modes()[-1:] == [mode]
+    if is_innermost:
+        torch.overrides._pop_mode()
+    return is_innermost
+
+
 def backward_hooks(layer: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return layer._backward_pre_hooks, layer._backward_hooks
 

@@ -29,7 +29,7 @@ def checksum_of_switches(call: LayerCall) -> int | None:
     None if the call must not be divided, since no trial would show what it does: a layer asks the Trainer, or has a
     hook that is to see the whole batch.
     """
-    layers = [layer for layer in call.layer.modules() if not isinstance(layer, Metric)]
+    layers = [layer for layer in torch_internals.layers_in(call.layer) if not isinstance(layer, Metric)]
     codes = {kind: code_of_forward(kind) for kind in dict.fromkeys(map(type, layers))}
     if has_users_hooks_inside(call.layer) or any("trainer" in code.names for code in codes.values()):
         return None
@@ -49,7 +49,9 @@ def checksum_of_switches(call: LayerCall) -> int | None:
 
 def sizes_that_could_switch(call: LayerCall) -> list[int]:
     """Those of its inputs but the first of each, such as a sequence's length, if the user's forward asks for any."""
-    names = (name for kind in {*map(type, call.layer.modules())} for name in code_of_forward(kind).names)
+    names = (
+        name for kind in {*map(type, torch_internals.layers_in(call.layer))} for name in code_of_forward(kind).names
+    )
     return [] if {"shape", "size", "len"}.isdisjoint(names) else [n for t in call.inputs.tensors for n in t.shape[1:]]
 
 

@@ -198,9 +198,11 @@ class Root(nn.Module):
     def _pause(self, *hook_arguments: Any) -> None:
         self._pauses.append(self.weights.paused)
         self.weights.paused = True
+        self.weights.step_aside()
 
     def _resume(self, *hook_arguments: Any) -> None:
         self.weights.paused = self._pauses.pop()
+        self.weights.step_in()
 
 
 def _slots(layer: nn.Module) -> list[tuple[nn.Module, str, DTensor]]:

@@ -70,7 +70,7 @@ class WholeWeights(TorchFunctionMode):
         self.device, self.before_gather, self.axis = device, before_gather, axis
         self.before_grad: Callable[[], None] = lambda: None
         self.after_write: Callable[[], None] = lambda: None
-        self.copies = Copies()
+        self.copies, self._is_aside = Copies(), False
         self.interventions = 0
         """Counts the operations that would have gone wrong without it."""
         self.written = torch.zeros(2, dtype=torch.float64, device=device)
@@ -95,7 +95,19 @@ class WholeWeights(TorchFunctionMode):
     @contextmanager
     def active(self) -> Iterator[None]:
         with self.pause(False), self:
-            yield
+            try:
+                yield
+            finally:
+                self.step_in()
+
+    def step_aside(self) -> None:
+        """For FSDP's hooks, whose thousands of small operations would each pass through this mode."""
+        self._is_aside = self._is_aside or torch_internals.pop_mode(self)
+
+    def step_in(self) -> None:
+        if self._is_aside:
+            self._is_aside = False
+            self.__enter__()
 
     def may_be_weight(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter | DTensor)
