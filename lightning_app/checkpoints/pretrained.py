@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from lightning_app import checkpoints
 from lightning_app.checkpoints import unpickling
 from lightning_app.checkpoints.archives import Damaged, check_file, local_copy, pinned_path
-from lightning_app.checkpoints.filling import fill_module, own_entries
+from lightning_app.checkpoints.filling import own_entries
 from lightning_app.checkpoints.folder import INDEX
+from lightning_app.checkpoints.restoring import load_weights
 from lightning_app.checkpoints.safetensors_files import read_safetensors
 from lightning_app.checkpoints.unpickling import Unbuilt
-from lightning_app.config.limits import Unacceptable, check_sharing
 from lightning_app.console import listing, say
 from lightning_app.errors import UserError
 from lightning_app.locations import Location, location
@@ -67,8 +67,7 @@ def load_pretrained(model: nn.Module, path: Location, allow_partial: bool = Fals
             f"--model.allow_partial true to load the {len(fitting)} tensors that fit.{details}"
         )
     with spilling(model) if any(tensor.is_meta for tensor in model.parameters()) else nullcontext():
-        current = fill_module(model, fitting)
-        model.load_state_dict({name: current[name] for name in fitting}, strict=False)
+        load_weights(model, fitting, strict=False, source=str(path))
     loaded = fitting if details else _layers(fitting)
     say(f"Loaded {len(fitting)} of {len(wanted)} tensors from {path}: {_listing(loaded)}{details}")
     return info
@@ -127,10 +126,6 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if isinstance(contents, Mapping) and checkpoints.KEY in contents:
         contents = checkpoints.read_checkpoint(path)  # which knows the format's versions
         return dict(contents["state_dict"]), dict(contents[checkpoints.KEY])
-    try:
-        check_sharing(contents, _contents_of)
-    except Unacceptable as cause:
-        raise UserError(f"The weights in {path} were refused: {cause}. Use another file.") from None
     weights = _find_weights(contents)
     if not weights:
         raise UserError(f"{path} holds no weights. Save them with torch.save(model.state_dict(), FILE).")
@@ -184,14 +179,6 @@ def _as_mapping(value: Any) -> Any:
     """The items of an object whose class is derived from ``dict``."""
     is_mapping = isinstance(value, Unbuilt) and value.items and all(type(item) is tuple for item in value.items)
     return {item[0]: item[-1] for item in value.items if item and isinstance(item[0], str)} if is_mapping else value
-
-
-def _contents_of(value: Any) -> list[Any] | None:
-    """Where ``_find_weights`` and ``_module_tensors`` go on from ``value``."""
-    if isinstance(value := _as_mapping(value), Unbuilt):
-        children = pickled_children(value.state) if isinstance(value.state, dict) else None
-        return list(children.values()) if isinstance(children, dict) else None
-    return [value.get(key) for key in WEIGHT_KEYS] if isinstance(value, Mapping) else None
 
 
 def _find_weights(contents: Any) -> dict[str, Tensor]:

@@ -12,7 +12,6 @@ from torch import Tensor
 from lightning_app.checkpoints import unpickling
 from lightning_app.checkpoints.archives import Damaged, check_file, is_legacy, local_copy, pinned_path
 from lightning_app.checkpoints.folder import INDEX, attach_tensors, load_whole
-from lightning_app.config.limits import Unacceptable, check_sharing
 from lightning_app.errors import AS_WEIGHTS, UserError
 from lightning_app.locations import Location, location, version_of
 
@@ -65,14 +64,6 @@ def _read(path: Path, weights_only: bool, check_tensors: bool) -> dict[str, Any]
             f"The checkpoint {path} has format {reprlib.repr(version):.40}, and this release reads formats up to "
             f"{FORMAT}. Upgrade lightning-parallel to a newer release."
         )
-    try:
-        # The settings have limits of their own, which apply only where they are used.
-        added = [value for name, value in ours.items() if name != "settings"]
-        check_sharing(
-            [checkpoint["state_dict"], checkpoint.get("optimizer_states"), checkpoint.get("global_step"), added]
-        )
-    except Unacceptable as cause:
-        raise UserError(f"The checkpoint {path} was refused: {cause}. Use another checkpoint.") from None
     _require_built([item for item in checkpoint.items() if item[0] not in _HYPERPARAMETERS + _FOR_TRAINING], path)
     return attach_tensors(checkpoint, path, check_tensors) if path.is_dir() else checkpoint
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -24,8 +25,16 @@ _IMPLEMENTATION = ("fused", "foreach", "capturable")
 _NEWER = ("differentiable", "maximize", "decoupled_weight_decay")
 
 
+def restore_module(module: LightningModule, checkpoint: dict[str, Any], source: str, strict: bool = True) -> None:
+    """Load ``checkpoint`` as a Trainer would, where there is none: the module's hook first, and then the weights."""
+    checkpoint["state_dict"] = load_whole(checkpoint["state_dict"])
+    module.on_load_checkpoint(checkpoint)
+    load_weights(module, checkpoint["state_dict"], strict and module.strict_loading, source)
+
+
 @torch.no_grad()
 def load_weights(module: nn.Module, stored: dict[str, Any], strict: bool, source: str) -> None:
+    """``load_state_dict`` for a module that may be sharded or on the meta device, from tensors that may be on disk."""
     fitting = fitting_entries(module, stored)
     current = fill_module(module, fitting)
     state = stored.copy()

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from typing import Any, TypeVar
 
@@ -114,12 +114,12 @@ def _describe(value: Any) -> Any:
     return {"class_path": class_path(target), "init_args": _describe(arguments)}
 
 
-def builder(spec: Any, base: type[T], overrides: dict[str, Any], source: str | os.PathLike[str]) -> Callable[[], T]:
-    """Check ``spec``, which came from the checkpoint ``source``, and return what builds the ``base`` it describes."""
+def build(spec: Any, base: type[T], overrides: dict[str, Any], source: str | os.PathLike[str]) -> T:
+    """Check ``spec``, which came from the checkpoint ``source``, and build the ``base`` that it describes."""
     # Here, so that a task trains and saves without the parser.
     from jsonargparse import ArgumentError, ArgumentParser
 
-    from lightning_app.config.configuring import instantiate, limited_yaml, refusals
+    from lightning_app.config.configuring import instantiate, limited_yaml
 
     target = check_spec(spec := _without(spec, overrides), source)
     if not (isinstance(target, type) and issubclass(target, base)):
@@ -127,16 +127,11 @@ def builder(spec: Any, base: type[T], overrides: dict[str, Any], source: str | o
     parser = ArgumentParser(exit_on_error=False, parser_mode=limited_yaml())
     parser.add_class_arguments(target, "built", skip=set(overrides), fail_untyped=False, instantiate=False)
     try:
-        with refusals({}, f"A setting in {source}"):
-            parsed = parser.parse_object({"built": spec.get("init_args", {})})
+        parsed = parser.parse_object({"built": spec.get("init_args", {})})
     except ArgumentError as error:
         raise UserError(
             f"{source} does not say how to build its {target.__name__}: {error}\n"
             "Pass what is missing to load_from_checkpoint, such as model=MyNetwork()."
         ) from error
-
-    def build() -> T:
-        arguments = vars(instantiate(parser, parsed).get("built", parsed))
-        return target(**(arguments | spec.get("dict_kwargs", {}) | overrides))
-
-    return build
+    arguments = vars(instantiate(parser, parsed).get("built", parsed))
+    return target(**(arguments | spec.get("dict_kwargs", {}) | overrides))

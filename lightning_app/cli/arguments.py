@@ -1,12 +1,13 @@
 """A first look at the arguments, which needs neither the parser nor torch."""
 
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lightning_app.config.limits import Unacceptable, load_yaml, read_limited, refused
+from lightning_app.config.limits import MAX_CHARACTERS, InvalidConfig, load_yaml
 from lightning_app.errors import UserError
 
 STRATEGIES = {
@@ -55,17 +56,22 @@ def glance(arguments: list[str]) -> dict[str, Any]:
             content = _read(option, value)
             given |= _flatten({"class_path": content} if isinstance(content, str) else content, name)
         else:
+            _read(option, value, is_config=str(value).endswith((".yaml", ".yml")))  # The parser would not name it.
             given[name] = None if value == "null" else value
     return given
 
 
-def _read(option: str, value: str | None) -> Any:
+def _read(option: str, value: str | None, is_config: bool = True) -> Any:
+    """A config may be a file's name. Any other value may be a text that only looks like YAML, and repeat its keys."""
     is_file = False
     try:
-        is_file = value is not None and len(value) < 255 and Path(value).is_file()
-        return load_yaml(read_limited(Path(str(value))) if is_file else value or "")
-    except Unacceptable as cause:
-        raise refused(str(value) if is_file else f"The value of {option}", cause) from None
+        is_file = is_config and value is not None and len(value) < 255 and Path(value).is_file()
+        with Path(str(value)).open() if is_file else io.StringIO(value) as file:
+            text = file.read(MAX_CHARACTERS + 1)
+        return load_yaml(text, unique_keys=is_config or text.startswith(("{", "[")))
+    except InvalidConfig as cause:
+        origin = value if is_file else f"The value of {option}"
+        raise UserError(f"{origin} is not a valid config: {cause}.") from None
     except (OSError, ValueError, yaml.YAMLError):
         return None
 

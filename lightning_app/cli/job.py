@@ -25,10 +25,10 @@ from lightning_app.callbacks.progress import Progress
 from lightning_app.callbacks.rates import RateMonitor
 from lightning_app.callbacks.run_files import RunFiles
 from lightning_app.callbacks.run_logger import RunLogger
-from lightning_app.checkpoints import SafeCheckpointIO, load_whole, read_checkpoint
-from lightning_app.checkpoints.filling import fill_module, fitting_entries
+from lightning_app.checkpoints import SafeCheckpointIO, read_checkpoint
 from lightning_app.checkpoints.reading import require_resumable
-from lightning_app.checkpoints.sizes import build_to_fit
+from lightning_app.checkpoints.restoring import restore_module
+from lightning_app.checkpoints.sizes import size_limits
 from lightning_app.cli import COMMANDS, config_versions, runs
 from lightning_app.cli.arguments import STRATEGIES, glance, without
 from lightning_app.cli.devices import choose_devices
@@ -36,7 +36,7 @@ from lightning_app.cli.parsing import Parser
 from lightning_app.cli.quiet import quieten
 from lightning_app.cli.stored import StoreSettings, classes_in, defaults_from
 from lightning_app.config.configuring import instantiate, limited_yaml
-from lightning_app.config.limits import Unacceptable, check_yaml
+from lightning_app.config.limits import InvalidConfig, check_yaml
 from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
 from lightning_app.locations import is_remote, is_url, location
@@ -202,16 +202,15 @@ class JobCLI(LightningCLI):
 
         has_weights = self.command != "plan"
         self._build_nested_plainly(model.get("model"), data.get("data"))
-
-        def build_model() -> LightningModule:
-            if self.config.seed_everything is not False:
-                seed_everything(self.config.seed_everything, workers=True, verbose=False)
-            self.config_init = instantiate(self.parser, others)
-            splits_model = getattr(self.config_init.trainer.strategy, "splits_model", False)
-            with spilling() if has_weights and (splits_model or self.command == "export") else nullcontext():
-                return instantiate(self.parser, model, instantiate_groups=False).model
-
-        built = build_to_fit(build_model, self.checkpoint) if self.checkpoint and has_weights else build_model()
+        if self.config.seed_everything is not False:
+            seed_everything(self.config.seed_everything, workers=True, verbose=False)
+        self.config_init = instantiate(self.parser, others)
+        splits_model = getattr(self.config_init.trainer.strategy, "splits_model", False)
+        with (
+            size_limits(self.checkpoint) if self.checkpoint else nullcontext(),
+            spilling() if has_weights and (splits_model or self.command == "export") else nullcontext(),
+        ):
+            built = instantiate(self.parser, model, instantiate_groups=False).model
         return built, instantiate(self.parser, data, instantiate_groups=False).get("data")
 
     def _build_nested_plainly(self, *sections: Namespace | None) -> None:
@@ -252,17 +251,7 @@ class JobCLI(LightningCLI):
             return
         with spilling(model):
             model.configure_model()
-            checkpoint = read_checkpoint(self.checkpoint)
-            checkpoint["state_dict"] = load_whole(checkpoint["state_dict"])
-            model.on_load_checkpoint(checkpoint)
-            state = checkpoint["state_dict"]
-            fitting = fitting_entries(model, state)
-            current = fill_module(model, fitting)
-            state.update({key: current[key] for key in fitting})
-            try:
-                model.load_state_dict(state, strict=model.strict_loading)
-            except RuntimeError as error:
-                raise UserError(f"{self.checkpoint} holds the weights of another model. {error}") from error
+            restore_module(model, read_checkpoint(self.checkpoint), str(self.checkpoint))
 
     def job_folder(self, datamodule: LightningDataModule | None) -> Path:
         """``ROOT/NAME``, which holds the job's runs."""
@@ -309,8 +298,8 @@ def _as_config(settings: dict[str, Any], source: Path | None) -> str:
     try:
         text = yaml.safe_dump(settings, default_flow_style=None)
         check_yaml(text)
-    except (Unacceptable, yaml.YAMLError) as cause:
-        reason = cause if isinstance(cause, Unacceptable) else "they hold a value that no config can, such as a tensor"
+    except (InvalidConfig, yaml.YAMLError) as cause:
+        reason = cause if isinstance(cause, InvalidConfig) else "they hold a value that no config can, such as a tensor"
         raise UserError(f"The settings in {source} were refused: {reason}. Use another checkpoint.") from None
     return text
 

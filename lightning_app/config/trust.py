@@ -23,7 +23,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_app.config.limits import Unacceptable, check_settings, load_yaml
+from lightning_app.config.limits import InvalidConfig, check_settings, load_yaml
 from lightning_app.errors import UserError
 
 ALLOWED = (nn.Module, LightningDataModule, Optimizer, LRScheduler)
@@ -53,7 +53,7 @@ def check_spec(spec: Any, source: str | os.PathLike[str]) -> Any:
     try:
         check_settings(spec)
         return _check_call(spec, Path(str(source)).resolve())
-    except Unacceptable as cause:
+    except InvalidConfig as cause:
         raise UserError(
             f"The settings in {source} were refused: {cause}. Give the settings yourself, such as with --config and "
             "the run's config.yaml."
@@ -92,6 +92,8 @@ def _check_value(value: Any, is_text: bool, source: Path) -> None:
     elif isinstance(value, str):
         try:
             parsed = load_yaml(value, unique_keys=False)
+        except InvalidConfig:
+            raise
         except (yaml.YAMLError, ValueError):
             if "class_path" in value or "\\" in value.partition("{")[2]:
                 raise _Refused(f"{value!r:.200} may hide a class path") from None
@@ -138,7 +140,7 @@ def _resolve(path: Any, source: Path) -> Any:
 
 def _is_allowed(target: Any) -> bool:
     if isinstance(target, type):
-        # RemoteParameter in torch are modules that compile or unpickle their arguments.
+        # Elsewhere in torch are modules that compile or unpickle their arguments.
         foreign = target.__module__.startswith("torch.") and not target.__module__.startswith(KNOWN_PACKAGES)
         return issubclass(target, ALLOWED) and not foreign
     if not inspect.isfunction(target):

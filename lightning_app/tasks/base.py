@@ -16,7 +16,8 @@ from lightning_app import checkpoints
 from lightning_app.checkpoints import pretrained as pretraining
 from lightning_app.checkpoints import settings
 from lightning_app.checkpoints.hyperparameters import LeftOut, without_left_out
-from lightning_app.checkpoints.sizes import build_to_fit
+from lightning_app.checkpoints.restoring import restore_module
+from lightning_app.checkpoints.sizes import size_limits
 from lightning_app.errors import UserError
 from lightning_app.schedules import WarmupCosine
 from lightning_app.strategies import internals
@@ -136,11 +137,7 @@ class Task(LightningModule):
         stored, overrides = settings.model_of(checkpoint, cls, overrides, checkpoint_path)
         if "pretrained" in stored["init_args"]:
             overrides.setdefault("pretrained", None)  # The checkpoint's weights would replace them.
-        task = build_to_fit(settings.builder(stored, cls, overrides, checkpoint_path), checkpoint_path, strict and None)
-        checkpoint["state_dict"] = checkpoints.load_whole(checkpoint["state_dict"])
-        task.on_load_checkpoint(checkpoint)
-        try:
-            task.load_state_dict(checkpoint["state_dict"], strict=strict and task.strict_loading)
-        except RuntimeError as error:
-            raise UserError(f"{checkpoint_path} holds the weights of another model. {error}") from error
+        with size_limits(checkpoint_path):
+            task = settings.build(stored, cls, overrides, checkpoint_path)
+        restore_module(task, checkpoint, str(checkpoint_path), strict)
         return task.to(map_location)

@@ -1,12 +1,8 @@
 """A user's modules whose sizes are settings, written in the ways that people write them. Tests copy it."""
 
-from functools import cache
-
 import lightning as L
 import torch
 from torch import nn
-
-BACKBONE = 4500  # Its square is past the spare budget.
 
 
 class Base(L.LightningModule):
@@ -70,12 +66,6 @@ class Mask(Base):
         self.register_buffer("mask", torch.ones(size, size, dtype=torch.bool), persistent=False)
 
 
-class Peeks(Mask):
-    def __init__(self, size: int = 2):
-        super().__init__(size)
-        assert self.mask[0, 0].item()
-
-
 class Frozen(Base):
     """Its checkpoints leave out the backbone."""
 
@@ -97,14 +87,6 @@ class Refilled(Frozen):
         checkpoint["state_dict"]["backbone"] = self.backbone
 
 
-class Trimmed(Base):
-    """It keeps a corner of something large."""
-
-    def __init__(self, size: int = 2):
-        super().__init__()
-        self.register_buffer("corner", torch.ones(size, size, dtype=torch.uint8)[:2, :2].clone())
-
-
 class RefilledByRank(Refilled):
     def on_load_checkpoint(self, checkpoint):
         if self.trainer.is_global_zero:
@@ -124,23 +106,3 @@ class Renamed(Base):
 
     def configure_model(self):
         pass
-
-
-@cache
-def table(size):
-    return torch.ones(size, size, dtype=torch.uint8)
-
-
-class Cached(Base):
-    def __init__(self, size: int = 2):
-        super().__init__()
-        self.register_buffer("table", table(size), persistent=False)
-
-
-TABLES = {}
-
-
-class Hoarded(Base):
-    def __init__(self, size: int = 2):
-        super().__init__()
-        self.register_buffer("table", TABLES.setdefault(size, table(size)), persistent=False)

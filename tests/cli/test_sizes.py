@@ -1,4 +1,4 @@
-"""Stored sizes that do not fit the stored weights are refused before they are allocated, and no others are."""
+"""Stored sizes that cannot be built, or do not fit the stored weights, get one message."""
 
 import json
 import shutil
@@ -43,53 +43,31 @@ def save(module_class, built_with, stored):
 @pytest.mark.parametrize(
     ("name", "size", "cause"),
     [
-        ("ByHand", 10**6, "weight would have the shape (1000000, 1000000), and has the shape (2, 2)"),
-        ("ByHand", 12_000, "do not fit the weights"),  # There would be room for it.
-        ("Drawn", 10**6, "do not fit the weights"),
-        ("Recurrent", 10**6, "do not fit the weights"),
-        ("Repeated", 10**6, "do not fit the weights"),
-        ("Late", 10**6, "do not fit the weights"),
+        *((name, 10**7, "cannot be allocated") for name in ("ByHand", "Recurrent", "Repeated", "Mask", "Frozen")),
+        *(("Drawn", size, "cannot be allocated") for size in (10**6, 10**12, 10**30, -1)),
         ("Deep", 10**9, "parameter tensors"),
-        ("Mask", 10**7, "GiB"),
-        ("Peeks", 10**7, "GiB"),
-        ("Frozen", 10**7, "GiB"),
-        ("Drawn", 10**12, "cannot be allocated"),
-        ("Drawn", 10**30, "cannot be allocated"),
-        ("Drawn", -1, "cannot be allocated"),
     ],
 )
-def test_sizes_that_the_weights_do_not_bear_out_are_refused(refused, sized, monkeypatch, name, size, cause):
-    monkeypatch.setattr(sizes, "SPARE_PARAMETERS", 200)
+def test_sizes_that_cannot_be_built_are_refused(refused, sized, monkeypatch, name, size, cause):
+    monkeypatch.setattr(sizes, "MAX_PARAMETER_TENSORS", 200)
     save(getattr(sized, name), 2, size)
     error = refused("test --ckpt_path it.ckpt")
     assert cause in error and "it.ckpt" in error
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize(
-    ("name", "large", "builds"),
-    [
-        ("ByHand", False, 1),
-        ("Recurrent", False, 1),
-        ("Late", False, 2),
-        *((name, True, 2) for name in ("Mask", "Peeks", "Frozen", "Refilled", "Trimmed")),
-        *((name, True, 2) for name in ("RefilledByRank", "Renamed", "Cached")),
-    ],
-)
-def test_a_module_may_be_larger_than_its_checkpoint(cli, sized, name, large, builds):
-    size = sized.BACKBONE if large else 2
-    module = save(getattr(sized, name), size, size)
+@pytest.mark.parametrize("name", ["Late", "Mask", "Frozen", "Refilled", "RefilledByRank", "Renamed"])
+def test_a_module_need_not_match_its_checkpoint_when_it_is_built(cli, sized, name):
+    module = save(getattr(sized, name), 50, 50)
     sized.Base.built = 0
-    sized.table.cache_clear()
     cli("test --ckpt_path it.ckpt")
     metrics = json.loads(Path("runs/job/version_0/metrics.json").read_text())
     assert metrics == {"real": 1, "bias": pytest.approx(module.head.bias.item())}
-    assert sized.Base.built == builds
+    assert sized.Base.built == 1
 
 
-def test_empty_tensors_that_a_constructor_keeps_from_the_trial_are_reported(refused, sized):
-    save(sized.Hoarded, 2, sized.BACKBONE)
-    assert "kept tensors from that trial" in refused("test --ckpt_path it.ckpt")
+def test_the_limit_is_the_stated_one():
+    assert f"| {sizes.MAX_PARAMETER_TENSORS:,} |" in (Path(__file__).parents[2] / "docs/commands.md").read_text()
 
 
 def classifier(widths):
@@ -98,22 +76,17 @@ def classifier(widths):
 
 
 @pytest.mark.parametrize("write", [torch.save, write_folder])
-def test_every_way_in_refuses_them(refused, write):
-    write(checkpoint_of(Classifier(MLP([3, 4, 4, 2])), classifier([3, 10**6, 10**6, 2])), Path("it.ckpt"))
+@pytest.mark.parametrize(("width", "cause"), [(10**6, "it.ckpt ask for sizes"), (5, "it.ckpt is of another model")])
+def test_every_way_in_refuses_them(refused, write, width, cause):
+    write(checkpoint_of(Classifier(MLP([3, 4, 4, 2])), classifier([3, width, width, 2])), Path("it.ckpt"))
     pytest.importorskip("onnxscript")
     for line in ("fit", "predict", "verify", "export --output net.onnx"):
-        assert "do not fit the weights in it.ckpt" in refused(f"{line} --ckpt_path it.ckpt")
-    with pytest.raises(UserError, match="do not fit the weights"):
+        assert cause in refused(f"{line} --ckpt_path it.ckpt")
+    with pytest.raises(UserError, match=cause):
         Classifier.load_from_checkpoint("it.ckpt")
 
 
 def test_a_shape_with_no_numbers_behind_it_buys_no_memory(refused):
-    with torch.device("meta"):
-        checkpoint = checkpoint_of(Classifier(MLP([10**7, 10**7])), classifier([10**7, 10**7]))
-    checkpoint["state_dict"] = {name: torch.zeros(()).expand(t.shape) for name, t in checkpoint["state_dict"].items()}
-    torch.save(checkpoint, "it.ckpt")
-    assert "GiB" in refused("test --ckpt_path it.ckpt")
-
     write_folder({"state_dict": {"weight": torch.ones(2)}}, Path("folder.ckpt"))
     index = torch.load("folder.ckpt/checkpoint.pt")
     torch.save(index | {"state_dict": {"weight": torch.empty(10**13, device="meta")}}, "folder.ckpt/checkpoint.pt")
