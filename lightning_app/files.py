@@ -1,13 +1,12 @@
 """Writing a file so that a reader sees the old contents or the new, never a part; locks; and cache folders."""
 
 import os
-import sys
-import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from io import FileIO
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from filelock import FileLock, Timeout
 
 from lightning_app.locations import Location, as_os_errors, is_remote, location, make_folder, move, remove
 
@@ -37,12 +36,16 @@ def write_atomically(path: Location, private: bool = False) -> Iterator[BinaryIO
     partial = partial_path(target)
     with as_os_errors(target):
         make_folder(target.parent)
-        if partial.is_dir() or private:  # A kill has cut short an earlier save under this name.
-            remove(partial)
-        with ExitStack() as turn:
+        with nullcontext() if is_remote(target) else one_writer(target.with_name(f".{target.name}.lock")):
             try:
-                with partial.open("wb") if is_remote(target) else _open_in_turn(partial, private, turn) as file:
+                remove(partial)  # A kill may have cut short an earlier save under this name.
+                if private and not is_remote(target):
+                    partial.touch(0o600)
+                with partial.open("wb") as file:
                     yield file
+                    if not is_remote(target):
+                        file.flush()
+                        os.fsync(file.fileno())
                 move(partial, target)
             except BaseException as error:
                 with suppress(Exception):
@@ -52,67 +55,34 @@ def write_atomically(path: Location, private: bool = False) -> Iterator[BinaryIO
                 raise
 
 
-@contextmanager
-def _open_in_turn(path: Path, private: bool, turn: ExitStack) -> Iterator[BinaryIO]:
-    """Two writers of one file take turns, since they would fill the same partial file."""
-    if private:
-        path.touch(0o600)
-    destination: Path | int = path
-    with suppress(NoLocks):
-        # SMB lets only the descriptor that holds a lock write to the file.
-        destination = os.dup(turn.enter_context(locked(path, wait=True)))
-    if private:
-        path.chmod(0o600)  # Another writer may have taken the first file away.
-    with open(destination, "wb") as file:  # noqa: PTH123
-        file.truncate()
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-
-
 class NoLocks(OSError):
     """The file cannot be locked, by this system or by this user."""
 
 
-@contextmanager
-def locked(path: Path, wait: bool) -> Iterator[int]:
-    """Hold the lock of the file ``path``, which is made if need be. However this process ends, the lock ends with it.
-
-    Yields:
-        The file's descriptor.
+def locked(path: Path, wait: bool) -> AbstractContextManager[object]:
+    """Take the lock of the file ``path``, until the end of a ``with`` block or of this process.
 
     Raises:
         BlockingIOError: If another holds the lock, and ``wait`` is false.
         NoLocks: If there is no lock to be had.
     """
-    if sys.platform == "win32":
-        raise NoLocks("Windows has no flock")
-    import fcntl
-
-    while True:
-        with ExitStack() as stack:
-            try:
-                file = stack.enter_context(FileIO(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "w"))
-                _held.add(file)
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                    continue  # The last holder has renamed the file.
-            except BlockingIOError:
-                raise
-            except OSError as error:
-                if isinstance(error, FileNotFoundError) and path.parent.is_dir() and not path.is_symlink():
-                    continue
-                raise NoLocks(error.strerror) from error
-            yield file.fileno()
-            return
+    try:
+        # A soft lock would outlast a killed process.
+        return FileLock(path, thread_local=False, fallback_to_soft=False).acquire(blocking=wait)
+    except Timeout:
+        raise BlockingIOError from None
+    except OSError as error:
+        raise NoLocks(error.strerror) from error
 
 
-def _leave_locks_to_the_parent() -> None:
-    """A forked process, such as a loader's worker, shares its parent's locks, and outlives a killed parent."""
-    for file in list(_held):
-        file.close()
-
-
-_held: weakref.WeakSet[FileIO] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_locks_to_the_parent)
+@contextmanager
+def one_writer(lock: Path) -> Iterator[None]:
+    """Let processes take turns, where there are locks. The file ``lock`` exists only meanwhile."""
+    with ExitStack() as stack:
+        with suppress(NoLocks):
+            stack.enter_context(locked(lock, wait=True))
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()

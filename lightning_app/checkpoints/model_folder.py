@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lightning_app.checkpoints.hugging_face import models_in, stop_tokens, without_progress_bars
 from lightning_app.console import say
 from lightning_app.errors import UserError
-from lightning_app.files import NoLocks, locked
+from lightning_app.files import one_writer
 
 _SHARD = "500MB"  # Older releases of safetensors copy all that goes into one file.
 _CONFIGS = ("config.json", "adapter_config.json")
@@ -139,11 +139,11 @@ def _is_same(trained: Tensor, stored: Tensor) -> bool:
 @contextmanager
 def _replacing_model(output: Path) -> Iterator[Path]:
     """Yields an empty folder, whose files take the place of the model in ``output`` once all of them are written."""
-    is_new, staging, lock = not output.exists(), output / _STAGING, output / ".lock"
+    is_new, staging = not output.exists(), output / _STAGING
     output.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as turn:
-        with suppress(NoLocks):
-            turn.enter_context(locked(lock, wait=True))
+    with ExitStack() as stack:
+        stack.callback(lambda: output.rmdir() if is_new and not any(output.iterdir()) else None)
+        stack.enter_context(one_writer(output / ".lock"))
         try:
             shutil.rmtree(staging, ignore_errors=True)  # A killed export's.
             staging.mkdir()
@@ -164,6 +164,3 @@ def _replacing_model(output: Path) -> Iterator[Path]:
                 path.replace(output / path.name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-            lock.unlink(missing_ok=True)
-            if is_new and not any(output.iterdir()):
-                output.rmdir()
