@@ -1,16 +1,15 @@
 """MNIST, the handwritten digits of Y. LeCun, C. Cortes and C. Burges, in torchvision's folder layout."""
 
 import gzip
-import hashlib
 import math
 import os
+import socket
 import struct
 import zlib
 from collections.abc import Mapping
 from http.client import HTTPException
 from pathlib import Path
 from typing import ClassVar
-from urllib.request import urlopen
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from torch import Tensor
 from lightning_app.console import say
 from lightning_app.data.tensors import IMAGE_SIDE, Images, TensorDataModule, hold_out, resize
 from lightning_app.errors import UserError
-from lightning_app.files import write_atomically
+from lightning_app.files import partial_path
 from lightning_app.locations import local_path
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
@@ -133,14 +132,20 @@ def read_idx(path: Path, dimensions: int) -> Tensor:
 
 def download(url: str, target: Path, md5: str) -> None:
     """Fetch ``url``. ``target`` appears only if all of it arrived and has the checksum."""
+    from torchvision.datasets.utils import download_url
+
     say(f"Downloading {url}")
-    remedy = f"Check the network, set another mirror, or copy the four MNIST archives into {target.parent}."
+    partial, timeout = partial_path(target), socket.getdefaulttimeout()
+    socket.setdefaulttimeout(DOWNLOAD_TIMEOUT_SECONDS)  # torchvision sets none.
     try:
-        with urlopen(url, timeout=DOWNLOAD_TIMEOUT_SECONDS) as response:
-            content = response.read()
-    except (OSError, HTTPException, ValueError) as error:
-        raise UserError(f"Could not download {url} ({getattr(error, 'reason', error)}). {remedy}") from error
-    if hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
-        raise UserError(f"{url} is not the official file: its checksum differs. {remedy}")
-    with write_atomically(target) as file:
-        file.write(content)
+        download_url(url, partial.parent, partial.name, md5)
+    except (OSError, HTTPException, ValueError, RuntimeError) as error:
+        partial.unlink(missing_ok=True)
+        cause = "its checksum differs" if type(error) is RuntimeError else getattr(error, "reason", error)
+        raise UserError(
+            f"Could not download {url} ({cause}). Check the network, set another mirror, or copy the four MNIST "
+            f"archives into {target.parent}."
+        ) from error
+    finally:
+        socket.setdefaulttimeout(timeout)
+    partial.replace(target)
