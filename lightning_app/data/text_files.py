@@ -8,8 +8,8 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn
 
@@ -104,30 +104,26 @@ def read_documents(path: Path, text_key: str, encoding: str | None) -> Iterator[
         return
     if _suffix(path) in (".xlsx", ".xls"):
         raise UserError(f"{path} is a workbook. Save its sheet as CSV.")
-    with _reading(path, encoding) as file:
-        if _is_object(file.readline(_BLOCK), text_key):
-            raise UserError(f"{path} holds JSON Lines, but is named like plain text. Rename it to .jsonl.")
-        file.seek(0)
-        if any(block.strip(_PADDING) for block in _blocks(file)):
-            file.seek(0)
-            yield _blocks(file)
+    first, blocks = _peek(map(_unmarked, _decoded(path, encoding, by_line=False)))
+    if _is_object(first.partition("\n")[0], text_key):
+        raise UserError(f"{path} holds JSON Lines, but is named like plain text. Rename it to .jsonl.")
+    if first:
+        yield blocks
 
 
 def read_rows(path: Path, encoding: str | None) -> Iterator[Row]:
     if _suffix(path) in (".parquet", ".arrow"):
         yield from _binary_rows(path)
         return
-    with _reading(path, encoding) as file:
-        is_list = _suffix(path) == ".json" and file.read(_BLOCK).lstrip(_PADDING).startswith("[")
-        file.seek(0)
-        if _suffix(path) in (".csv", ".tsv"):
-            yield from _csv_rows(file, path)
-        elif is_list:
-            items = _parse(file.read().strip(_PADDING), path)
-            yield from (Row(item, f"{path}, item {number}") for number, item in enumerate(items, 1))
-        else:
-            lines = ((number, line.strip(_PADDING)) for number, line in enumerate(file, 1))
-            yield from (Row(_parse(line, path, number), f"{path}, line {number}") for number, line in lines if line)
+    first, lines = _peek(_decoded(path, encoding, by_line=True))
+    if _suffix(path) in (".csv", ".tsv"):
+        yield from _csv_rows(map(_unmarked, lines), first, path)
+    elif _suffix(path) == ".json" and first.lstrip(_PADDING).startswith("["):
+        items = _parse("".join(lines).strip(_PADDING), path)
+        yield from (Row(item, f"{path}, item {number}") for number, item in enumerate(items, 1))
+    else:
+        numbered = ((number, line.strip(_PADDING)) for number, line in enumerate(lines, 1))
+        yield from (Row(_parse(line, path, number), f"{path}, line {number}") for number, line in numbered if line)
 
 
 def require_text(value: Any, place: str) -> str:
@@ -143,14 +139,48 @@ def require_text(value: Any, place: str) -> str:
     return value
 
 
-@contextmanager
-def _reading(path: Path, encoding: str | None) -> Iterator[IO[str]]:
+def _decoded(path: Path, stated: str | None, by_line: bool) -> Iterator[str]:
+    """The file's lines, or blocks of its text."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    line = 1
     try:
-        with _open(path, "rt", encoding=_encoding_of(path, encoding)) as file:
-            yield file
+        with opener(path, "rb") as file:
+            encoding = _encoding_of(file, stated)
+        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+            for piece in file if by_line else iter(partial(file.read, _BLOCK), ""):
+                bad = _NOT_TEXT.search(piece)
+                line += piece.count("\n", 0, bad.start() if bad else None)
+                if bad:
+                    raise UnicodeError
+                yield piece
+    except UnicodeError:
+        raise UserError(
+            f"{path}, line {line}: this is not {encoding.upper()} text, or holds a NUL character. Save the file as "
+            "UTF-8 text, or name its encoding, such as with --data.encoding cp1252."
+        ) from None
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"{path} cannot be read: {cause}. Check its permissions, or copy it again.") from None
+
+
+def _encoding_of(file: IO[bytes], stated: str | None) -> str:
+    """``stated`` is only for files that are not Unicode, since a folder may hold both kinds."""
+    start = file.read(4)
+    if marked := [name for mark, name in _MARKS.items() if start.startswith(mark)]:
+        return marked[0]
+    file.seek(0)
+    blocks = codecs.iterdecode(iter(partial(file.read, _BLOCK), b""), "utf-8", "surrogateescape")
+    return stated if stated and any(map(_NOT_TEXT.search, blocks)) else "utf-8"
+
+
+def _peek(pieces: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """The first piece that is not blank, or else an empty one, and all pieces."""
+    read = []
+    for piece in pieces:
+        read.append(piece)
+        if piece.strip(_PADDING):
+            return piece, chain(read, pieces)
+    return "", iter(read)
 
 
 def _parse(text: str, path: Path, line: int | None = None) -> Any:
@@ -164,11 +194,8 @@ def _parse(text: str, path: Path, line: int | None = None) -> Any:
         ) from None
 
 
-def _csv_rows(file: IO[str], path: Path) -> Iterator[Row]:
+def _csv_rows(lines: Iterable[str], header: str, path: Path) -> Iterator[Row]:
     """Rows are numbered as a spreadsheet shows them. The separator is the one that the header has."""
-    lines = (line.replace("\ufeff", "").replace("\x1a", "") for line in file)
-    header = next((line for line in lines if line.strip()), "")
-    file.seek(0)
     csv.field_size_limit(2**31 - 1)
     separator = max("\t,;" if _suffix(path) == ".tsv" else ",;\t", key=header.count)
     names, number = list[str](), 0
@@ -228,40 +255,8 @@ def _is_data(path: Path, suffixes: tuple[str, ...]) -> bool:
     return _suffix(path) in suffixes and not is_other
 
 
-def _open(path: Path, mode: str, **options: Any) -> IO[Any]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, mode, **options)
-
-
-def _blocks(file: IO[str]) -> Iterator[str]:
-    return (block.replace("\ufeff", "").replace("\x1a", "") for block in iter(partial(file.read, _BLOCK), ""))
-
-
-def _encoding_of(path: Path, stated: str | None) -> str:
-    """The first encoding in which all of the file is text. Older encodings cannot be told apart, so none is guessed."""
-    with _open(path, "rb") as file:
-        start = file.read(4)
-    marked = [name for mark, name in _MARKS.items() if start.startswith(mark)]
-    for encoding in marked[:1] or filter(None, ("utf-8", stated)):
-        if (line := _first_bad_line(path, encoding)) is None:
-            return encoding
-    raise UserError(
-        f"{path}, line {line}: this is not {encoding.upper()} text, or holds a NUL character. Save the file as UTF-8 "
-        "text, or name its encoding, such as with --data.encoding cp1252."
-    )
-
-
-def _first_bad_line(path: Path, encoding: str) -> int | None:
-    line = 1
-    with _open(path, "rt", encoding=encoding, errors="surrogateescape") as file:
-        try:
-            for block in iter(partial(file.read, _BLOCK), ""):
-                if bad := _NOT_TEXT.search(block):
-                    return line + block.count("\n", 0, bad.start())
-                line += block.count("\n")
-        except UnicodeError:  # Wide encodings cannot escape every byte.
-            return line
-    return None
+def _unmarked(text: str) -> str:
+    return text.replace("\ufeff", "").replace("\x1a", "")
 
 
 def _is_object(line: str, text_key: str) -> bool:

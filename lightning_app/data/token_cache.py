@@ -132,7 +132,7 @@ def _write(files: list[Path], tokenizer: Any, reading: Reading, output: BinaryIO
         return read_documents(file, text_key, encoding)
 
     # Reading takes a small part of the time that tokenizing does, so a bad line is found first.
-    blank = [file for file in files if not sum(1 for _ in read(file))]
+    blank = [file for file in files if not sum(1 for item in read(file) for _ in ([item] if is_chat else item))]
     if blank == files:
         raise UserError(f"There is no text in {_named(files)}. Name other files.")
     say(f"Tokenizing {_named(files)}" + (f". There is no text in {_named(blank)}" if blank else ""))
