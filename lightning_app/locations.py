@@ -88,15 +88,3 @@ def remove(path: Any) -> None:
         shutil.rmtree(path, ignore_errors=True)
     elif path.exists():
         path.unlink()
-
-
-def version_of(file: Any) -> Any:
-    """A value that changes when ``file`` is replaced, or None if it is not there."""
-    try:
-        if is_remote(file):
-            file.fs.invalidate_cache()
-            return file.fs.ukey(file.path)
-        status = file.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns

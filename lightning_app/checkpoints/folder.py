@@ -31,14 +31,14 @@ from lightning_app.parallel.trees import map_instances, map_with_paths
 INDEX = "checkpoint.pt"
 _SHARDS = "shards"
 _CHECKSUM = "shards_checksum"
+_IF_DAMAGED = "If a running job has just saved it, try again. Otherwise copy the whole folder, or use an earlier one."
 
 
 class InFolder:
     """A tensor that is still on disk."""
 
-    def __init__(self, shards: Path, key: str, placeholder: Tensor, opened: Shards | None = None) -> None:
+    def __init__(self, shards: Shards, key: str, placeholder: Tensor) -> None:
         self.shards, self.key, self.shape, self.dtype = shards, key, placeholder.shape, placeholder.dtype
-        self.opened = opened
 
 
 def fill(pairs: Iterable[tuple[Tensor, Tensor | InFolder]]) -> None:
@@ -54,8 +54,8 @@ def fill(pairs: Iterable[tuple[Tensor, Tensor | InFolder]]) -> None:
         else:
             target.copy_(stored)
     if handle is not None:
-        with _damage_of(handle.shards.parent):
-            (handle.opened or Shards(handle.shards)).load(wanted)
+        with _damage_of(handle.shards.folder.parent):
+            handle.shards.load(wanted)
 
 
 def load_whole(entries: Any) -> Any:
@@ -105,7 +105,7 @@ def write_folder(checkpoint: dict[str, Any], path: Path, order: Iterable[str] = 
                     merged.get("state", {}).update((k, v) for k, v in own if not isinstance(v, dict) or v)
             names = index["state_dict"]
             names.update({name: names.pop(name) for name in order if name in names})
-            _write_index(index, location(shards))
+            _write_index(index, shards)
     except (Exception, dcp.CheckpointException) as error:
         if first:
             with suppress(Exception):
@@ -134,7 +134,7 @@ def attach_tensors(index: dict[str, Any], path: Path, check_tensors: bool) -> di
         if not placeholder.is_meta:  # Format 1 has the tensors that lie in lists in its index.
             return placeholder
         shards.require(key, placeholder)
-        return InFolder(shards.folder, key, placeholder, shards)
+        return InFolder(shards, key, placeholder)
 
     with _damage_of(path):
         shards = Shards(path / Path(str(index.pop(_SHARDS, _SHARDS))).name, index.pop(_CHECKSUM, None))
@@ -181,9 +181,7 @@ def replace_other_kind(new: Path, path: Path) -> None:
 
 
 @contextmanager
-def _damage_of(
-    path: Path, remedy: str = "Copy the whole folder again, or use an earlier checkpoint."
-) -> Iterator[None]:
+def _damage_of(path: Path, remedy: str = _IF_DAMAGED) -> Iterator[None]:
     try:
         yield
     except Damaged as cause:

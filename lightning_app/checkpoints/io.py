@@ -16,7 +16,6 @@ from lightning_app.locations import is_url, location
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.trees import map_instances
 
-_ATTEMPTS = 10  # A running job may save between the moments at which two ranks open its checkpoint.
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, Counter, set)
 
 
@@ -45,22 +44,20 @@ def _read_together(path: Any, weights_only: bool, world: Group) -> dict[str, Any
     first_here = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
     paths = world.all_gather_object(str(path) if is_url(path) else os.path.realpath(path))
     checks = first_here or len(set(paths)) > 1  # No rank can vouch for another file than its own.
-    for _ in range(_ATTEMPTS):
-        checkpoint, problem = {}, None
-        try:
-            checkpoint = read_checkpoint(path, weights_only, check_tensors=checks)
-        except UserError as error:
-            problem = str(error)
-        reports = world.all_gather_object((problem, str(checkpoint.get("global_step"))))
-        if problem := next((problem for problem, _ in reports if problem), None):
-            raise UserError(problem)
-        steps = {step for _, step in reports}
-        if len(steps) == 1:
-            return checkpoint
-    raise UserError(
-        f"The ranks found different checkpoints at {path}, of the steps {', '.join(sorted(steps))}. If a running job "
-        "keeps replacing it, use a copy. On several machines, put it on a shared disk."
-    )
+    checkpoint, problem = {}, None
+    try:
+        checkpoint = read_checkpoint(path, weights_only, check_tensors=checks)
+    except UserError as error:
+        problem = str(error)
+    reports = world.all_gather_object((problem, str(checkpoint.get("global_step"))))
+    if problem := next((problem for problem, _ in reports if problem), None):
+        raise UserError(problem)
+    if len(steps := {step for _, step in reports}) > 1:
+        raise UserError(
+            f"The ranks found different checkpoints at {path}, of the steps {', '.join(sorted(steps))}. If a running "
+            "job has just replaced it, run the command again. On several machines, put it on a shared disk."
+        )
+    return checkpoint
 
 
 def plain_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_app import checkpoints
 from lightning_app.checkpoints import unpickling
-from lightning_app.checkpoints.archives import Damaged, check_file, local_copy, pinned_path
+from lightning_app.checkpoints.archives import Damaged, check_archive, check_once, local_copy, pinned_path
 from lightning_app.checkpoints.filling import own_entries
 from lightning_app.checkpoints.folder import INDEX
 from lightning_app.checkpoints.restoring import load_weights
@@ -159,7 +159,7 @@ def _read_file(path: Path) -> Any:
                 return read_safetensors(same_file)
             if not start.startswith(b"PK"):  # torch's legacy format, which has no checksums
                 return torch.load(same_file, map_location="cpu", weights_only=True)
-            check_file(file)
+            check_once(file, lambda: check_archive(file))
             return unpickling.load(same_file)
     except Damaged as cause:
         raise UserError(

@@ -3,6 +3,7 @@
 import pickle
 import re
 import reprlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,10 @@ import torch
 from torch import Tensor
 
 from lightning_app.checkpoints import unpickling
-from lightning_app.checkpoints.archives import Damaged, check_file, is_legacy, local_copy, pinned_path
+from lightning_app.checkpoints.archives import Damaged, check_archive, check_once, local_copy, pinned_path
 from lightning_app.checkpoints.folder import INDEX, attach_tensors, load_whole
 from lightning_app.errors import AS_WEIGHTS, UserError
-from lightning_app.locations import Location, location, version_of
+from lightning_app.locations import Location, location
 
 KEY = "lightning_app"
 """The entry that holds what this package adds to Lightning's checkpoint, the format version first."""
@@ -23,6 +24,7 @@ FORMAT = 2
 BEFORE_EARLY_END = "lightning_app_before_early_end"
 """The entry that holds what the end of an unfinished epoch has changed, as it was before."""
 
+_LEGACY_START = b"\x80\x02\x8a\x0a"  # The pickled magic number of torch before 1.6.
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type", "datamodule_hparams_type")
 _FOR_TRAINING = ("loops", "optimizer_states", "lr_schedulers", BEFORE_EARLY_END)
 
@@ -31,24 +33,13 @@ def read_checkpoint(path: Location, weights_only: bool = True, check_tensors: bo
     """Open a checkpoint file or folder. A file's tensors are memory-mapped; a folder's are ``InFolder`` handles.
 
     Args:
-        path: The checkpoint's path or URL. A running job may replace it meanwhile.
+        path: The checkpoint's path or URL. Once it is open, a running job may replace a local one.
         weights_only: Whether to build no Python objects, which could run code. Those among the hyperparameters and in
             the state of training are then only described, and any others are refused.
         check_tensors: Whether to compare the tensors' bytes with their checksums too, which reads them all, once in a
             process. Turn it off only to look at the other entries, or where another process checks the same files.
     """
     path = location(path)
-    while True:
-        before = version_of(path / INDEX)
-        try:
-            return _read(path, weights_only, check_tensors)
-        except UserError:
-            # A job that saves a folder again deletes the shards that the index named a moment ago.
-            if version_of(path / INDEX) == before:
-                raise
-
-
-def _read(path: Path, weights_only: bool, check_tensors: bool) -> dict[str, Any]:
     if not path.exists():
         raise UserError(f"The checkpoint {path} does not exist. Look for it in the run's checkpoints/ folder.")
     file = path / INDEX if path.is_dir() else path
@@ -102,12 +93,13 @@ def read_weights(path: Location) -> dict[str, Tensor]:
 def _load(file: Path, weights_only: bool, check_tensors: bool) -> Any:
     try:
         with (local := local_copy(file)).open("rb") as stream:
-            if is_legacy(stream):
+            if stream.read(4) == _LEGACY_START:
                 raise UserError(
                     f"{file} is in torch's legacy format, which has no checksums and cannot be mapped into memory. "
                     f"Save it again with torch.save(torch.load(OLD), NEW). {AS_WEIGHTS}"
                 )
-            check_file(stream, check_tensors)
+            check = partial(check_archive, stream, check_tensors)
+            check_once(stream, check) if check_tensors else check()
             # torch opens the file twice, and both times it must be the one that was checked.
             same_file = pinned_path(stream.fileno(), local)
             if weights_only:

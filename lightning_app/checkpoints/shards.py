@@ -1,7 +1,6 @@
 """The shards of a folder checkpoint: opening them safely, checking them, and reading from them."""
 
 import io
-import itertools
 import math
 import os
 import pickle
@@ -19,7 +18,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from lightning_app.checkpoints.archives import Damaged, Section, check_archive, check_once, pinned_path
+from lightning_app.checkpoints.archives import Damaged, check_archive, check_once, pinned_path
 from lightning_app.locations import is_remote
 from lightning_app.parallel.torch_internals import PICKLED_IN_FOLDER_METADATA, FsspecReader
 
@@ -32,7 +31,7 @@ class Shards:
 
     Args:
         folder: Where the shards are.
-        checksum: The CRC-32 that the metadata must have. Folders of the first release have none.
+        checksum: The CRC-32 that the metadata must have. Some folders of format 1 have none.
 
     Raises:
         Damaged: If the metadata cannot be right, or a shard is missing or cut short.
@@ -45,7 +44,11 @@ class Shards:
             raw = (folder / METADATA).read_bytes()
             _ensure(checksum in (None, zlib.crc32(raw)))
             self._metadata = _unpickle(raw, verified=checksum is not None)
-            self._check_metadata(verified=checksum is not None)
+            for piece in self._metadata.storage_data.values():
+                _ensure(Path(piece.relative_path).name == piece.relative_path)
+                self._pieces[piece.relative_path].append((piece.offset, piece.length))
+            if checksum is None:
+                self._check_unverified_metadata()
         except Exception:  # A damaged pickle can raise nearly anything.
             raise Damaged(f"{folder.name}/{METADATA} is missing or cannot be read") from None
         self._paths = {name: self._open(name, hold=n < _MOST_HELD_OPEN) for n, name in enumerate(self._pieces)}
@@ -104,25 +107,15 @@ class Shards:
             raise Damaged(f"the shard {name} cannot be read ({error.strerror})") from None
         return path
 
-    def _check_metadata(self, verified: bool) -> None:
-        """The pieces must fill their files, and the chunks their tensors, with no gap and no overlap."""
-        lengths = {}
-        for index, piece in self._metadata.storage_data.items():
-            self._pieces[piece.relative_path].append((piece.offset, piece.length))
-            lengths[index.fqn, tuple(index.offset)] = piece.length
-        for name, pieces in self._pieces.items():
-            pieces.sort()
-            starts = itertools.accumulate((length for _, length in pieces[:-1]), initial=0)
-            _ensure(Path(name).name == name and [start for start, _ in pieces] == list(starts))
-        for key, stored in cast(dict[str, Any], self._metadata.state_dict_metadata).items():
-            boxes = [list(zip(chunk.offsets, chunk.sizes, strict=True)) for chunk in stored.chunks]
-            _ensure(sum(math.prod(chunk.sizes) for chunk in stored.chunks) == math.prod(stored.size))
-            for chunk, box in zip(stored.chunks, boxes, strict=True):
-                if count := math.prod(chunk.sizes):
-                    _ensure(count * stored.properties.dtype.itemsize <= lengths[key, tuple(chunk.offsets)])
-                    _ensure(all(0 <= at <= side - n for (at, n), side in zip(box, stored.size, strict=True)))
-            for one, other in [] if verified else itertools.combinations(boxes, 2):
-                _ensure(any(min(a + m, b + n) <= max(a, b) for (a, m), (b, n) in zip(one, other, strict=True)))
+    def _check_unverified_metadata(self) -> None:
+        """``dcp.load`` would leave a gap unfilled. Folders without a checksum divide their tensors by rows only."""
+        for pieces in self._pieces.values():
+            _ensure_contiguous(pieces)
+        for stored in cast(dict[str, Any], self._metadata.state_dict_metadata).values():
+            chunks = [chunk for chunk in stored.chunks if math.prod(chunk.sizes)]
+            _ensure(sum(math.prod(chunk.sizes) for chunk in chunks) == math.prod(stored.size))
+            _ensure(all(chunk.sizes[1:] == stored.size[1:] and not any(chunk.offsets[1:]) for chunk in chunks))
+            _ensure_contiguous([(chunk.offsets[0], chunk.sizes[0]) for chunk in chunks if chunk.sizes])
 
 
 def checksum_of_complete(folder: Path) -> int:
@@ -140,9 +133,18 @@ def _ensure(condition: bool) -> None:
         raise ValueError
 
 
+def _ensure_contiguous(spans: list[tuple[int, int]]) -> None:
+    end = 0
+    for start, length in sorted(spans):
+        _ensure(start == end)
+        end += length
+
+
 def _check_pieces(file: IO[bytes], pieces: list[tuple[int, int]]) -> None:
+    """A shard is a row of archives, one for each piece of a tensor. ``dcp.load`` holds one at a time too."""
     for start, length in pieces:
-        check_archive(cast(IO[bytes], Section(file, start, length)))
+        file.seek(start)
+        check_archive(io.BytesIO(file.read(length)))
 
 
 def _unpickle(raw: bytes, verified: bool) -> dcp.Metadata:

@@ -4,6 +4,7 @@ import os
 import shutil
 import tracemalloc
 import zipfile
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -119,19 +120,31 @@ def test_files_without_checksums_or_packed_anew(refused):
     assert "compressed" in refused("test --ckpt_path packed.ckpt")
 
 
+@contextmanager
+def tensors_checked():
+    """The sizes of the tensors whose bytes are read for their checksums."""
+    sizes, open_record = [], zipfile.ZipFile.open
+
+    def record(archive, name, *args):
+        sizes.extend([archive.getinfo(name).file_size] if "/data/" in name else [])
+        return open_record(archive, name, *args)
+
+    with mock.patch.object(zipfile.ZipFile, "open", record):
+        yield sizes
+
+
 @pytest.mark.parametrize("write", [torch.save, write_folder])
-def test_the_bytes_are_read_once_and_a_little_at_a_time(tmp_path, monkeypatch, write):
+def test_the_bytes_are_read_once_and_at_most_a_tensor_at_a_time(tmp_path, monkeypatch, write):
     path = tmp_path / "it.ckpt"
-    write({"state_dict": {"weight": torch.ones(2**22)}}, path)
+    write({"state_dict": {f"weight{number}": torch.ones(2**18) for number in range(16)}}, path)
     monkeypatch.setattr(archives, "_SETTLED_NS", 0)
-    with mock.patch.object(archives, "_read_through", wraps=archives._read_through) as reads:
+    with tensors_checked() as sizes:
         tracemalloc.start()
         for _ in range(3):
             read_checkpoint(path)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    assert [call.args[1].file_size for call in reads.call_args_list].count(2**24) == 1
-    assert peak < 2**22
+    assert sizes == [2**20] * 16 and peak < 2**22
 
 
 @each_kind
@@ -153,9 +166,9 @@ def test_one_rank_of_a_machine_checks_the_tensors_and_all_refuse(processes, kind
         released(kind, "whole.ckpt")
         damage_a_weight(released(kind, "damaged.ckpt"))
     dist.barrier()
-    with mock.patch.object(archives, "_read_through", wraps=archives._read_through) as reads:
+    with tensors_checked() as sizes:
         SafeCheckpointIO().load_checkpoint("whole.ckpt")
-    assert any("/data/" in call.args[1].filename for call in reads.call_args_list) == (dist.get_rank() == 0)
+    assert bool(sizes) == (dist.get_rank() == 0)
     with pytest.raises(UserError, match=r"damaged\.ckpt is damaged"):
         SafeCheckpointIO().load_checkpoint("damaged.ckpt")
     with pytest.raises(UserError, match=r"damaged\.ckpt is damaged"):

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lightning_app import UserError
 from lightning_app.callbacks.run_logger import LOCK
 from lightning_app.checkpoints import load_whole, read_checkpoint, read_weights, write_folder
 from lightning_app.cli import main
@@ -150,5 +151,6 @@ def test_a_folder_checkpoint_is_read_whole_although_its_run_saves_again(tmp_path
             save(pending.pop())
         return index
 
-    with mock.patch("torch.load", load_and_save):
-        assert read_weights(tmp_path / "last.ckpt")["weight"].tolist() == [3, 3]
+    with mock.patch("torch.load", load_and_save), pytest.raises(UserError, match="has just saved it, try again"):
+        read_weights(tmp_path / "last.ckpt")
+    assert read_weights(tmp_path / "last.ckpt")["weight"].tolist() == [3, 3]
