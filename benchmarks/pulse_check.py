@@ -15,7 +15,7 @@ from scipy.signal import butter, correlate, sosfiltfilt
 from benchmarks import harness
 from lightning_app.blood_pressure import Preparation, read_recordings
 from lightning_app.blood_pressure.quality import MOVEMENT
-from lightning_app.blood_pressure.readers import ReadOptions
+from lightning_app.blood_pressure.readers.base import ReadOptions
 from lightning_app.blood_pressure.recordings import Recording
 from lightning_app.blood_pressure.signals import prepare_recording
 

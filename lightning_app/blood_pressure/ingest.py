@@ -12,13 +12,13 @@ from typing import Any, BinaryIO
 import numpy as np
 from tqdm import tqdm
 
-from lightning_app.blood_pressure import cache, readers, signals
+from lightning_app.blood_pressure import cache, signals
 from lightning_app.blood_pressure.cache import PreparedWindows
 from lightning_app.blood_pressure.copies import find_copies
 from lightning_app.blood_pressure.polarity import Orientation, Polarity, orient
 from lightning_app.blood_pressure.pulse import Pulses
 from lightning_app.blood_pressure.quality import NO_PULSE, REASONS
-from lightning_app.blood_pressure.readers import ReadOptions, Source
+from lightning_app.blood_pressure.readers.base import ReadOptions, Source
 from lightning_app.blood_pressure.recordings import FROM_TABLE, Recording, WindowRows
 from lightning_app.blood_pressure.signals import Preparation, Windows
 from lightning_app.blood_pressure.simulation import simulate_recording
@@ -78,12 +78,14 @@ class Request:
 
 def load_files(path: Path, options: ReadOptions, request: Request, cache_dir: Path) -> PreparedWindows:
     """The prepared windows of a folder or a file, from the cache if they are there."""
-    files = readers.find_files(path, options)
+    from lightning_app.blood_pressure.readers import discovery  # The simulated cohort needs no format's library.
+
+    files = discovery.find_files(path, options)
     if cache_dir.resolve().is_relative_to(path.resolve()):
         raise UserError(f"The cache, {cache_dir}, lies inside the data folder {path}. Set --data.cache_dir elsewhere.")
 
     def write(folder: Path) -> None:
-        _write(folder, str(path), readers.find_sources(path, files, options), request, options)
+        _write(folder, str(path), discovery.find_sources(path, files, options), request, options)
 
     settings = [path.resolve(), asdict(options), asdict(request)]
     return cache.cached(cache_dir, settings, [file.resolve() for file in files], write)

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_app.blood_pressure.cache import PreparedWindows
 from lightning_app.blood_pressure.ingest import Request, load_files
-from lightning_app.blood_pressure.readers import ReadOptions
+from lightning_app.blood_pressure.readers.base import ReadOptions
 from lightning_app.errors import UserError
 
 _TEST_OPTIONS = {

@@ -47,9 +47,9 @@ class LastCheckpoint(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step, self._saved_at, self._has_saved = trainer.global_step, time.monotonic(), False
-        if self.every_n_minutes and not _ours(trainer):
+        if self.every_n_minutes and not _our_strategy(trainer):
             raise UserError("every_n_minutes needs the ddp, fsdp or pipeline strategy. Use every_n_steps instead.")
-        if (strategy := _ours(trainer)) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if (strategy := _our_strategy(trainer)) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             strategy.save_points.saver = self
 
     def is_due(self, trainer: Trainer) -> bool:
@@ -58,17 +58,17 @@ class LastCheckpoint(Checkpoint):
         is_due = bool(
             self.every_n_steps and trainer.global_step // self.every_n_steps > self._saved_step // self.every_n_steps
         )
-        if (strategy := _ours(trainer)) and self.every_n_minutes and minutes >= self.every_n_minutes:
+        if (strategy := _our_strategy(trainer)) and self.every_n_minutes and minutes >= self.every_n_minutes:
             strategy.signals.ask_for_save()
         return is_due
 
     def save(self, trainer: Trainer) -> Path:
         if not self._has_saved:
-            make_way = partial(_make_way, self.path, self._saved_step, trainer.ckpt_path)
-            trainer.strategy.broadcast(make_way() if trainer.is_global_zero else None)
+            tidy = partial(_keep_or_remove_earlier, self.path, self._saved_step, trainer.ckpt_path)
+            trainer.strategy.broadcast(tidy() if trainer.is_global_zero else None)
         trainer.save_checkpoint(str(self.path), weights_only=False)
         self._saved_step, self._saved_at, self._has_saved = trainer.global_step, time.monotonic(), True
-        if strategy := _ours(trainer):
+        if strategy := _our_strategy(trainer):
             self._saved_weights = strategy.fingerprint()
         return self.path
 
@@ -77,7 +77,7 @@ class LastCheckpoint(Checkpoint):
         self.save_final(trainer)
 
     def save_final(self, trainer: Trainer) -> None:
-        if (strategy := _ours(trainer)) and self._has_saved and strategy.has_changed(self._saved_weights):
+        if (strategy := _our_strategy(trainer)) and self._has_saved and strategy.has_changed(self._saved_weights):
             trainer.save_checkpoint(str(self.path.with_name(FINAL)), weights_only=False)
             self._saved_weights = strategy.fingerprint()
             say(f"A hook has changed the weights after the last step. They are in {self.path.with_name(FINAL)}.")
@@ -88,19 +88,19 @@ class LastCheckpoint(Checkpoint):
         self._save_under_lightning(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if not _ours(trainer) and not batch_idx % trainer.accumulate_grad_batches and self.is_due(trainer):
+        if not _our_strategy(trainer) and not batch_idx % trainer.accumulate_grad_batches and self.is_due(trainer):
             self._save_under_lightning(trainer)
 
     def _save_under_lightning(self, trainer: Trainer) -> None:
-        if not (_ours(trainer) or trainer.fast_dev_run or trainer.global_step == self._saved_step):  # type: ignore[attr-defined]
+        if not (_our_strategy(trainer) or trainer.fast_dev_run or trainer.global_step == self._saved_step):  # type: ignore[attr-defined]
             self.save(trainer)
 
 
-def _ours(trainer: Trainer) -> GlobalBatchStrategy | None:
+def _our_strategy(trainer: Trainer) -> GlobalBatchStrategy | None:
     return trainer.strategy if isinstance(trainer.strategy, GlobalBatchStrategy) else None
 
 
-def _make_way(last: Path, first_step: int, source: Any) -> None:
+def _keep_or_remove_earlier(last: Path, first_step: int, source: Any) -> None:
     """Before a run's first save. What an earlier run left is outdated if this one continues it, and is kept if not."""
     final = last.with_name(FINAL)
     if not is_checkpoint(last):

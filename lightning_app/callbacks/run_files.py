@@ -38,7 +38,7 @@ class RunFiles(Callback):
             trainer.logger.folder_name = trainer.strategy.broadcast(trainer.logger.version)
         self.folder = location(str(trainer.log_dir))
         if problem := trainer.strategy.broadcast(
-            self._obstacle(trainer, self.folder) if trainer.is_global_zero else None
+            self._why_unusable(trainer, self.folder) if trainer.is_global_zero else None
         ):
             raise UserError(problem)
         if trainer.is_global_zero and self.config is not None:
@@ -46,7 +46,7 @@ class RunFiles(Callback):
             command, is_private = getattr(stage, "value", stage), self.public_config is not None
             self.config_path = _write_config(self.folder, text, command, is_private)
 
-    def _obstacle(self, trainer: Trainer, folder: Path) -> str | None:
+    def _why_unusable(self, trainer: Trainer, folder: Path) -> str | None:
         """Why the command cannot use ``folder``. It is asked before any work is done or any file is written."""
         if isinstance(trainer.logger, RunLogger) and not trainer.logger.hold_folder():
             return (

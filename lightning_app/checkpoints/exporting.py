@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_app.checkpoints import KEY, InFolder, load_whole, read_checkpoint
+from lightning_app.checkpoints.folder import InFolder, load_whole
+from lightning_app.checkpoints.reading import KEY, read_checkpoint
 from lightning_app.checkpoints.safetensors_files import bytes_of, write_safetensors
 from lightning_app.errors import UserError
 from lightning_app.files import write_atomically

@@ -27,12 +27,6 @@ def own_entries(module: nn.Module) -> dict[str, Any]:
         return {key: own.get(key, value) for key, value in module.state_dict().items()}
 
 
-def fitting_entries(module: nn.Module, stored: Mapping[str, Any]) -> dict[str, Tensor | InFolder]:
-    current = own_entries(module)
-    tensors = ((key, value) for key, value in stored.items() if shape_of(value) is not None)
-    return {key: value for key, value in tensors if shape_of(current.get(key)) == shape_of(value)}
-
-
 @torch.no_grad()
 def fill_module(module: nn.Module, stored: Mapping[str, Tensor | InFolder]) -> dict[str, Any]:
     """Copy entries of the right shapes in place, and return the module's state dict with its own parameter objects.

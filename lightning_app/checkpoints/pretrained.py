@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_app import checkpoints
 from lightning_app.checkpoints import unpickling
 from lightning_app.checkpoints.archives import Damaged, check_archive, check_once, local_copy, pinned_path
 from lightning_app.checkpoints.filling import own_entries
 from lightning_app.checkpoints.folder import INDEX
+from lightning_app.checkpoints.reading import KEY, read_checkpoint
 from lightning_app.checkpoints.restoring import load_weights
 from lightning_app.checkpoints.safetensors_files import read_safetensors
 from lightning_app.checkpoints.unpickling import Unbuilt
@@ -120,12 +120,12 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if path.is_dir() and not (path / INDEX).exists() and any(path.glob("*.safetensors")):
         return _read_safetensors_folder(path), {}
     if path.is_dir():
-        contents = checkpoints.read_checkpoint(path)
-        return dict(contents["state_dict"]), dict(contents.get(checkpoints.KEY, {}))
+        contents = read_checkpoint(path)
+        return dict(contents["state_dict"]), dict(contents.get(KEY, {}))
     contents = _read_file(path)
-    if isinstance(contents, Mapping) and checkpoints.KEY in contents:
-        contents = checkpoints.read_checkpoint(path)  # which knows the format's versions
-        return dict(contents["state_dict"]), dict(contents[checkpoints.KEY])
+    if isinstance(contents, Mapping) and KEY in contents:
+        contents = read_checkpoint(path)  # which knows the format's versions
+        return dict(contents["state_dict"]), dict(contents[KEY])
     weights = _find_weights(contents)
     if not weights:
         raise UserError(f"{path} holds no weights. Save them with torch.save(model.state_dict(), FILE).")

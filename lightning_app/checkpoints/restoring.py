@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_app.checkpoints import InFolder, fill, load_whole
-from lightning_app.checkpoints.filling import fill_module, fitting_entries, shape_of
+from lightning_app.checkpoints.filling import fill_module, own_entries, shape_of
+from lightning_app.checkpoints.folder import InFolder, fill, load_whole
 from lightning_app.console import say
 from lightning_app.errors import AS_WEIGHTS, UserError
 from lightning_app.parallel.sharding.optimizer_states import empty_state, parameters_of
@@ -35,7 +35,8 @@ def restore_module(module: LightningModule, checkpoint: dict[str, Any], source: 
 @torch.no_grad()
 def load_weights(module: nn.Module, stored: dict[str, Any], strict: bool, source: str) -> None:
     """``load_state_dict`` for a module that may be sharded or on the meta device, from tensors that may be on disk."""
-    fitting = fitting_entries(module, stored)
+    shapes = {key: shape for key, value in own_entries(module).items() if (shape := shape_of(value)) is not None}
+    fitting = {key: value for key, value in stored.items() if key in shapes and shape_of(value) == shapes[key]}
     current = fill_module(module, fitting)
     state = stored.copy()
     state.update({key: current[key] for key in fitting})

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lightning_app.checkpoints import KEY
 from lightning_app.checkpoints.hyperparameters import SECTIONS, still_needed, stored_arguments
+from lightning_app.checkpoints.reading import KEY
 from lightning_app.checkpoints.unpickling import first_unbuilt
 from lightning_app.config.trust import check_spec
 from lightning_app.console import in_prose

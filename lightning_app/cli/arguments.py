@@ -37,7 +37,7 @@ def without(arguments: list[str], option: str) -> list[str]:
     return [word for pair in pairs(arguments) if pair[0] != option for word in pair if word is not None]
 
 
-def glance(arguments: list[str]) -> dict[str, Any]:
+def given_options(arguments: list[str]) -> dict[str, Any]:
     """What the user has set, in options and config files, by dotted name and unchecked.
 
     The full parser cannot tell: it takes ``--data.batch_size`` only once it knows the data module, which may be
@@ -85,7 +85,7 @@ def _flatten(value: Any, name: str) -> dict[str, Any]:
 
 def processes_wanted(arguments: list[str]) -> int:
     """How many processes one of our strategies will probably start on this machine."""
-    given = glance(arguments)
+    given = given_options(arguments)
     strategy = given.get("trainer.strategy.class_path") or given.get("trainer.strategy") or "ddp"
     devices = str(given.get("trainer.devices"))
     only_asks = any(word == "-h" or word.endswith("help") or word.startswith("--print_config") for word in arguments)

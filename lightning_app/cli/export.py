@@ -13,7 +13,8 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
 
-from lightning_app.checkpoints import exporting, hugging_face, model_folder, read_checkpoint
+from lightning_app.checkpoints import exporting, hugging_face, model_folder
+from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.cli import COMMANDS
 from lightning_app.cli.job import JobCLI
 from lightning_app.console import say

@@ -25,12 +25,12 @@ from lightning_app.callbacks.progress import Progress
 from lightning_app.callbacks.rates import RateMonitor
 from lightning_app.callbacks.run_files import RunFiles
 from lightning_app.callbacks.run_logger import RunLogger
-from lightning_app.checkpoints import SafeCheckpointIO, read_checkpoint
-from lightning_app.checkpoints.reading import require_resumable
+from lightning_app.checkpoints.io import SafeCheckpointIO
+from lightning_app.checkpoints.reading import read_checkpoint, require_resumable
 from lightning_app.checkpoints.restoring import restore_module
 from lightning_app.checkpoints.sizes import size_limits
 from lightning_app.cli import COMMANDS, config_versions, runs
-from lightning_app.cli.arguments import STRATEGIES, glance, without
+from lightning_app.cli.arguments import STRATEGIES, given_options, without
 from lightning_app.cli.devices import choose_devices
 from lightning_app.cli.parsing import Parser
 from lightning_app.cli.quiet import quieten
@@ -113,7 +113,7 @@ class JobCLI(LightningCLI):
         parser.add_lightning_class_args(LastCheckpoint, "last_checkpoint")
 
     def parse_arguments(self, parser: Parser, args: Any) -> None:  # type: ignore[override]
-        given = glance(self.arguments)
+        given = given_options(self.arguments)
         wanted = given.get("ckpt_path")
         names_model = "model" in given or "model.class_path" in given
         if not self.arguments:

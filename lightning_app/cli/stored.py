@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_app.checkpoints import KEY
 from lightning_app.checkpoints.hyperparameters import SECTIONS, LeftOut, still_needed, without_left_out
+from lightning_app.checkpoints.reading import KEY
 from lightning_app.checkpoints.settings import class_path, stored_in, with_hyperparameters
 from lightning_app.cli.arguments import STRATEGIES
 from lightning_app.config.trust import check_spec

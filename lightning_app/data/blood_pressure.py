@@ -18,7 +18,7 @@ from lightning_app.blood_pressure.cuff import Cuff, assign_readings, identify
 from lightning_app.blood_pressure.other_cohort import load_other_cohort, load_test_dir
 from lightning_app.blood_pressure.polarity import TRAINED_UNTURNED, Polarity, says_turned
 from lightning_app.blood_pressure.provenance import Provenance
-from lightning_app.blood_pressure.readers import Format, ReadOptions
+from lightning_app.blood_pressure.readers.base import Format, ReadOptions
 from lightning_app.blood_pressure.signals import Preparation
 from lightning_app.console import SayOnce, say
 from lightning_app.data.base import OptionalValidation

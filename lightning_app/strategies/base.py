@@ -16,7 +16,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_app.checkpoints import SafeCheckpointIO
+from lightning_app.checkpoints.io import SafeCheckpointIO
 from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
 from lightning_app.parallel.backward import OnBackward, keep_backward_in_calling_thread

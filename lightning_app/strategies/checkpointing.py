@@ -15,9 +15,10 @@ from lightning.pytorch.utilities.parsing import clean_namespace
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_app.checkpoints import FORMAT, KEY, plain_checkpoint, restoring
+from lightning_app.checkpoints import restoring
 from lightning_app.checkpoints.hyperparameters import SECTIONS, refers_to
-from lightning_app.checkpoints.reading import require_resumable
+from lightning_app.checkpoints.io import plain_checkpoint
+from lightning_app.checkpoints.reading import FORMAT, KEY, require_resumable
 from lightning_app.errors import AS_WEIGHTS, UserError
 from lightning_app.parallel.group import local
 from lightning_app.parallel.patches import Patches

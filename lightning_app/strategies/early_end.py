@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
-from lightning_app.checkpoints import plain_checkpoint
+from lightning_app.checkpoints.io import plain_checkpoint
 from lightning_app.checkpoints.reading import BEFORE_EARLY_END
 from lightning_app.errors import AS_WEIGHTS, UserError
 from lightning_app.strategies.epoch_hooks import EpochStartHooks

@@ -9,8 +9,8 @@ from lightning.pytorch.callbacks import EarlyStopping
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_app.checkpoints import KEY
 from lightning_app.checkpoints.io import is_plain
+from lightning_app.checkpoints.reading import KEY
 from lightning_app.console import say
 from lightning_app.errors import AS_WEIGHTS, UserError
 from lightning_app.parallel.batch.loading import SharedLoader

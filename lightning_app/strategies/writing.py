@@ -9,8 +9,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
-from lightning_app.checkpoints import SafeCheckpointIO, write_folder
 from lightning_app.checkpoints.background import BackgroundWriter
+from lightning_app.checkpoints.folder import write_folder
+from lightning_app.checkpoints.io import SafeCheckpointIO
 from lightning_app.errors import UserError
 from lightning_app.locations import location
 from lightning_app.parallel.group import Group

@@ -12,10 +12,10 @@ from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_app import checkpoints
 from lightning_app.checkpoints import pretrained as pretraining
 from lightning_app.checkpoints import settings
 from lightning_app.checkpoints.hyperparameters import LeftOut, without_left_out
+from lightning_app.checkpoints.reading import KEY, read_checkpoint
 from lightning_app.checkpoints.restoring import restore_module
 from lightning_app.checkpoints.sizes import size_limits
 from lightning_app.errors import UserError
@@ -106,7 +106,7 @@ class Task(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The command line has already stored its own settings, which are complete where ours may not be.
-        entries = checkpoint.setdefault(checkpoints.KEY, {})
+        entries = checkpoint.setdefault(KEY, {})
         entries["network"] = "model"
         if "settings" not in entries:
             names, left_out = internals.saved_arguments(self), list[LeftOut]()
@@ -133,7 +133,7 @@ class Task(LightningModule):
             overrides: Constructor arguments that replace the stored ones. Pass ``model=`` for a network that was
                 made in Python and keeps no ``init_args``.
         """
-        checkpoint = checkpoints.read_checkpoint(checkpoint_path, weights_only is not False)
+        checkpoint = read_checkpoint(checkpoint_path, weights_only is not False)
         stored, overrides = settings.model_of(checkpoint, cls, overrides, checkpoint_path)
         if "pretrained" in stored["init_args"]:
             overrides.setdefault("pretrained", None)  # The checkpoint's weights would replace them.

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_app import checkpoints
 from lightning_app.blood_pressure.baselines import TARGETS
 from lightning_app.blood_pressure.cuff import Readings
 from lightning_app.blood_pressure.polarity import Polarity
@@ -25,6 +24,7 @@ from lightning_app.callbacks.blood_pressure_report import (
     network_outputs,
     window_data,
 )
+from lightning_app.checkpoints.reading import KEY
 from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
 from lightning_app.models.blood_pressure_lstm import BloodPressureLSTM
@@ -227,11 +227,11 @@ class BloodPressureRegressor(Task):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[checkpoints.KEY][ENTRY] = self.provenance.stored()
+        checkpoint[KEY][ENTRY] = self.provenance.stored()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self.provenance = Provenance.restore(checkpoint.get(checkpoints.KEY, {}).get(ENTRY))
+        self.provenance = Provenance.restore(checkpoint.get(KEY, {}).get(ENTRY))
 
     def configure_callbacks(self) -> list[Callback]:
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_app import checkpoints
 from lightning_app.blood_pressure.baselines import TARGETS
 from lightning_app.blood_pressure.estimates import METADATA_VERSION
 from lightning_app.blood_pressure.provenance import Provenance, describes_windows
 from lightning_app.blood_pressure.signals import Preparation
 from lightning_app.checkpoints import settings
+from lightning_app.checkpoints.reading import KEY
 from lightning_app.tasks.blood_pressure import ENTRY, BloodPressureRegressor, as_pressures
 
 
@@ -52,7 +52,7 @@ class PressureNetwork(nn.Module):
 
 def stored_metadata(checkpoint: dict[str, Any]) -> dict[str, str]:
     """The metadata for a checkpoint's weights, found without building its model. Empty for any other job's."""
-    if not (stored := checkpoint.get(checkpoints.KEY, {}).get(ENTRY)):
+    if not (stored := checkpoint.get(KEY, {}).get(ENTRY)):
         return {}
     provenance = Provenance.restore(stored)
     arguments = (settings.stored_in(checkpoint).get("model") or {}).get("init_args", {})

@@ -14,8 +14,9 @@ from torch.nn import functional as F
 from torchmetrics import Metric
 
 from lightning_app.callbacks.completions import Completions
-from lightning_app.checkpoints import KEY, hugging_face
+from lightning_app.checkpoints import hugging_face
 from lightning_app.checkpoints.hugging_face import IGNORED
+from lightning_app.checkpoints.reading import KEY
 from lightning_app.console import listing, say
 from lightning_app.errors import UserError
 from lightning_app.parallel.patches import Patches

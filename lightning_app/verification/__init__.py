@@ -1,6 +1,5 @@
 """Proof, on your own model and data, that a layout trains as one plain process does."""
 
-from lightning_app.verification.comparing import Difference, Verdict
 from lightning_app.verification.running import verify
 
-__all__ = ["Difference", "Verdict", "verify"]
+__all__ = ["verify"]

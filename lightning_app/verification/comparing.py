@@ -126,28 +126,17 @@ def compare_gradients(
         yield _difference("gradient", name, step, gap, _norm(right) + floor)
 
 
-def compare_weights(
+def compare_states(
+    quantity: str,
     step: int,
     found: Mapping[str, Tensor],
     expected: Mapping[str, Tensor],
     before: Mapping[str, Tensor],
     tolerance: float,
 ) -> Iterator[Difference]:
-    """Compare by name, relative to the size of the update: beside the weights themselves any error would look small."""
+    """Compare weights or buffers relative to the size of their update: beside their own, any error would look small."""
     for name, right in expected.items():
-        yield _compare_state("weight", name, step, found[name], right, before.get(name), tolerance, 0.0)
-
-
-def compare_buffers(
-    step: int,
-    found: Mapping[str, Tensor],
-    expected: Mapping[str, Tensor],
-    before: Mapping[str, Tensor],
-    tolerance: float,
-) -> Iterator[Difference]:
-    """As ``compare_weights``, with a floor for the running mean of centred values, which is all rounding."""
-    for name, right in expected.items():
-        yield _compare_state("buffer", name, step, found[name], right, before.get(name), tolerance, 1e-3)
+        yield _compare_state(quantity, name, step, found[name], right, before.get(name), tolerance)
 
 
 def hold_other_samples(shares: Sequence[Sequence[Tensor]], whole: Sequence[Tensor]) -> bool:
@@ -172,14 +161,7 @@ def _is_close(found: Tensor, right: Tensor) -> bool:
 
 
 def _compare_state(
-    quantity: str,
-    name: str,
-    step: int,
-    found: Tensor,
-    right: Tensor,
-    before: Tensor | None,
-    tolerance: float,
-    floor: float,
+    quantity: str, name: str, step: int, found: Tensor, right: Tensor, before: Tensor | None, tolerance: float
 ) -> Difference:
     if found.shape != right.shape:
         return Difference(quantity, name, step, math.inf, math.inf)
@@ -189,6 +171,7 @@ def _compare_state(
     size = _norm(right.nan_to_num(0, 0, 0))  # A mask may hold infinities.
     update = _norm(_gap(right, before.to_dense())) if before is not None and before.shape == right.shape else size
     rounding = 4 * torch.finfo(right.dtype).eps * size
+    floor = 1e-3 if quantity == "buffer" else 0.0  # The running mean of centred values is all rounding.
     scale = (update if math.isfinite(update) else size) + rounding / tolerance + floor * math.sqrt(right.numel())
     return _difference(quantity, name, step, _gap(found, right), scale)
 

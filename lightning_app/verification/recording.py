@@ -264,11 +264,11 @@ class Follower(Run):
         )
         step, before, tolerance = self.steps_done, self._weights or {}, self.tolerance
         if self._weights is not None:
-            self.differences += comparing.compare_weights(step, found, _on_cpu(weights), before, tolerance)
-            self.differences += comparing.compare_buffers(step, found, _on_cpu(buffers), before, tolerance)
+            self.differences += comparing.compare_states("weight", step, found, _on_cpu(weights), before, tolerance)
+            self.differences += comparing.compare_states("buffer", step, found, _on_cpu(buffers), before, tolerance)
         elif self.built == self.record.built:  # Then only hooks can have made the first weights differ.
             first = {name: weights[name] for name in self.built[0] if name in weights}
-            self.differences += comparing.compare_weights(step, found, _on_cpu(first), before, tolerance)
+            self.differences += comparing.compare_states("weight", step, found, _on_cpu(first), before, tolerance)
         for name, value in (weights | buffers).items():
             # An expanded tensor, such as a row of positions, cannot be written to.
             if value.shape == found[name].shape and (value.is_sparse or 0 not in value.stride()):

@@ -1,7 +1,7 @@
 import pytest
 
 from lightning_app.blood_pressure import ingest
-from lightning_app.blood_pressure.readers import ReadOptions
+from lightning_app.blood_pressure.readers.base import ReadOptions
 from lightning_app.blood_pressure.signals import Preparation
 
 

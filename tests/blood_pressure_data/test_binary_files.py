@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from lightning_app.blood_pressure.readers import ReadOptions, read_recordings
+from lightning_app.blood_pressure.readers.base import ReadOptions
+from lightning_app.blood_pressure.readers.discovery import read_recordings
 from lightning_app.errors import UserError
 from tests.blood_pressure_data.files import matlab_cells, signals, window_arrays
 

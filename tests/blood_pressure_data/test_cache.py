@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from lightning_app.blood_pressure import cache, ingest
-from lightning_app.blood_pressure.readers import ReadOptions
+from lightning_app.blood_pressure.readers.base import ReadOptions
 from lightning_app.blood_pressure.signals import Preparation
 from lightning_app.errors import UserError
 from tests.blood_pressure_data.files import signals, window_arrays, write_hdf5
@@ -68,11 +68,12 @@ def test_a_killed_run_leaves_nothing_in_the_way_and_needs_no_torch(data, load, t
     script = f"""
 import os, signal, sys
 from pathlib import Path
-from lightning_app.blood_pressure import ingest, readers, signals
+from lightning_app.blood_pressure import ingest, signals
+from lightning_app.blood_pressure.readers.base import ReadOptions
 assert "torch" not in sys.modules
 os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 request = ingest.Request(signals.Preparation(tables_unchanged=True), True, True)
-ingest.load_files(Path({str(data)!r}), readers.ReadOptions(), request, Path({str(tmp_path / "cache")!r}))
+ingest.load_files(Path({str(data)!r}), ReadOptions(), request, Path({str(tmp_path / "cache")!r}))
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -9
     assert [path.suffix for path in entries(tmp_path)] == [".partial"]

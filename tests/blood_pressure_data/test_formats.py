@@ -6,7 +6,8 @@ import wfdb
 from scipy.io import savemat
 
 from lightning_app.blood_pressure.readers import arrays as array_files
-from lightning_app.blood_pressure.readers import read_recordings, window_tables
+from lightning_app.blood_pressure.readers import window_tables
+from lightning_app.blood_pressure.readers.discovery import read_recordings
 from lightning_app.blood_pressure.signals import Preparation, prepare_signal
 from lightning_app.errors import UserError
 from tests.blood_pressure_data.files import matlab_cells, signals, window_arrays, write_hdf5

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lightning_app.blood_pressure.readers import read_recordings
+from lightning_app.blood_pressure.readers.discovery import read_recordings
 from lightning_app.data import BloodPressureDataModule
 from lightning_app.errors import UserError
 from tests.blood_pressure_data.files import signals, window_arrays

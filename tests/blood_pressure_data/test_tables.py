@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_app.blood_pressure.readers import ReadOptions, read_recordings
+from lightning_app.blood_pressure.readers.base import ReadOptions
 from lightning_app.blood_pressure.readers.cells import to_numbers
+from lightning_app.blood_pressure.readers.discovery import read_recordings
 from lightning_app.errors import UserError
 from tests.blood_pressure_data.files import signals
 

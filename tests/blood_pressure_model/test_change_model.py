@@ -17,7 +17,7 @@ from lightning_app.blood_pressure.change_model import Rule, running_mean, smooth
 from lightning_app.blood_pressure.held_out import HeldOut
 from lightning_app.blood_pressure.provenance import Provenance
 from lightning_app.blood_pressure.simulation import simulate_recording, write_cohort
-from lightning_app.checkpoints import KEY, read_checkpoint
+from lightning_app.checkpoints.reading import KEY, read_checkpoint
 from lightning_app.data import BloodPressureDataModule
 from lightning_app.tasks import BloodPressureRegressor
 from lightning_app.tasks.blood_pressure_export import stored_metadata

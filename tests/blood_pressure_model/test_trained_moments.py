@@ -8,7 +8,7 @@ import torch
 
 from lightning_app.blood_pressure import provenance
 from lightning_app.blood_pressure.simulation import simulate_cohort, simulate_recording, write_cohort
-from lightning_app.checkpoints import KEY, read_checkpoint
+from lightning_app.checkpoints.reading import KEY, read_checkpoint
 from lightning_app.data import BloodPressureDataModule
 from lightning_app.errors import UserError
 from tests.blood_pressure_model.helpers import evaluated, fitted

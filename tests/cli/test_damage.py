@@ -15,15 +15,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_app import UserError
-from lightning_app.checkpoints import (
-    SafeCheckpointIO,
-    archives,
-    load_whole,
-    read_checkpoint,
-    read_weights,
-    write_folder,
-)
+from lightning_app.checkpoints import archives, read_weights
+from lightning_app.checkpoints.folder import load_whole, write_folder
+from lightning_app.checkpoints.io import SafeCheckpointIO
 from lightning_app.checkpoints.pretrained import load_pretrained
+from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.models import MLP
 from lightning_app.tasks import Classifier
 from tests.release import jobs

@@ -16,7 +16,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lightning_app.checkpoints import read_checkpoint
+from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.verification.sandbox import sandboxed
 from tests.strategies.harness import meet, on_ranks
 

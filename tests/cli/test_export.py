@@ -7,7 +7,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from lightning_app.checkpoints import exporting, read_weights, write_folder
+from lightning_app.checkpoints import exporting, read_weights
+from lightning_app.checkpoints.folder import write_folder
 from lightning_app.checkpoints.shards import Shards
 from lightning_app.models import MLP, BloodPressureLSTM
 from lightning_app.tasks import Classifier

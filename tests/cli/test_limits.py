@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_app import UserError
-from lightning_app.checkpoints import KEY, read_weights
+from lightning_app.checkpoints import read_weights
+from lightning_app.checkpoints.reading import KEY
 from lightning_app.config import limits
 from lightning_app.config.limits import (
     MAX_CHARACTERS,

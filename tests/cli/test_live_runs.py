@@ -15,7 +15,9 @@ import torch.distributed as dist
 
 from lightning_app import UserError
 from lightning_app.callbacks.run_logger import LOCK
-from lightning_app.checkpoints import load_whole, read_checkpoint, read_weights, write_folder
+from lightning_app.checkpoints import read_weights
+from lightning_app.checkpoints.folder import load_whole, write_folder
+from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.cli import main
 from lightning_app.files import locked, write_atomically
 from lightning_app.tasks import Classifier

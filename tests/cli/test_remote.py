@@ -13,7 +13,8 @@ import pytest
 import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_app.checkpoints import read_checkpoint, read_weights
+from lightning_app.checkpoints import read_weights
+from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.cli import main
 from tests.cli.test_secrets import CODE, GUARDED, SECRET
 from tests.strategies.harness import assert_same_weights, each_kind, meet

@@ -8,7 +8,8 @@ import torch
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
 from lightning_app.callbacks.run_logger import claim_folder
-from lightning_app.checkpoints import read_checkpoint, read_weights
+from lightning_app.checkpoints import read_weights
+from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.cli.runs import newest_checkpoint
 
 RUN = Path("runs/own/version_0")

@@ -18,7 +18,7 @@ from hypothesis.extra import numpy as arrays
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_app import UserError
-from lightning_app.checkpoints import read_checkpoint
+from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.models import MLP
 from lightning_app.tasks import Classifier
 from tests.cli.test_resuming import STOPPER

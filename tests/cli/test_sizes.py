@@ -11,7 +11,9 @@ import pytest
 import torch
 
 from lightning_app import UserError
-from lightning_app.checkpoints import KEY, sizes, write_folder
+from lightning_app.checkpoints import sizes
+from lightning_app.checkpoints.folder import write_folder
+from lightning_app.checkpoints.reading import KEY
 from lightning_app.models import MLP
 from lightning_app.tasks import Classifier
 

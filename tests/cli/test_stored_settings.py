@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_app import UserError
-from lightning_app.checkpoints import KEY
+from lightning_app.checkpoints.reading import KEY
 from lightning_app.tasks import Classifier
 
 # A harmless script that shows whether it was imported.

@@ -13,11 +13,10 @@ from lightning_app import strategies
 from lightning_app.verification import causes, verify
 from lightning_app.verification.comparing import (
     Verdict,
-    compare_buffers,
     compare_gradients,
     compare_logged,
     compare_losses,
-    compare_weights,
+    compare_states,
 )
 from tests.strategies.harness import meet, on_ranks
 from tests.strategies.modules import Base
@@ -164,7 +163,7 @@ def test_an_optimizer_that_takes_another_step_is_named(processes):
 def test_a_missing_gradient_a_wrong_update_and_nan_all_fail():
     ones, moved = {"w": torch.ones(3)}, {"w": torch.full((3,), 1.001)}
     assert not Verdict(1e-3, [*compare_gradients(1, {}, ones, 1e-3)]).passed
-    assert not Verdict(1e-3, [*compare_weights(1, {"w": torch.full((3,), 1.0011)}, moved, ones, 1e-3)]).passed
+    assert not Verdict(1e-3, [*compare_states("weight", 1, {"w": torch.full((3,), 1.0011)}, moved, ones, 1e-3)]).passed
     assert not Verdict(1e-3, [compare_losses(1, float("nan"), 1.0)]).passed
 
 
@@ -172,8 +171,10 @@ def test_a_missing_or_nearly_right_value_fails_and_equal_infinities_pass():
     assert not Verdict(1e-3, [*compare_logged({}, {"val": [(1, 0.0)]}, 1e-3)]).passed
     assert not Verdict(1e-3, [*compare_logged({"rms": [(1, 1.0005)]}, {"rms": [(1, 1.0)]}, 1e-3)]).passed
     mask = {"mask": torch.tensor([0, -torch.inf]), "count": torch.tensor(10_000)}
-    assert Verdict(1e-3, [*compare_buffers(1, mask, mask, mask, 1e-3)]).passed
-    assert not Verdict(1e-3, [*compare_buffers(1, mask | {"count": torch.tensor(10_001)}, mask, mask, 1e-3)]).passed
+    assert Verdict(1e-3, [*compare_states("buffer", 1, mask, mask, mask, 1e-3)]).passed
+    assert not Verdict(
+        1e-3, [*compare_states("buffer", 1, mask | {"count": torch.tensor(10_001)}, mask, mask, 1e-3)]
+    ).passed
 
 
 def test_the_command_reports_by_name_and_sets_its_exit_status(cli, folder):

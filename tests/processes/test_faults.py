@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks import kills
-from lightning_app.checkpoints import read_checkpoint, read_weights
+from lightning_app.checkpoints import read_weights
+from lightning_app.checkpoints.reading import read_checkpoint
 from tests.strategies.harness import assert_same_weights
 
 pytestmark = pytest.mark.slow

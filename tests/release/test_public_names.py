@@ -1,4 +1,4 @@
-"""Programs and commands that were written against release 0ed2699 keep working."""
+"""The names and options that the manual of release 0ed2699 shows keep working."""
 
 import json
 from pkgutil import resolve_name

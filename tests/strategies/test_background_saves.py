@@ -11,7 +11,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_app import UserError
 from lightning_app.callbacks import LastCheckpoint
-from lightning_app.checkpoints import read_checkpoint, read_weights
+from lightning_app.checkpoints import read_weights
+from lightning_app.checkpoints.reading import read_checkpoint
 from tests.strategies import modules as m
 from tests.strategies.harness import assert_same_weights, each_kind, each_layout, on_ranks, plain_fit, trainer_for
 

@@ -12,7 +12,9 @@ from torch import nn
 
 from lightning_app import UserError
 from lightning_app.callbacks import LastCheckpoint
-from lightning_app.checkpoints import FORMAT, KEY, load_whole, read_checkpoint, read_weights
+from lightning_app.checkpoints import read_weights
+from lightning_app.checkpoints.folder import load_whole
+from lightning_app.checkpoints.reading import FORMAT, KEY, read_checkpoint
 from tests.strategies import modules as m
 from tests.strategies.harness import (
     LAYOUTS,

@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_app import UserError
 from lightning_app.callbacks.last_checkpoint import Interrupted, LastCheckpoint
-from lightning_app.checkpoints import read_checkpoint, read_weights
+from lightning_app.checkpoints import read_weights
+from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.parallel.batch.loading import Position, SharedLoader
 from lightning_app.schedules import WarmupCosine
 from tests.strategies import modules as m

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_app import UserError
 from lightning_app.callbacks import LastCheckpoint
-from lightning_app.checkpoints import read_checkpoint
+from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.parallel.batch.fingerprints import fingerprint
 from lightning_app.strategies.guards import checksums
 from tests.strategies import modules as m

@@ -15,7 +15,8 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEn
 from torch.utils.data import DataLoader
 
 from lightning_app.callbacks import LastCheckpoint
-from lightning_app.checkpoints import read_checkpoint, read_weights
+from lightning_app.checkpoints import read_weights
+from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.strategies import requeuing, saving
 from tests.strategies.harness import assert_same_weights, each_layout, on_ranks, stock_trainer, trainer_for
 from tests.strategies.test_resumed_state import (

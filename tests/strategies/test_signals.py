@@ -11,7 +11,7 @@ import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_app.callbacks.last_checkpoint import Interrupted, LastCheckpoint
-from lightning_app.checkpoints import read_checkpoint
+from lightning_app.checkpoints.reading import read_checkpoint
 from tests.strategies import modules as m
 from tests.strategies.harness import on_ranks, trainer_for
 

@@ -14,7 +14,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_app import UserError
-from lightning_app.checkpoints import load_whole, read_checkpoint
+from lightning_app.checkpoints.folder import load_whole
+from lightning_app.checkpoints.reading import read_checkpoint
 from tests.strategies import modules as m
 from tests.strategies.harness import (
     assert_same_weights,
