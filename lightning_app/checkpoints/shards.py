@@ -44,6 +44,8 @@ class Shards:
             raw = (folder / METADATA).read_bytes()
             _ensure(checksum in (None, zlib.crc32(raw)))
             self._metadata = _unpickle(raw, verified=checksum is not None)
+            tensors: dict[str, Any] = self._metadata.state_dict_metadata
+            self._forms = {key: (stored.size, stored.properties.dtype) for key, stored in tensors.items()}
             for piece in self._metadata.storage_data.values():
                 _ensure(Path(piece.relative_path).name == piece.relative_path)
                 self._pieces[piece.relative_path].append((piece.offset, piece.length))
@@ -58,8 +60,7 @@ class Shards:
 
     def require(self, key: str, placeholder: Tensor) -> None:
         """Raise ``Damaged`` unless the shards hold a tensor like ``placeholder`` under ``key``."""
-        stored: Any = self._metadata.state_dict_metadata.get(key)
-        if stored is None or (stored.size, stored.properties.dtype) != (placeholder.shape, placeholder.dtype):
+        if self._forms.get(key) != (placeholder.shape, placeholder.dtype):
             raise Damaged(f"its shards do not hold {key} with the shape {tuple(placeholder.shape)}")
 
     def check_bytes(self) -> None:
