@@ -204,7 +204,7 @@ class JobCLI(LightningCLI):
         self._build_nested_plainly(model.get("model"), data.get("data"))
         if self.config.seed_everything is not False:
             seed_everything(self.config.seed_everything, workers=True, verbose=False)
-        self.config_init = instantiate(self.parser, others)
+        self.config_init = self._build_trainer_arguments(others)
         splits_model = getattr(self.config_init.trainer.strategy, "splits_model", False)
         with (
             size_limits(self.checkpoint) if self.checkpoint else nullcontext(),
@@ -212,6 +212,25 @@ class JobCLI(LightningCLI):
         ):
             built = instantiate(self.parser, model, instantiate_groups=False).model
         return built, instantiate(self.parser, data, instantiate_groups=False).get("data")
+
+    def _build_trainer_arguments(self, config: Namespace) -> Namespace:
+        """For an option such as ``str | Strategy``, the parser would keep only the text of a constructor's error."""
+        errors: list[Exception] = []
+
+        def build(target: type, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return target(*args, **kwargs)
+            except Exception as error:
+                errors.append(error)
+                raise
+
+        self.parser.add_instantiator(build, object)
+        try:
+            return self.parser.instantiate(config)
+        except ValueError:
+            if not errors:
+                raise
+        raise errors[0]
 
     def _build_nested_plainly(self, *sections: Namespace | None) -> None:
         """LightningCLI would give a module that is the argument of another the hyperparameters of that other."""
@@ -229,7 +248,7 @@ class JobCLI(LightningCLI):
 
     def configured_trainer_options(self) -> dict[str, Any]:
         """The Trainer's arguments as they were given, whatever this machine has."""
-        return dict(vars(instantiate(self.parser, Namespace(trainer=self.config.trainer.clone())).trainer))
+        return dict(vars(self._build_trainer_arguments(Namespace(trainer=self.config.trainer.clone())).trainer))
 
     def trainer_options(self) -> dict[str, Any]:
         """The Trainer's arguments that go with the modules built last, fitted to this machine."""

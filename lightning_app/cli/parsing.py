@@ -10,12 +10,15 @@ from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_app.cli.arguments import STRATEGIES, pairs
-from lightning_app.config.configuring import shorten
 from lightning_app.config.limits import InvalidConfig
 from lightning_app.errors import UserError
 
 _STRATEGY = "trainer.strategy"
 _SECTIONS = ("trainer", "last_checkpoint")
+# The parser tells of every way in which it tried to read a value. These lines say nothing of what is wrong.
+_ATTEMPTS = re.compile(
+    r"Does not validate against|Subtypes: |Errors:$|Given value|Expected a <class 'NoneType'>|Expected a path but"
+)
 
 
 class Parser(LightningArgumentParser):
@@ -33,7 +36,7 @@ class Parser(LightningArgumentParser):
         try:
             return _expand(self.parse_args(expanded))
         except (ArgumentError, UnicodeDecodeError) as error:
-            raise UserError(f"{shorten(error)}\nFor the options, see: {self.prog} --help") from error
+            raise UserError(f"{_shorten(error)}\nFor the options, see: {self.prog} --help") from error
 
     def parse_string(self, *args: Any, **kwargs: Any) -> Namespace:
         config = super().parse_string(*args, **kwargs)
@@ -46,7 +49,15 @@ class Parser(LightningArgumentParser):
         try:
             return _expand(super().parse_path(path, *args, **kwargs))
         except (ArgumentError, InvalidConfig, UnicodeDecodeError, yaml.YAMLError) as error:
-            raise UserError(f"{path} is not a valid config: {shorten(error)}") from error
+            raise UserError(f"{path} is not a valid config: {_shorten(error)}") from error
+
+
+def _shorten(error: Exception) -> str:
+    text = re.sub(r"Type typing\.Callable.*? a callable class: ", "", str(error))
+    text = re.sub(r'Parser key "(.*?)"', r"In \1", text)
+    lines = (line.strip().removeprefix("- ") for line in text.splitlines())
+    kept = [re.sub(r"<class '(.*?)'>", r"\1", line) for line in lines if line and not _ATTEMPTS.match(line)]
+    return "\n  ".join(line if len(line) <= 500 else f"{line[:500]}..." for line in kept[:30])
 
 
 def _expand(config: Namespace) -> Namespace:

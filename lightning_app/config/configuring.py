@@ -1,6 +1,5 @@
 """What the command line and ``load_from_checkpoint`` share in their use of jsonargparse."""
 
-import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -11,13 +10,6 @@ from jsonargparse import ArgumentParser, Namespace
 
 from lightning_app.config.limits import RepeatedKey, check_yaml
 from lightning_app.config.parser_internals import spare_copies
-from lightning_app.errors import UserError
-
-_UNION_FAILED = "Does not validate against"
-# The parser tells of every way in which it tried to read a value. These lines say nothing of what is wrong.
-_ATTEMPTS = re.compile(
-    rf"{_UNION_FAILED}|Subtypes: |Errors:$|Given value|Expected a <class 'NoneType'>|Expected a path but"
-)
 
 
 @cache
@@ -51,17 +43,6 @@ def instantiate(parser: ArgumentParser, config: Namespace, **options: Any) -> Na
         return parser.instantiate(config, **options)
     except ValueError as error:
         first: BaseException = error
-        while str(first).startswith(_UNION_FAILED) and first.__cause__:
+        while str(first).startswith("Does not validate against") and first.__cause__:
             first = first.__cause__
-        if first is not error and str(first).startswith("Expected a"):  # The constructor was that of a later type.
-            raise UserError(shorten(error)) from None
     raise first
-
-
-def shorten(error: Exception) -> str:
-    """The lines of a parser's error that say what is wrong."""
-    text = re.sub(r"Type typing\.Callable.*? a callable class: ", "", str(error))
-    text = re.sub(r'Parser key "(.*?)"', r"In \1", text)
-    lines = (line.strip().removeprefix("- ") for line in text.splitlines())
-    kept = [re.sub(r"<class '(.*?)'>", r"\1", line) for line in lines if line and not _ATTEMPTS.match(line)]
-    return "\n  ".join(line if len(line) <= 500 else f"{line[:500]}..." for line in kept[:30])

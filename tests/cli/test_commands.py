@@ -98,13 +98,13 @@ def test_pretrained_weights_serve_test_and_are_not_needed_once_there_is_a_checkp
 
 
 def test_a_torchvision_factory_is_a_network(cli):
-    from lightning_app.checkpoints.settings import builder
+    from lightning_app.checkpoints.settings import build
     from lightning_app.cli.job import JobCLI
 
     arguments = "--model lightning_app.tasks.Classifier --model.model torchvision.models.squeezenet1_1"
     job = JobCLI("fit", [*arguments.split(), "--model.model.num_classes", "3"])
     stored = yaml.safe_load(job.parser.dump(job.config))["model"]
-    for task in (job.build_modules()[0], builder(stored, Classifier, {}, "x.ckpt")()):
+    for task in (job.build_modules()[0], build(stored, Classifier, {}, "x.ckpt")):
         assert task(torch.zeros(2, 3, 32, 32)).shape == (2, 3)
 
 
@@ -192,9 +192,11 @@ def test_a_spoilt_metrics_file_is_named_before_any_work_and_kept(refused, text, 
     assert (path.read_text(), jobs.weights("file")) == (text, jobs.expected("file")["weights"])
 
 
-def test_a_bug_in_a_constructor_keeps_its_own_traceback_only(cli):
-    Path("buggy.py").write_text("import mine\nclass Points(mine.Points):\n    def __init__(self): {}['absent']")
-    error = cli("fit --config job.yaml --data buggy.Points", status=1).err
+@pytest.mark.parametrize(("option", "base"), [("data", "LightningDataModule"), ("trainer.callbacks", "Callback")])
+def test_a_bug_in_a_constructor_keeps_its_own_traceback_only(cli, option, base):
+    code = f"import lightning as L\nclass It(L.{base}):\n    def __init__(self): {{}}['absent']"
+    Path(f"buggy{base}.py").write_text(code)
+    error = cli(f"fit --config job.yaml --{option} buggy{base}.It", status=1).err
     assert error.count("Traceback") == 1 and error.rstrip().endswith("KeyError: 'absent'")
 
 

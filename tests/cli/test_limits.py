@@ -103,6 +103,8 @@ def test_a_stored_vocabulary_and_a_prompt_with_several_examples_open(cli, count)
 def test_a_file_in_block_style_may_not_repeat_a_key(refused):
     Path("options.yaml").write_text("sizes: [8, 1]\nsizes: [8, 2]\n")
     assert "line 2 repeats the key 'sizes'" in refused("fit --config job.yaml --model.model options.yaml")
+    Path("outer.yaml").write_text("model: {init_args: {model: options.yaml}}")
+    assert "options.yaml" in refused("fit --config job.yaml --config outer.yaml")
 
 
 @pytest.mark.parametrize("text", ["trainer: 3", "trainer: [max_epochs: 1]", "last_checkpoint: false"])
