@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_app.checkpoints import InFolder, fill, load_whole
-from lightning_app.checkpoints.filling import fill_module, fitting_entries, shape_of
+from lightning_app.checkpoints.filling import fill_module, own_entries, shape_of
+from lightning_app.checkpoints.folder import InFolder, fill, load_whole
 from lightning_app.console import say
 from lightning_app.errors import AS_WEIGHTS, UserError
 from lightning_app.parallel.sharding.optimizer_states import empty_state, parameters_of
@@ -24,9 +25,18 @@ _IMPLEMENTATION = ("fused", "foreach", "capturable")
 _NEWER = ("differentiable", "maximize", "decoupled_weight_decay")
 
 
+def restore_module(module: LightningModule, checkpoint: dict[str, Any], source: str, strict: bool = True) -> None:
+    """Load ``checkpoint`` as a Trainer would, where there is none: the module's hook first, and then the weights."""
+    checkpoint["state_dict"] = load_whole(checkpoint["state_dict"])
+    module.on_load_checkpoint(checkpoint)
+    load_weights(module, checkpoint["state_dict"], strict and module.strict_loading, source)
+
+
 @torch.no_grad()
 def load_weights(module: nn.Module, stored: dict[str, Any], strict: bool, source: str) -> None:
-    fitting = fitting_entries(module, stored)
+    """``load_state_dict`` for a module that may be sharded or on the meta device, from tensors that may be on disk."""
+    shapes = {key: shape for key, value in own_entries(module).items() if (shape := shape_of(value)) is not None}
+    fitting = {key: value for key, value in stored.items() if key in shapes and shape_of(value) == shapes[key]}
     current = fill_module(module, fitting)
     state = stored.copy()
     state.update({key: current[key] for key in fitting})

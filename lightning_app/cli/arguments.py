@@ -1,12 +1,13 @@
 """A first look at the arguments, which needs neither the parser nor torch."""
 
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lightning_app.config.limits import Unacceptable, load_yaml, read_limited, refused
+from lightning_app.config.limits import MAX_CHARACTERS, InvalidConfig, load_yaml
 from lightning_app.errors import UserError
 
 STRATEGIES = {
@@ -36,7 +37,7 @@ def without(arguments: list[str], option: str) -> list[str]:
     return [word for pair in pairs(arguments) if pair[0] != option for word in pair if word is not None]
 
 
-def glance(arguments: list[str]) -> dict[str, Any]:
+def given_options(arguments: list[str]) -> dict[str, Any]:
     """What the user has set, in options and config files, by dotted name and unchecked.
 
     The full parser cannot tell: it takes ``--data.batch_size`` only once it knows the data module, which may be
@@ -55,17 +56,22 @@ def glance(arguments: list[str]) -> dict[str, Any]:
             content = _read(option, value)
             given |= _flatten({"class_path": content} if isinstance(content, str) else content, name)
         else:
+            _read(option, value, is_config=str(value).endswith((".yaml", ".yml")))  # The parser would not name it.
             given[name] = None if value == "null" else value
     return given
 
 
-def _read(option: str, value: str | None) -> Any:
+def _read(option: str, value: str | None, is_config: bool = True) -> Any:
+    """A config may be a file's name. Any other value may be a text that only looks like YAML, and repeat its keys."""
     is_file = False
     try:
-        is_file = value is not None and len(value) < 255 and Path(value).is_file()
-        return load_yaml(read_limited(Path(str(value))) if is_file else value or "")
-    except Unacceptable as cause:
-        raise refused(str(value) if is_file else f"The value of {option}", cause) from None
+        is_file = is_config and value is not None and len(value) < 255 and Path(value).is_file()
+        with Path(str(value)).open() if is_file else io.StringIO(value) as file:
+            text = file.read(MAX_CHARACTERS + 1)
+        return load_yaml(text, unique_keys=is_config or text.startswith(("{", "[")))
+    except InvalidConfig as cause:
+        origin = value if is_file else f"The value of {option}"
+        raise UserError(f"{origin} is not a valid config: {cause}.") from None
     except (OSError, ValueError, yaml.YAMLError):
         return None
 
@@ -79,7 +85,7 @@ def _flatten(value: Any, name: str) -> dict[str, Any]:
 
 def processes_wanted(arguments: list[str]) -> int:
     """How many processes one of our strategies will probably start on this machine."""
-    given = glance(arguments)
+    given = given_options(arguments)
     strategy = given.get("trainer.strategy.class_path") or given.get("trainer.strategy") or "ddp"
     devices = str(given.get("trainer.devices"))
     only_asks = any(word == "-h" or word.endswith("help") or word.startswith("--print_config") for word in arguments)

@@ -10,7 +10,7 @@ from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_app.cli.arguments import STRATEGIES, pairs
-from lightning_app.config.configuring import refusals
+from lightning_app.config.limits import InvalidConfig
 from lightning_app.errors import UserError
 
 _STRATEGY = "trainer.strategy"
@@ -34,8 +34,7 @@ class Parser(LightningArgumentParser):
                 value = json.dumps({"class_path": path})
             expanded.append(option if value is None else f"{option}={value}")
         try:
-            with refusals({value: f"The value of {option}" for option, value in pairs(arguments)}, "An option or file"):
-                return _expand(self.parse_args(expanded))
+            return _expand(self.parse_args(expanded))
         except (ArgumentError, UnicodeDecodeError) as error:
             raise UserError(f"{_shorten(error)}\nFor the options, see: {self.prog} --help") from error
 
@@ -49,7 +48,7 @@ class Parser(LightningArgumentParser):
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
         try:
             return _expand(super().parse_path(path, *args, **kwargs))
-        except (ArgumentError, UnicodeDecodeError, yaml.YAMLError) as error:
+        except (ArgumentError, InvalidConfig, UnicodeDecodeError, yaml.YAMLError) as error:
             raise UserError(f"{path} is not a valid config: {_shorten(error)}") from error
 
 

@@ -12,11 +12,12 @@ from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_app import checkpoints
 from lightning_app.checkpoints import pretrained as pretraining
 from lightning_app.checkpoints import settings
 from lightning_app.checkpoints.hyperparameters import LeftOut, without_left_out
-from lightning_app.checkpoints.sizes import build_to_fit
+from lightning_app.checkpoints.reading import KEY, read_checkpoint
+from lightning_app.checkpoints.restoring import restore_module
+from lightning_app.checkpoints.sizes import size_limits
 from lightning_app.errors import UserError
 from lightning_app.schedules import WarmupCosine
 from lightning_app.strategies import internals
@@ -105,7 +106,7 @@ class Task(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The command line has already stored its own settings, which are complete where ours may not be.
-        entries = checkpoint.setdefault(checkpoints.KEY, {})
+        entries = checkpoint.setdefault(KEY, {})
         entries["network"] = "model"
         if "settings" not in entries:
             names, left_out = internals.saved_arguments(self), list[LeftOut]()
@@ -132,15 +133,11 @@ class Task(LightningModule):
             overrides: Constructor arguments that replace the stored ones. Pass ``model=`` for a network that was
                 made in Python and keeps no ``init_args``.
         """
-        checkpoint = checkpoints.read_checkpoint(checkpoint_path, weights_only is not False)
+        checkpoint = read_checkpoint(checkpoint_path, weights_only is not False)
         stored, overrides = settings.model_of(checkpoint, cls, overrides, checkpoint_path)
         if "pretrained" in stored["init_args"]:
             overrides.setdefault("pretrained", None)  # The checkpoint's weights would replace them.
-        task = build_to_fit(settings.builder(stored, cls, overrides, checkpoint_path), checkpoint_path, strict and None)
-        checkpoint["state_dict"] = checkpoints.load_whole(checkpoint["state_dict"])
-        task.on_load_checkpoint(checkpoint)
-        try:
-            task.load_state_dict(checkpoint["state_dict"], strict=strict and task.strict_loading)
-        except RuntimeError as error:
-            raise UserError(f"{checkpoint_path} holds the weights of another model. {error}") from error
+        with size_limits(checkpoint_path):
+            task = settings.build(stored, cls, overrides, checkpoint_path)
+        restore_module(task, checkpoint, str(checkpoint_path), strict)
         return task.to(map_location)

@@ -13,8 +13,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lightning_app import UserError
 from lightning_app.callbacks.run_logger import LOCK
-from lightning_app.checkpoints import load_whole, read_checkpoint, read_weights, write_folder
+from lightning_app.checkpoints import read_weights
+from lightning_app.checkpoints.folder import load_whole, write_folder
+from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.cli import main
 from lightning_app.files import locked, write_atomically
 from lightning_app.tasks import Classifier
@@ -150,5 +153,6 @@ def test_a_folder_checkpoint_is_read_whole_although_its_run_saves_again(tmp_path
             save(pending.pop())
         return index
 
-    with mock.patch("torch.load", load_and_save):
-        assert read_weights(tmp_path / "last.ckpt")["weight"].tolist() == [3, 3]
+    with mock.patch("torch.load", load_and_save), pytest.raises(UserError, match="has just saved it, try again"):
+        read_weights(tmp_path / "last.ckpt")
+    assert read_weights(tmp_path / "last.ckpt")["weight"].tolist() == [3, 3]
