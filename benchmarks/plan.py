@@ -5,17 +5,13 @@ steps after the first in two more runs, which count nothing and take the layouts
 """
 
 import statistics
-from argparse import Namespace, _ArgumentGroup
+from argparse import Namespace
 
 from benchmarks import harness
 
 REPEATS = 1
-LLAMA = "Llama"
+LLAMA = "Llama of 70 billion parameters on 64 GPUs"
 _JOBS = {"MLP": "large_mlp", "SmolLM2": "smollm2", "ResNet-18": "resnet", "LSTM": "lstm"}
-
-
-def add_options(group: _ArgumentGroup) -> None:
-    group.add_argument("--layers", type=harness.positive, default=32, help="of the Llama (default: 32, for 7 billion)")
 
 
 def run(options: Namespace) -> None:
@@ -28,7 +24,7 @@ def run(options: Namespace) -> None:
         for name, job in _JOBS.items()
         for ranks in (2, 4)
     }
-    contenders[LLAMA] = [harness.python("benchmarks.contenders.llama", options.layers)]
+    contenders[LLAMA] = [harness.python("benchmarks.contenders.llama", 70, 8)]
     results = harness.compare(contenders, options, {"OMP_NUM_THREADS": "1"})
     llama = {LLAMA: results.pop(LLAMA)} if LLAMA in results else {}
     table, errors, losses = [], [], []
@@ -53,7 +49,7 @@ def run(options: Namespace) -> None:
         ("Largest error, %", max(percents, default=None), "at most", 15),
         ("Median error, %", statistics.median(percents) if percents else None, "at most", 5),
         ("The recommended step over the fastest that fits", max(losses, default=None), "at most", 1.15),
-        ("Seconds to plan the Llama", harness.medians(llama, "command_seconds").get(LLAMA), "at most", 120),
+        ("Seconds to plan the Llama", harness.medians(llama, "command_seconds").get(LLAMA), "at most", 90),
         ("Its peak MB", harness.medians(llama, "peak_mb").get(LLAMA), "at most", 2e9 / 2**20),
     )
 

@@ -39,7 +39,7 @@ def test_if_nothing_fits_the_status_is_1_and_no_overlay_is_written(cli):
         ("--devices 2", "such as --memory 80GB"),
         ("--memory 80GB", "such as --devices 8"),
         ("--devices 0 --memory 80GB", "--devices must be a whole number of at least 1"),
-        ("--devices 16 --memory 80GB", "8 samples, fewer than the 16 replicas"),
+        ("--devices 17 --memory 80GB", "8 samples, fewer than the 17 replicas"),
         ("--devices 2 --memory 80GB --output job.yaml", "exists, and plan did not write it"),
     ],
 )

@@ -41,6 +41,12 @@ def test_the_peak_is_that_of_a_real_run(processes, kind, options):
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("kind", [jobs.Blocks, pytest.param(jobs.Tied, marks=SLOW)])
+def test_the_peak_with_split_layers_is_that_of_a_real_run(processes, kind):
+    assert_predicted(kind, processes, ["ddp, tensor 2"])
+
+
+@on_ranks(2)
 def test_the_counter_sees_weights_that_another_thread_has_made(processes):
     def in_thread():
         with ThreadPoolExecutor() as pool:

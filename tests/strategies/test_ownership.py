@@ -126,7 +126,7 @@ def test_patches_can_be_undone_in_any_order():
 def test_only_the_group_calls_collectives():
     package = Path(lightning_app.__file__).parent
     allowed = {"is_initialized", "get_world_size", "rendezvous", "init_process_group", "destroy_process_group"}
-    allowed.add("get_backend_config")  # It asks no other rank.
+    allowed |= {"get_backend_config", "new_group"}  # The first asks no other rank, and the second always all.
     for path in package.rglob("*.py"):
         for call in (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)):
             found = re.fullmatch(r"(?:dist|torch\.distributed)\.([a-z_]+)", ast.unparse(call.func))

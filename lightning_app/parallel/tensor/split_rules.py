@@ -100,12 +100,11 @@ def _view(call: Call) -> Any:
         places = [at for at in range(-view.ndim, 0) if view.stride(at) == 1 and view.shape[at] == first.total]
         if len(places) != 1 or view.data_ptr() != probe.data_ptr():
             return _sections(call) if call.name in ("split", "chunk") else None
-        found.append((places[0], view.ndim))
-    result = call.func(*call.args, **call.kwargs)
-    if [part.ndim for part in tensors_in(result)] != [ndim for _, ndim in found]:  # squeeze has met a part of one head.
-        return None
-    places_of_parts = iter(found)
-    return map_tensors(lambda part: first.like(part, next(places_of_parts)[0]), result)
+        if call.name == "squeeze":  # It must not remove a part of length 1, which only some ranks may have.
+            sizes = [-1 if at == places[0] else view.shape[at] for at in range(-view.ndim, 0)]
+            return first.like(first.view(sizes), places[0])
+        found.append(places[0])
+    return map_tensors(lambda part: first.like(part, found.pop(0)), call.func(*call.args, **call.kwargs))
 
 
 def _sections(call: Call) -> Any:
