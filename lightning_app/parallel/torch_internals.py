@@ -253,6 +253,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_in_backward_kernel() -> bool:
+    """Whether a ``TorchDispatchMode``, such as a FLOP counter, is handling an operation of a backward pass."""
+    return is_in_backward() and torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.AutogradFunctionality)
+
+
 def is_in_autograd_function() -> bool:
     """Whether the forward pass of a custom function is running, such as that of reentrant checkpointing."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

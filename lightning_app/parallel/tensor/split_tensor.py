@@ -19,6 +19,7 @@ from lightning_app.parallel.tensor import split_rules
 from lightning_app.parallel.tensor.axis import Axis
 from lightning_app.parallel.torch_internals import (
     is_in_autograd_function,
+    is_in_backward_kernel,
     never_compiled,
     without_subclasses,
     write_count,
@@ -106,6 +107,8 @@ class SplitTensor(PartOfTensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of_operation(func), kwargs or {}
         with without_subclasses():
+            if is_in_backward_kernel():  # Autograd has saved this rank's part.
+                return func(*args, **kwargs)
             if answer := _OF_THE_SHAPE.get(name):
                 return answer(args[0].whole_shape(), *args[1:], **kwargs)
             is_property = name.endswith("__get__") and name not in _PROPERTIES_WITH_VALUES
