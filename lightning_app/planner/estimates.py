@@ -51,15 +51,8 @@ def estimate(job: Job, layout: Layout, load: Load) -> Estimate:
 
 def _data_parallel(job: Job, layout: Layout, load: Load) -> Estimate:
     plan = plan_units(job.module, layout, Plan())
-    recording = job.recording(
-        Variant(
-            share := -(-load.rows // layout.replicas),
-            plan.recomputed,
-            False,
-            layout.tensor,
-            layout.tensor == layout.processes > 1,
-        )
-    )
+    share, is_alone = -(-load.rows // layout.replicas), layout.tensor == layout.processes > 1
+    recording = job.recording(Variant(share, plan.recomputed, tensor=layout.tensor, is_alone=is_alone))
     rank = _rank(job, layout, job.weights, plan, recording)
     gradients = sum(weight.size for weight in rank.weights.values() if weight.trains)
     always = layout.sharding and (layout.sharding.cpu_offload or gradients > SPARE_MEMORY * job.hardware.memory)

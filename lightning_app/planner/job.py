@@ -102,6 +102,7 @@ class Job:
         self._step, self._hollow = step, hollow
         self._recorder = Recorder(self.module, hollow, hardware.speeds)
         self._recordings: dict[Variant, Recording] = {}
+        self._traces: dict[tuple[int, frozenset[str]], Trace] = {}
         self._splits: dict[tuple[int, bool], HollowSplit] = {}
         self._checks_guesses = True
         for optimizer in trainer.optimizers:
@@ -154,9 +155,11 @@ class Job:
             with self._hollow.step(), plugin.train_step_context():
                 return module.training_step(batch, *arguments)
 
-        self._hollow.guesses.begin(high=False)
-        reseed(self._seed)
-        return LocalTracer(module, opened, _CPU, timed=False).run(call, self._on_device(rows))
+        if (key := (rows, frozenset(opened))) not in self._traces:
+            self._hollow.guesses.begin(high=False)
+            reseed(self._seed)
+            self._traces[key] = LocalTracer(module, opened, _CPU, timed=False).run(call, self._on_device(rows))
+        return self._traces[key]
 
     def _reach_all_optimizers(self, variant: Variant) -> None:
         """Under manual optimization, one may step only at some batches. The batch that needs most is planned for."""

@@ -78,6 +78,10 @@ def _compare(job: Job, given: Any) -> Comparison:
     waiting = [*(unsplit if load.rows >= hardware.ranks else []), *split]
     # 1F1B keeps fewer activations. It is listed where it is the job's own choice, or where GPipe's order does not fit.
     for candidate in waiting:
+        is_hopeless = _least_memory(job, candidate) > hardware.memory
+        if is_hopeless and candidate.kind is PipelineStrategy and timed:
+            omitted.setdefault("Weights, gradients and optimizer alone would not fit.", []).append(candidate.name)
+            continue
         try:
             timed.append(_row(job, candidate, hardware, load))
         except UserError as error:
@@ -87,12 +91,10 @@ def _compare(job: Job, given: Any) -> Comparison:
                 else str(error)
             )
             omitted.setdefault(reason, []).append(candidate.name)
-        else:
-            is_new = not candidate.options["activation_checkpointing"] and candidate.recomputing() not in waiting
-            if is_new and not timed[-1][1].fits:
-                waiting.append(candidate.recomputing())
-            if candidate.kind is PipelineStrategy and candidate.whole_batch and not timed[-1][1].fits:
-                waiting += [candidate.on_shares()] * (not candidate.options["activation_checkpointing"])
+            continue
+        if not (timed[-1][1].fits or is_hopeless or candidate.options["activation_checkpointing"]):
+            waiting += [candidate.recomputing()] * (candidate.recomputing() not in waiting)
+            waiting += [candidate.on_shares()] if candidate.kind is PipelineStrategy and candidate.whole_batch else []
     if not timed:
         raise UserError(next(iter(omitted)))
     rows = [row for _, row in sorted(timed, key=lambda pair: pair[0])]
@@ -102,6 +104,17 @@ def _compare(job: Job, given: Any) -> Comparison:
     if comparison.recommended is None:
         comparison.remedies = list(_remedies(job, given, comparison))
     return comparison
+
+
+def _least_memory(job: Job, candidate: Candidate) -> float:
+    """What lasts from step to step, if it were divided evenly. A sharded stage's gradients are whole during a step."""
+    layout = candidate.kind(**candidate.options).choose_layout().on(job.hardware.ranks)
+    if layout.sharding and layout.sharding.cpu_offload:
+        return 0
+    shards, weights = (layout.sharding.size or layout.replicas) if layout.sharding else 1, job.weights.values()
+    whole = 1 if layout.pipeline and not layout.reshards else shards
+    total = sum((weight.size + weight.state) / shards + weight.trains * weight.size / whole for weight in weights)
+    return total * layout.replicas / layout.processes
 
 
 def _with_split_layers(job: Job, given: Any, load: Load) -> list[Candidate]:

@@ -128,17 +128,22 @@ def _part(weight: Tensor, dimension: int | None, axis: Axis) -> Tensor:
 
 
 def _shared(input: Tensor, axis: Axis) -> Tensor:
-    """The whole input, whose gradient the ranks add up once for all layers that take it."""
+    """The whole input, whose gradient the ranks add up once for all layers that take it.
+
+    It is rounded here, or autocast would keep a copy for each of those layers, and twice the bytes would travel.
+    """
     if isinstance(input, SplitTensor):
         input.catch_up()
-    state = write_count(input), torch.is_grad_enabled()
+    is_rounded = torch.is_autocast_enabled(device := input.device.type) and input.dtype == torch.float32
+    dtype = torch.get_autocast_dtype(device) if is_rounded else input.dtype
+    state = write_count(input), torch.is_grad_enabled(), dtype
     for earlier, earlier_state, shared in axis.inputs:
         if earlier is input and earlier_state == state:
             return shared
     if isinstance(input, SplitTensor) and not input.total % axis.size:
-        shared = axis.gather_shared(input, input.at, input.total)
+        shared = axis.gather_shared(input.to(dtype), input.at, input.total)
     else:
-        shared = axis.shared(whole(input))
+        shared = axis.shared(whole(input).to(dtype))
     if axis.mode.keeps_split and shared is not input:
         axis.inputs.append((input, state, shared))
     return shared
