@@ -1,12 +1,37 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from lightning_app.processes.tuning import quick_imports
+
 pytest_plugins = ["tests.ranks"]
 
 
-GPU_TESTS = Path(__file__).parent / "strategies" / "test_gpu.py"
+TESTS = Path(__file__).parent
+GPU_TESTS = TESTS / "strategies" / "test_gpu.py"
+LONGEST = (TESTS / "test_gpu_machine.py", TESTS / "notebooks", TESTS / "processes")
+
+
+def pytest_configure():
+    """The tests have more processes than cores. Under this policy, which they inherit, none preempts another on waking.
+
+    Otherwise gloo's thread preempts the thread that holds its lock, and spins until that one runs again.
+    """
+    with suppress(AttributeError, OSError):  # It is Linux's.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with quick_imports():
+        return (yield)
+
+
+def pytest_collection_modifyitems(items):
+    """A test of minutes that began last would leave the other worker idle."""
+    items.sort(key=lambda item: not (item.get_closest_marker("slow") and any(map(item.path.is_relative_to, LONGEST))))
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -42,11 +42,11 @@ class Pool:
     def __init__(self, processes, library=None):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["tests.preload"])
-        self.meeting = Ranks(processes)
+        self.supervisor = Ranks(processes)
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = str(probe.getsockname()[1])
-        environment = {**self.meeting.environment, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        environment = {**self.supervisor.environment, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         self.pipes, self.children, self.is_stuck = [], [], False
         with pytest.MonkeyPatch.context() as patch:  # For the server, which starts with the first pool.
             patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
@@ -85,7 +85,7 @@ class Pool:
         for child in self.children:
             child.kill()
             child.join()
-        self.meeting.end()
+        self.supervisor.end()
 
 
 @pytest.fixture
@@ -135,6 +135,9 @@ def pytest_unconfigure(config):
 def _serve(pipe, environment, library):
     from lightning.pytorch.utilities import rank_zero_only
 
+    from lightning_app.processes import shared_memory
+
+    shared_memory._BUSY_WAIT = 0  # The ranks share their cores with other tests, whose time that would take.
     os.environ.update(environment, LIGHTNING_APP_PARENT=str(os.getppid()))
     exit_with_parent()
     multiprocessing.set_start_method(None, force=True)  # Loader workers start as they do in a user's process.

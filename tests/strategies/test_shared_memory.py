@@ -19,9 +19,11 @@ def connect(timeout):
 
 
 @on_ranks(2, 3)
-def test_every_rank_gets_every_vector_however_far_one_runs_ahead(processes):
+@pytest.mark.parametrize("busy_wait", [0, 0.001])
+def test_every_rank_gets_every_vector_however_far_one_runs_ahead(processes, busy_wait):
     meet(processes)
     shared, rank = connect(timeout=60), dist.get_rank()
+    shared.busy_wait = busy_wait
     for turn in range(300):
         kind = (torch.float32, torch.int64, torch.bfloat16)[turn % 3]
         size = CAPACITY // kind.itemsize if turn % 50 == 0 else 1 + turn
