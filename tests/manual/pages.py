@@ -1,13 +1,11 @@
 """The code in the README, the docs and the configs' opening comments, and a folder in which a reader would run it."""
 
-import json
 import os
 import re
 import shlex
 import shutil
 import sys
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -96,13 +94,6 @@ def run_shortened(arguments, processes):
             more += " --trainer.strategy.shard_size 1"
         assert _status(main, [*arguments, *more.split()]) == 0, arguments
     dist.barrier()
-
-
-@cache
-def digits_under_ddp(processes):
-    """The metrics of the shortened digits job, which every overlay is compared with."""
-    run_shortened(["fit", "--config", "configs/digits.yaml", "--name", "ddp"], processes)
-    return json.loads(Path("runs/ddp/version_0/metrics.json").read_text())
 
 
 def _status(main, arguments):

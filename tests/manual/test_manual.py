@@ -4,12 +4,17 @@ import json
 import math
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import yaml
 
-from tests.manual.pages import PAGES, ROOT, commands, digits_under_ddp, readers_folder, run_shortened, scripts
+from lightning_app.data import DigitsDataModule
+from lightning_app.models import LeNet5
+from tests.manual.pages import PAGES, ROOT, commands, readers_folder, run_shortened, scripts
 from tests.strategies.harness import on_ranks
 
 JOBS = sorted(ROOT.glob("configs/*.yaml"))
@@ -47,6 +52,29 @@ def test_a_job_by_the_commands_at_its_top(processes, config):
     assert values and all(math.isfinite(value) for value in values)
 
 
+def plain_digits():
+    """The metrics of the shortened digits job, unshuffled, from a loop with no Trainer, strategy, task or scheduler."""
+    (data := DigitsDataModule()).setup("fit")
+    batches = [data.splits["train"].__getitems__(range(start, start + 64)) for start in (0, 64)]
+    torch.manual_seed(0)
+    network, losses = LeNet5(), []
+    optimizer = torch.optim.AdamW(network.parameters())
+    for rate, (images, labels) in zip((0.01, 0.01, 0.0075, 0.0025), 2 * batches, strict=True):
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.zero_grad()
+        losses.append(F.cross_entropy(network(images), labels, label_smoothing=0.1))
+        losses[-1].backward()
+        optimizer.step()
+    images, labels = data.splits["val"].__getitems__(range(64))
+    logits = network.eval()(images)
+    return {
+        "Loss/train": (losses[2] + losses[3]).item() / 2,
+        "Loss/val": F.cross_entropy(logits, labels).item(),
+        "Accuracy/val": (logits.argmax(1) == labels).float().mean().item(),
+        "Samples/val": 64,
+    }
+
+
 @pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize(
@@ -54,14 +82,14 @@ def test_a_job_by_the_commands_at_its_top(processes, config):
     [(yaml.safe_load(path.read_text())["trainer"].get("devices", 2), path) for path in OVERLAYS],
     ids=name,
 )
-def test_an_overlay_gives_the_losses_of_ddp(processes, overlay):
+def test_an_overlay_gives_the_losses_of_a_plain_loop(processes, overlay):
     (arguments,) = commands(overlay)
     assert set(yaml.safe_load(overlay.read_text())["trainer"]) <= {"strategy", "devices"}
-    with readers_folder(processes, data=False):
+    unshuffled = mock.patch.object(DigitsDataModule, "train_dataloader", lambda data: data._loader("train"))
+    with readers_folder(processes, data=False), unshuffled:
         run_shortened(arguments, processes)
-        expected = digits_under_ddp(processes)
     assert overlay.stem.partition("_")[0] in Path("runs/digits/version_0/config.yaml").read_text().lower()
-    assert metrics("digits/version_0") == pytest.approx(expected, abs=1e-4)
+    assert metrics("digits/version_0") == pytest.approx(plain_digits(), abs=1e-4)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

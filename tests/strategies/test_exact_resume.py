@@ -1,9 +1,11 @@
 """A run that is stopped and resumed is, bit for bit, the run that was never stopped."""
 
 import errno
+import math
 import os
 import random
 import signal
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +20,6 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_app import UserError
 from lightning_app.callbacks.last_checkpoint import Interrupted, LastCheckpoint
 from lightning_app.checkpoints import read_checkpoint, read_weights
-from lightning_app.parallel.batch.loading import Position, SharedLoader
 from lightning_app.schedules import WarmupCosine
 from tests.strategies import modules as m
 from tests.strategies.harness import assert_same_weights, each_kind, each_layout, on_ranks, trainer_for, weights_of
@@ -57,10 +58,13 @@ class Noisy(m.Base):
 
 
 class Diary(L.Callback):
-    """Notes each step's rate, and has the last rank send itself a signal during one step."""
+    """Notes each step's batch and rate, and has the last rank send itself a signal during one step."""
 
     def __init__(self, stop=None, number=signal.SIGTERM):
-        self.stop, self.number, self.rates = stop, number, {}
+        self.stop, self.number, self.rates, self.batches = stop, number, {}, []
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.batches.append(batch)
 
     def on_before_backward(self, trainer, module, loss):
         self.rates[trainer.global_step] = trainer.optimizers[0].param_groups[0]["lr"]
@@ -152,25 +156,33 @@ def test_a_run_that_max_steps_ended_goes_on_where_it_was(processes, steps):
 @on_ranks(2)
 def test_another_layout_goes_on_with_the_same_batches_and_rates(processes):
     whole, broken = Diary(), Diary()
-    expected = run("ddp", processes, "whole", whole, Noisy(dropout=0))
+    run("ddp", processes, "whole", whole, Noisy(dropout=0))
     for layout, broken.stop in (("fsdp", 4), ("pipeline", 9), ("ddp", None)):
         trainer = run(layout, processes, "broken", broken, Noisy(dropout=0))
-    assert_same_weights(weights_of(trainer), weights_of(expected))
     assert broken.rates == whole.rates
+    expected = Noisy(dropout=0)
+    optimizer = torch.optim.SGD(expected.parameters(), momentum=0.9)
+    for step, batch in enumerate(whole.batches):
+        height = (step + 1) / 5 if step < 5 else (1 + math.cos(math.pi * (step - 5) / (STEPS - 5))) / 2
+        optimizer.param_groups[0]["lr"] = 0.1 * height
+        optimizer.zero_grad()
+        expected.loss(batch).backward()
+        optimizer.step()
+    assert_same_weights(weights_of(trainer), expected.state_dict())
 
 
-@on_ranks(2, 3)
-def test_shuffled_and_augmented_batches_are_those_of_one_process(processes):
-    class Seen(L.Callback):
-        def on_train_batch_start(self, trainer, module, batch, batch_idx):
-            batches.append(trainer.strategy.gather_rows(batch[0]))
+@pytest.mark.parametrize("processes", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_shuffled_and_augmented_batches_are_those_of_one_process(run_on_ranks, processes):
+    def samples(processes):
+        run("ddp", processes, f"run{processes}", diary := Diary())
+        return torch.cat([x for x, _ in diary.batches])
 
-    batches = []
-    trainer = run("ddp", processes, "run", Seen())
-    position = iter([Position(trainer.strategy.seed, epoch, 0) for epoch in range(3)])
-    alone = SharedLoader(Noisy().loader(), 0, 1, lambda: next(position))
-    assert torch.equal(torch.cat(batches), torch.cat([part.batch[0] for _ in range(3) for part in alone]))
-    assert not torch.allclose(batches[0], batches[6], atol=0.9)
+    [alone] = run_on_ranks(partial(samples, 1), 1)
+    assert all(found.equal(alone) for found in run_on_ranks(partial(samples, processes), processes))
+    offsets = alone[:, None] - torch.stack([m.draw(6, seed=index) for index in range(22)])
+    orders = offsets.std(2).argmin(1).view(3, 22).tolist()
+    assert [sorted(order) for order in orders] == [list(range(22))] * 3 and len(set(map(tuple, orders))) == 3
+    assert len(alone.unique(dim=0)) == 3 * 22
 
 
 @pytest.mark.slow

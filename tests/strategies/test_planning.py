@@ -4,6 +4,7 @@ import copy
 import itertools
 import random
 from contextlib import nullcontext, redirect_stdout
+from functools import partial
 from io import StringIO
 from pathlib import Path
 
@@ -16,7 +17,14 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_app.parallel.plan import Plan
 from tests.strategies import modules as m
-from tests.strategies.harness import assert_same_weights, on_ranks, plainly_trained, trainer_for, weights_of
+from tests.strategies.harness import (
+    assert_same_weights,
+    on_ranks,
+    plainly_trained,
+    stock_trainer,
+    trainer_for,
+    weights_of,
+)
 
 SHARDED = {"stages": 2, "shard_size": 2, "min_params": 1}
 
@@ -83,6 +91,8 @@ LOADERS = {
     "cycle": lambda: DataLoader(m.Base().dataset(), 8, sampler=Cycles()),
     "workers": lambda: DataLoader(OwnGenerator(), 8, num_workers=1, persistent_workers=True),
 }
+RESEEDED = ("shuffled", "own generator", "workers")
+"""They draw from generators that the strategies seed by position, so a stock Trainer gets other numbers."""
 
 
 class Sees(L.Callback):
@@ -99,13 +109,16 @@ class Sees(L.Callback):
 @on_ranks(1)
 @pytest.mark.parametrize("kind", LOADERS)
 def test_the_plan_disturbs_no_batch_or_draw(processes, kind):
-    def run(layout, options):
+    def run(make_trainer):
         L.seed_everything(5, verbose=False)
         module, sees, loader = NotesShapes(), Sees(), LOADERS[kind]()
-        trainer_for(layout, processes, options, max_epochs=2, callbacks=[sees]).fit(module, loader)
+        make_trainer(max_epochs=2, callbacks=[sees]).fit(module, loader)
         return torch.cat(sees.seen)
 
-    assert run("pipeline", {"schedule": "interleaved_1f1b", "whole_batch": False}).equal(run("ddp", {}))
+    found = run(partial(trainer_for, "pipeline", processes, {"schedule": "interleaved_1f1b", "whole_batch": False}))
+    assert found.equal(run(partial(trainer_for, "ddp", processes)))
+    if kind not in RESEEDED:
+        assert found.equal(run(stock_trainer))
 
 
 @on_ranks(2)

@@ -247,6 +247,8 @@ def assert_resumes_exactly(kind, stops, **layout):
     assert trainer.callback_metrics == expected.callback_metrics
     rates = [[group["lr"] for group in one.optimizers[0].param_groups] for one in (trainer, expected)]
     assert rates[0] == rates[1]
+    if kind not in (SetsAttributesInHook, Reloads, StreamsWithPersistentWorkers):  # Their draws are not a stock run's.
+        assert_same_weights(trainer.lightning_module.state_dict(), stock_fit(kind).lightning_module.state_dict())
 
 
 @on_ranks(1)
