@@ -12,20 +12,19 @@ import logging
 import multiprocessing
 import os
 import pickle
-import socket
 import time
 import traceback
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
-from io import StringIO
+from io import BytesIO, StringIO
 from multiprocessing.connection import wait
 from pathlib import Path
 
 import cloudpickle
 import pytest
 
-from lightning_app.processes.launching import pickled
+from lightning_app.processes.launching import _free_port, _Pickler
 from lightning_app.processes.ranks import Ranks, exit_with_parent
 from tests.pretend_device import build
 
@@ -38,15 +37,18 @@ class Exited(str):
     """A rank's result if its process would have ended with this message, and so have ended the others."""
 
 
+def pickled(value):
+    """As ``launch`` sends it."""
+    _Pickler(file := BytesIO()).dump(value)
+    return file.getvalue()
+
+
 class Pool:
     def __init__(self, processes, library=None):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["tests.preload"])
         self.supervisor = Ranks(processes)
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = str(probe.getsockname()[1])
-        environment = {**self.supervisor.environment, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        environment = {**self.supervisor.environment, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
         self.pipes, self.children, self.is_stuck = [], [], False
         with pytest.MonkeyPatch.context() as patch:  # For the server, which starts with the first pool.
             patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)

@@ -10,7 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_app.parallel.group import FOR_TARGETS, Group
 from lightning_app.parallel.layout import Layout
-from lightning_app.processes import rendezvous, tuning
+from lightning_app.processes import rendezvous
+from lightning_app.processes.shared_memory import SharedMemory
 
 
 class Mesh:
@@ -45,7 +46,7 @@ class Mesh:
         if layout.tensor > 1:
             self.tensor_mesh = mesh["tensor"]
         if one_machine and (world := self.world).size > 1:
-            world.transport = tuning.quick_transport(world.rank, world.size, world.all_gather_object, timeout)
+            world.transport = SharedMemory.connect(world.rank, world.size, world.all_gather_object, timeout)
 
     def coordinates(self, rank: int) -> tuple[int, int, int]:
         """A rank's replica, its place in its pipeline, and the number of its shard."""

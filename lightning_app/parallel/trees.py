@@ -1,4 +1,8 @@
-"""Walking nested values, such as a batch or a layer's output: mappings, lists, tuples and dataclasses."""
+"""Walking nested values, such as a batch or a layer's output: mappings, lists, tuples and dataclasses.
+
+torch's pytree takes every class that is not registered for a leaf, so it would miss the tensors in a user's dataclass
+or in a tokenizer's ``BatchEncoding``.
+"""
 
 import copy
 import dataclasses

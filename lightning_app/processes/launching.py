@@ -1,7 +1,6 @@
 """Running a function on several processes from a notebook."""
 
 import importlib
-import io
 import os
 import pickle
 import socket
@@ -44,7 +43,7 @@ def launch(function: Callable[[], Result], processes: int) -> Result:
         ranks.environment |= {
             "PYTHONPATH": os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path),
             "PYTHONUNBUFFERED": "1",
-            # Lightning's own strategies meet at a port.
+            # Lightning's own strategies need a port.
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(_free_port()),
         }
@@ -79,13 +78,6 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
             return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
-
-
-def pickled(value: Any) -> bytes:
-    """``value`` with the classes and functions that another interpreter could not import."""
-    with io.BytesIO() as file:
-        _Pickler(file).dump(value)
-        return file.getvalue()
 
 
 def _free_port() -> int:

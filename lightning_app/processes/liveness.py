@@ -39,7 +39,7 @@ def watch(store: Any, rank: int, host: str) -> None:
             flush=True,
         )
         return
-    threading.Thread(target=_watch_first, args=(_keep_alive(connection), host), daemon=True).start()
+    threading.Thread(target=_watch_rank_zero, args=(_keep_alive(connection), host), daemon=True).start()
 
 
 def _keep_alive(connection: socket.socket) -> socket.socket:
@@ -60,10 +60,10 @@ def _receive(connection: socket.socket) -> bytes | None:
         return b"" if error.errno == errno.ECONNRESET else None
 
 
-def _watch_first(connection: socket.socket, host: str) -> None:
+def _watch_rank_zero(connection: socket.socket, host: str) -> None:
     with connection:
         if (message := _receive(connection)) != b"":
-            _end(host if message is None else message.decode(errors="replace"))
+            _abort(host if message is None else message.decode(errors="replace"))
 
 
 def _watch_others(server: socket.socket) -> None:
@@ -82,14 +82,14 @@ def _watch_others(server: socket.socket) -> None:
                 for other in hosts:
                     with suppress(OSError):
                         other.send(hosts[connection].encode())
-                _end(hosts[connection])
+                _abort(hosts[connection])
             else:
                 selector.unregister(connection)
                 hosts.pop(connection)
                 connection.close()
 
 
-def _end(host: str) -> NoReturn:
+def _abort(host: str) -> NoReturn:
     """The main thread is inside a collective that will not return."""
     with suppress(OSError):
         print(

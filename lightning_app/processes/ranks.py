@@ -1,4 +1,4 @@
-"""Starting the ranks of a run on one machine, and seeing to it that none outlives the run."""
+"""Starting the ranks of a run on one machine, and ending them all when it ends or fails."""
 
 import atexit
 import os
@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 
 from lightning_app.errors import UserError
 from lightning_app.processes import rendezvous, scratch, standby
-from lightning_app.processes.rendezvous import MEETING_PLACE
+from lightning_app.processes.rendezvous import STORE_FOLDER
 
 PROCESSES = "LIGHTNING_APP_PROCESSES"
 _PARENT = "LIGHTNING_APP_PARENT"
@@ -43,7 +43,7 @@ class Ranks:
         self.environment = {PROCESSES: str(processes)}
         if one_machine:
             loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
-            self.environment[MEETING_PLACE] = str(self.folder)
+            self.environment[STORE_FOLDER] = str(self.folder)
             if loopback:
                 self.environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
 
@@ -75,7 +75,7 @@ class Ranks:
     def start(self, command: list[str], ranks: Iterable[int], **options: Any) -> None:
         for rank in ranks:
             environment = {**os.environ, **self.environment, "LOCAL_RANK": str(rank), _PARENT: str(os.getpid())}
-            self.children[rank] = standby.call(rank, command, environment) or subprocess.Popen(
+            self.children[rank] = standby.activate(rank, command, environment) or subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, **options
             )
 
@@ -129,7 +129,7 @@ def exit_with_parent() -> None:
     def watch() -> None:
         while str(os.getppid()) == parent:
             time.sleep(0.2)
-        shutil.rmtree(os.environ.get(MEETING_PLACE, ""), ignore_errors=True)
+        shutil.rmtree(os.environ.get(STORE_FOLDER, ""), ignore_errors=True)
         os._exit(1)
 
     if parent:

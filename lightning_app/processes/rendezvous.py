@@ -1,4 +1,4 @@
-"""How the ranks find each other: joining and leaving torch's default process group."""
+"""Joining and leaving torch's default process group."""
 
 import atexit
 import itertools
@@ -16,12 +16,12 @@ from lightning_app.processes import liveness
 if TYPE_CHECKING:
     import torch
 
-# The ranks meet through a file in this folder, so they need no port and nothing listens on the network.
-MEETING_PLACE = "LIGHTNING_APP_MEETING_PLACE"
+# With a FileStore in this folder, the ranks need no port, and nothing listens on the network.
+STORE_FOLDER = "LIGHTNING_APP_STORE_FOLDER"
 
 _kept: dict[Any, dict[Any, Any]] = {}
 _stores: list[Any] = []
-_uses = itertools.count()
+_store_numbers = itertools.count()
 _failed = False
 
 
@@ -48,8 +48,8 @@ def join(
         options = {"backend": "cpu:gloo,cuda:nccl"}
     if size == 1:
         options["store"] = dist.HashStore()
-    elif MEETING_PLACE in os.environ:
-        options["store"] = dist.FileStore(str(Path(os.environ[MEETING_PLACE]) / "store"), -1)
+    elif STORE_FOLDER in os.environ:
+        options["store"] = dist.FileStore(str(Path(os.environ[STORE_FOLDER]) / "store"), -1)
     else:
         options["store"] = _network_store(rank, size, address(), timeout)
     dist.init_process_group(rank=rank, world_size=size, timeout=timeout, **options)
@@ -75,7 +75,7 @@ def _network_store(rank: int, size: int, address: tuple[str, int], timeout: time
     os.environ.update(MASTER_ADDR=address[0], MASTER_PORT=str(address[1]))
     store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
     # torchrun keeps its store across restarts, with the dead workers' addresses in it.
-    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_uses)}", store)
+    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_store_numbers)}", store)
 
 
 def _require_backends(config: str, device_type: str) -> None:

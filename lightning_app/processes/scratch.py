@@ -27,7 +27,7 @@ class Scratch:
 
     def __init__(self) -> None:
         self._folder: Path | None = None
-        self._janitor: subprocess.Popen[bytes] | None = None
+        self._cleaner: subprocess.Popen[bytes] | None = None
         self._users: Counter[Path] = Counter()
         self._process = os.getpid()
         self._removal = ExitStack()
@@ -62,12 +62,12 @@ class Scratch:
 
     def clear(self) -> None:
         """Remove all links. What has been mapped stays readable."""
-        if self._folder and self._janitor and os.getpid() == self._process:
-            janitor, self._folder = self._janitor, None
+        if self._folder and self._cleaner and os.getpid() == self._process:
+            cleaner, self._folder = self._cleaner, None
             self._users.clear()
             self._removal.close()
-            janitor.kill()
-            janitor.communicate()
+            cleaner.kill()
+            cleaner.communicate()
             atexit.unregister(self.clear)
 
     def _own_folder(self) -> Path:
@@ -77,7 +77,7 @@ class Scratch:
             remove_abandoned()
             folder = self._removal.enter_context(temporary_folder(PREFIX))
             # Its input closes when this process ends, even by SIGKILL.
-            self._janitor = subprocess.Popen(
+            self._cleaner = subprocess.Popen(
                 ["sh", "-c", 'read _; rm -rf -- "$0"', folder],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,

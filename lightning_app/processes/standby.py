@@ -1,4 +1,7 @@
-"""Ranks that are started before they are needed, so that they import torch while the first rank does."""
+"""Ranks that are started before they are needed, so that they import torch while the first rank does.
+
+Lightning starts the others only once the first has built its Trainer, so a command would wait for the imports twice.
+"""
 
 import atexit
 import json
@@ -25,7 +28,7 @@ def start(processes: int) -> None:
     """Run this program again for each further rank, unless a launcher has. It must then call ``await_call``."""
     command = own_command()
     if command and not {"LOCAL_RANK", "SLURM_NTASKS"} & os.environ.keys():
-        atexit.register(_dismiss)
+        atexit.register(_kill_unused)
         for rank in range(1, processes):
             environment = {**os.environ, "LOCAL_RANK": str(rank), _STANDBY: "1"}
             _waiting[rank] = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE)
@@ -37,7 +40,7 @@ def await_call() -> None:
         os.environ.update(json.loads(sys.stdin.read() or os._exit(0)))
 
 
-def call(rank: int, command: list[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes] | None:
+def activate(rank: int, command: list[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes] | None:
     """Let ``rank`` go on in ``environment``, if it is standing by with ``command``."""
     child = _waiting.get(rank)
     if child is None or child.stdin is None or child.args != command or child.poll() is not None:
@@ -47,7 +50,7 @@ def call(rank: int, command: list[str], environment: Mapping[str, str]) -> subpr
     return _waiting.pop(rank)
 
 
-def _dismiss() -> None:
+def _kill_unused() -> None:
     for child in _waiting.values():
         child.kill()
         child.wait()

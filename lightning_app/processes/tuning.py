@@ -1,4 +1,4 @@
-"""All tuning for jobs on CPUs. None of it changes a result, and a run works without any of it."""
+"""Tuning for jobs on CPUs. None of it changes a result, and a run works without any of it."""
 
 import ctypes
 import gc
@@ -6,12 +6,8 @@ import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
 
 from lightning_app.processes.machine import available_cores
-
-if TYPE_CHECKING:
-    from lightning_app.processes.shared_memory import SharedMemory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
@@ -36,15 +32,6 @@ def divide_cores(processes: int) -> None:
 
     if processes > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, available_cores() // processes))
-
-
-def quick_transport(
-    rank: int, size: int, all_gather_object: Callable[[Any], list[Any]], timeout: float
-) -> "SharedMemory | None":
-    """A quicker way than gloo for small tensors between the ranks of one machine, if they have one."""
-    from lightning_app.processes.shared_memory import SharedMemory
-
-    return SharedMemory.connect(rank, size, all_gather_object, timeout)
 
 
 def stop_looking_for_gpus() -> Callable[[], None]:

@@ -117,20 +117,10 @@ class GlobalBatchStrategy(PortableCheckpoints):
         return self.choose_layout().splits_model
 
     @property
-    def replicas(self) -> int:
-        """How many data-parallel copies of the model there are."""
-        return self.layout.replicas
-
-    @property
-    def replica(self) -> int:
-        """Which of them this rank belongs to."""
-        return self.mesh.replica if self.mesh else 0
-
-    @property
     def share(self) -> Share:
         """This replica's samples of the current batch: those that it loads, and runs the networks on."""
-        step = self.feed.step
-        return Share.of(step.share.total, self.replica, self.placed.layout.replicas) if step.is_whole else step.share
+        step, mesh = self.feed.step, self.placed.mesh
+        return Share.of(step.share.total, mesh.replica, mesh.layout.replicas) if step.is_whole else step.share
 
     @contextmanager
     def whole_model(self, device: torch.device | str | None = None) -> Iterator[None]:
@@ -193,7 +183,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         )
         join_what_was_left(self.module, self.world, self.root_device)
         handlers = (partial(self._on_signal, one) for one in (self.signals.on_signal, self.signals.on_requeue_signal))
-        internals.take_over(trainer, self.patches, *handlers)
+        internals.patch_trainer(trainer, self.patches, *handlers)
         for follower in (self.run_state, self.save_points):  # The second saves around what the first keeps track of.
             internals.wrap_batch_end(trainer, self.patches, follower.end_batch, follower.validate)
         internals.wrap_epochs(trainer, self.patches, self._begin_epoch, self._end_epoch)

@@ -164,7 +164,7 @@ class PortableCheckpoints(MeshCollectives):
         checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
         if self.trainer.state.fn == TrainerFn.FITTING:
             require_resumable(checkpoint, self._source)
-            self.run_state.take_back_early_end(checkpoint, self._source)
+            self.run_state.undo_early_end(checkpoint, self._source)
             self._after_loading = self.run_state.epoch_hooks.note_loaded_attributes()
         return checkpoint
 

@@ -64,7 +64,7 @@ class EarlyEnd:
             checkpoint[BEFORE_EARLY_END] = self._entries | self._changes()
 
 
-def take_back(checkpoint: dict[str, Any], source: str) -> Mapping[Any, Any]:
+def undo_early_end(checkpoint: dict[str, Any], source: str) -> Mapping[Any, Any]:
     """Give ``checkpoint`` the entries from before an early end, if it had one. Returns the attributes to restore."""
     if (before := checkpoint.pop(BEFORE_EARLY_END, None)) is None:
         return {}

@@ -1,8 +1,8 @@
 """``on_train_epoch_start`` runs once for each epoch, also if the run resumes in the middle of one.
 
 What such a hook does to weights and optimizers is in the checkpoint, so running it again would do that twice. But it
-may also set attributes, such as the weight of a loss term, which a fresh module lacks. Those are found by comparing
-attributes before and after the hook, and are stored.
+may also set attributes, such as the weight of a loss term, which stock Lightning loses for the rest of that epoch.
+Those are found by comparing attributes before and after the hook, and are stored.
 """
 
 import copy

@@ -1,4 +1,4 @@
-"""Checks that the ranks still agree, for whatever cause nobody has foreseen."""
+"""Checks that the ranks have equal weights, learning rates and data."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence

@@ -25,7 +25,7 @@ _COUNTS = ("ready", "started", "processed", "completed")
 Handler = Callable[[int, Any], None]
 
 
-def take_over(trainer: Trainer, patches: Patches, on_sigterm: Handler, on_requeue_signal: Handler) -> None:
+def patch_trainer(trainer: Trainer, patches: Patches, on_sigterm: Handler, on_requeue_signal: Handler) -> None:
     """Switch off, in this trainer only, what the strategies do in another way."""
     patches.set(trainer._accelerator_connector, "use_distributed_sampler", False)
     # Lightning broadcasts inside its SIGTERM handler, and once more, blocking, before every step.

@@ -1,6 +1,6 @@
 """``self.log`` under ``whole_batch: false``, where each rank sees only some of the samples.
 
-A rank collects what a step or hook logs. At its end the ranks swap their entries once and merge them by name, and each
+A rank collects what a step or hook logs. At its end the ranks exchange their entries and merge them by name, and each
 hands the merged values to Lightning. So the ranks need not log the same names, and reading a value needs no other rank.
 """
 
@@ -92,7 +92,7 @@ class MergedLogs(Logs):
         repeats = self._repeats if rows is None else Counter[str]()
         scale, own_rows = (self.step.loss_scale, self.step.share.rows) if self.step else (1.0, 1)
         for entry in entries:
-            found = self._portable(entry) if self._place else None
+            found = self._fields_of(entry) if self._hook else None
             if found is None:
                 self._log(entry.name, entry.value, **entry.options)
             elif self.step is None or self.step.counts:
@@ -101,16 +101,16 @@ class MergedLogs(Logs):
                 repeats[entry.name] += 1
 
     def _finish(self) -> None:
-        while not self._swap(done=True):
+        while not self._exchange(done=True):
             pass
         self._repeats.clear()
 
     def flush(self) -> None:
         """Merge early, for code that reads ``callback_metrics`` just after logging."""
         if self._own:
-            self._swap(done=False)
+            self._exchange(done=False)
 
-    def _portable(self, entry: Entry) -> tuple[Any, bool, str | None, str, dict[str, Any]] | None:
+    def _fields_of(self, entry: Entry) -> tuple[Any, bool, str | None, str, dict[str, Any]] | None:
         """The fields of a ``_Part``, or None for an entry that Lightning is to serve or refuse by itself."""
         value, options, metric = entry.value, dict(entry.options), None
         reduction = options.get("reduce_fx", "mean")
@@ -138,15 +138,15 @@ class MergedLogs(Logs):
             options["batch_size"] = int(size) if size.is_integer() else size
         double = isinstance(value, Tensor) and value.dtype == torch.float64
         # A hook that sees no samples, such as one that counts updates, logs the whole sum on each rank.
-        whole = reduction == "sum" and self._innermost in WITHOUT_BATCH and not options.get("sync_dist")
+        whole = reduction == "sum" and self._inner_hook in WITHOUT_BATCH and not options.get("sync_dist")
         return value, double, metric, "mean" if whole else reduction, {**options, "reduce_fx": reduction}
 
-    def _swap(self, done: bool) -> bool:
+    def _exchange(self, done: bool) -> bool:
         """One exchange. Returns whether all ranks have finished the step or hook."""
         own, self._own = self._own, []
         on_device = [part.value for part in own if _is_on_device(part.value)] if self.world.size > 1 else []
         parts = own if self.world.size == 1 else [tuple(part._replace(value=_to_send(part.value))) for part in own]
-        messages = self._meet((parts, done))
+        messages = self._all_gather((parts, done))
         for part in self._with_values([list(map(_Part._make, parts)) for parts, *_ in messages], on_device):
             self._received.setdefault(part.name, []).append(part)
         # A name waits for a rank that is still running and has not logged it yet.
@@ -154,7 +154,7 @@ class MergedLogs(Logs):
         for name in [name for name in self._received if all(name in names for names in running)]:
             calls = _calls(self._received.pop(name))
             for parts in calls:
-                self._hand_over(parts, is_repeated=len(calls) > 1)
+                self._log_merged(parts, is_repeated=len(calls) > 1)
         self.after_logging()
         return not running
 
@@ -167,12 +167,12 @@ class MergedLogs(Logs):
         for parts, values in zip(ranks, map(iter, rows), strict=True):
             yield from (part._replace(value=next(values)) if part.value is _ON_DEVICE else part for part in parts)
 
-    def _hand_over(self, parts: list[_Part], is_repeated: bool) -> None:
+    def _log_merged(self, parts: list[_Part], is_repeated: bool) -> None:
         first, module = parts[0], self.module
         total = constant = None
         if step := self.step:
             total = step.share.total
-            constant = self._sizes[self._place, step.loader, first.name].constant(parts, total, is_repeated)
+            constant = self._sizes[self._hook, step.loader, first.name].constant(parts, total, is_repeated)
         value, size = _merge(parts, total, constant)
         if value is not None:
             value = torch.as_tensor(value, dtype=torch.float64 if first.double else torch.float32)

@@ -20,7 +20,7 @@ from lightning_app.parallel.metric_internals import merge_metric_state, set_upda
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.trees import map_tensors
 from lightning_app.strategies import internals
-from lightning_app.strategies.early_end import EarlyEnd, take_back
+from lightning_app.strategies.early_end import EarlyEnd, undo_early_end
 from lightning_app.strategies.epoch_hooks import EpochStartHooks
 from lightning_app.strategies.epoch_records import EpochRecords
 from lightning_app.strategies.internals import LoopPosition
@@ -116,8 +116,8 @@ class RunState:
 
     # Resuming
 
-    def take_back_early_end(self, checkpoint: dict[str, Any], source: str) -> None:
-        self._former_attributes = take_back(checkpoint, source)
+    def undo_early_end(self, checkpoint: dict[str, Any], source: str) -> None:
+        self._former_attributes = undo_early_end(checkpoint, source)
 
     def load(self, loops: dict[str, Any], state: Mapping[str, Any], source: str) -> None:
         """Called as the checkpoint is read."""

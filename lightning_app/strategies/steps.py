@@ -98,7 +98,7 @@ class Steps:
         self._has_graph = automatic
         self.placed.adopt(self.trainer.optimizers)
         self.placing.describe_once(step)
-        self._judge(self.logs.remarks)
+        self._judge(self.logs.readings)
         if step.trains and not automatic:
             self.signals.exchange(self.placed.mesh.world)
         # Outside steps all ranks draw the same numbers, as they do in stock Lightning after seed_everything.
@@ -134,7 +134,7 @@ class Steps:
             output = torch.zeros((), device=self.placed.device, requires_grad=True).clone()
         loss = returned_loss(output) if step.trains and step.loss_scale else None
         number, checksum = max(self.trainer.global_step + automatic, 1), self.executor.divider.checksum.take()
-        self.logs.remark = self._watch.add(number, loss if isinstance(loss, Tensor) else None, checksum)
+        self.logs.reading = self._watch.add(number, loss if isinstance(loss, Tensor) else None, checksum)
         return output
 
     def _judge(self, ranks: list[Reading]) -> None:

@@ -14,9 +14,9 @@ from torch.distributed.fsdp import fully_shard
 
 from lightning_app import UserError, launch
 from lightning_app.processes import rendezvous
-from lightning_app.processes.launching import pickled
 from lightning_app.strategies import DDPStrategy
 from lightning_app.verification import verify
+from tests.ranks import pickled
 from tests.strategies import modules as m
 from tests.strategies.harness import (
     assert_same_weights,
