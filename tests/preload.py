@@ -1,20 +1,23 @@
 """What the server of tests/ranks.py imports before it forks the ranks. It must compute nothing."""
 
-import gc
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 
+from lightning_app.processes.tuning import quick_imports
+
+ROOT = Path(__file__).parents[1]
 # Lightning comes first. It has torch look for GPUs without starting CUDA, which a forked rank could not use.
-MODULES = """
-    lightning peft pytest torch._dynamo torch.distributed.checkpoint torch.distributed.tensor._ops torchvision.models
-    transformers.models.bert.modeling_bert transformers.models.gpt2.modeling_gpt2
-    transformers.models.llama.modeling_llama lightning_app.callbacks.last_checkpoint lightning_app.strategies.ddp
-    lightning_app.strategies.fsdp lightning_app.strategies.pipeline
+LIBRARIES = """
+    lightning hypothesis peft pytest s3fs sklearn.ensemble torch._dynamo torch.distributed.checkpoint
+    torch.distributed.tensor._ops torch.utils.tensorboard torchvision.models transformers.models.bert.modeling_bert
+    transformers.models.gpt2.modeling_gpt2 transformers.models.llama.modeling_llama
 """
+OURS = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts) for path in sorted(ROOT.glob("lightning_app/*/[!_]*.py"))
+]
 
-gc.disable()
-for name in MODULES.split():
-    with suppress(ModuleNotFoundError):  # The tests for GPUs need none of the optional packages.
-        import_module(name)
-gc.freeze()
-gc.enable()
+with quick_imports():
+    for name in LIBRARIES.split() + OURS:
+        with suppress(ImportError):  # The tests for GPUs need none of the optional packages.
+            import_module(name)

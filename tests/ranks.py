@@ -12,6 +12,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import signal
 import time
 import traceback
 import warnings
@@ -142,6 +143,7 @@ def _serve(pipe, environment, library):
     shared_memory._BUSY_WAIT = 0  # The ranks share their cores with other tests, whose time that would take.
     os.environ.update(environment, LIGHTNING_APP_PARENT=str(os.getppid()))
     exit_with_parent()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup has it ignored.
     multiprocessing.set_start_method(None, force=True)  # Loader workers start as they do in a user's process.
     rank_zero_only.rank = int(environment["LOCAL_RANK"])
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)

@@ -18,7 +18,7 @@ from lightning_app.parallel.pipeline.overlapped import OverlappedCall
 from lightning_app.parallel.pipeline.staged_calls import StagedCalls
 from tests.corpus import late
 from tests.corpus.case import Case, points
-from tests.strategies.harness import meet, on_ranks, trainer_for, weights_of
+from tests.strategies.harness import on_ranks, trainer_for, weights_of
 
 
 class Job(L.LightningModule):
@@ -406,7 +406,9 @@ class Waiting(nn.Linear):
             Path("second" if Path("first").exists() else "first").touch()
         deadline = time.monotonic() + 20
         while has_graph and self.in_features == 5 and not Path("second").exists():
-            assert time.monotonic() < deadline
+            if time.monotonic() > deadline:  # The strategy might catch an error, and go on in another way.
+                Path("late").touch()
+                break
             time.sleep(0.01)
         return super().forward(x)
 
@@ -421,5 +423,5 @@ class Overlapping(Job):
 
 @on_ranks(2)
 def test_two_stages_compute_at_once(processes):
-    meet(processes)
-    fit_and_compare(Overlapping, "pipeline", processes)
+    fit_and_compare(Overlapping, "pipeline", processes, split_at=["net.1"])  # Timing the blocks would call them too.
+    assert not Path("late").exists()
