@@ -14,7 +14,7 @@ from lightning_app.checkpoints.io import is_plain
 from lightning_app.parallel.torch_internals import write_count
 from lightning_app.parallel.trees import map_tensors, tensors_in
 from lightning_app.strategies.epoch_hooks import OPAQUE
-from lightning_app.strategies.hooks import defined_hooks, package_of_hook
+from lightning_app.strategies.hooks import users_hooks
 
 MOST_BYTES = 16 * 2**20
 
@@ -36,8 +36,7 @@ class EpochRecords:
         trainer: Any = self.trainer
         self._owners = {
             owner.state_key if isinstance(owner, Callback) else "": owner
-            for owner, name in defined_hooks([trainer.lightning_module, *trainer.callbacks], ["on_train_epoch_end"])
-            if package_of_hook(owner, name) not in ("lightning", "lightning_app")
+            for owner, _ in users_hooks([trainer.lightning_module, *trainer.callbacks], ["on_train_epoch_end"])
         }
         self._at_start = {key: _outline(value) for key, value in self._attributes().items()}
         stored, self.stored, device = self.stored, {}, trainer.lightning_module.device
