@@ -60,7 +60,7 @@ class DirectCalls:
         self.compiles = bool(compilers)
         layers = dict.fromkeys(_layers_in(module, set(units), repeated_layers(module), self.layout, is_top=True))
         for layer in layers:
-            if layer in compilers or self.weights:
+            if layer in compilers or self.layout.splits_model:
                 compiled = partial(self._run_compiled, compilers[layer](layer.forward)) if layer in compilers else None
                 patches.wrap(layer, "forward", _Layer(self, layer, compiled))
         if compilers and compilers.keys().isdisjoint(layers):

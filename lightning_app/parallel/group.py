@@ -24,7 +24,8 @@ FOR_UNIT, FOR_WEIGHTS, FOR_ROWS, FOR_TARGETS = _REQUESTS = (
 )
 BUCKET = 1 << 22  # Elements in one collective: few calls for a small model, and little spare memory for a large one.
 _MESSAGE_BYTES = 2048  # Enough for some thirty logged values. A longer message takes a second collective.
-_POSTED = 9  # Messages that may be on their way. A stage then runs up to three microbatches ahead of the next.
+_POST_BYTES = 2048  # Most descriptions of tensors fit, and so need no second message.
+_POSTED = 8  # Messages that may be on their way. A stage then runs up to four microbatches ahead of the next.
 _HEADER = struct.Struct("<8sQ")
 _MAGIC = b"lapp-msg"
 _CPU = torch.device("cpu")
@@ -155,15 +156,20 @@ class Group:
 
     def post(self, about: Any, tensors: Sequence[Tensor], target: int) -> None:
         """Send without waiting. The target calls ``await_post``, and then ``send`` for each of the tensors."""
-        message = torch.frombuffer(bytearray(_pickled(about)), dtype=torch.uint8)
-        for tensor in (torch.tensor([len(message)]), message, *tensors):
+        message = _pickled(about)
+        packet = (_HEADER.pack(_MAGIC, len(message)) + message).ljust(_POST_BYTES, b"\0")
+        memory = torch.frombuffer(bytearray(packet), dtype=torch.uint8)
+        for tensor in (*filter(len, memory.tensor_split([_POST_BYTES])), *tensors):
             self._posted.append((dist.isend(tensor, group=self.process_group, group_dst=target), tensor))
         self.finish_posts(keep=_POSTED)
 
     def await_post(self, source: int) -> Any:
-        self.send(length := torch.zeros(1, dtype=torch.int64), source, self.rank)
-        self.send(message := torch.empty(int(length), dtype=torch.uint8), source, self.rank)
-        return pickle.loads(message.numpy().data)
+        self.send(first := torch.empty(_POST_BYTES, dtype=torch.uint8), source, self.rank)
+        packet = first.numpy().tobytes()
+        if (rest := _HEADER.size + _HEADER.unpack_from(packet)[1] - _POST_BYTES) > 0:
+            self.send(second := torch.empty(rest, dtype=torch.uint8), source, self.rank)
+            packet += second.numpy().tobytes()
+        return pickle.loads(packet[_HEADER.size :])
 
     def finish_posts(self, keep: int = 0) -> None:
         while len(self._posted) > keep:
@@ -231,7 +237,7 @@ class Group:
         With three ranks or more, that order depends on where in its bucket a gradient lies, and on the transport.
         """
         is_wide = self.size > 2 and vector.is_cpu
-        if self.transport and (is_wide or self.transport.carries(vector)):
+        if self.transport and vector.is_cpu:
             for piece in vector.split(self.transport.capacity // vector.element_size()):
                 first, *others = self.transport.gather(piece)
                 total = first.to(torch.float64, copy=True) if is_wide else piece.copy_(first)

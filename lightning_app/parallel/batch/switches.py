@@ -1,6 +1,7 @@
 """What could switch a call's behaviour from one step to the next, and so calls for a new trial."""
 
 import zlib
+from collections import OrderedDict
 from collections.abc import Iterable
 from enum import Enum
 from numbers import Number
@@ -19,6 +20,7 @@ from lightning_app.parallel.operations import has_users_hooks_inside
 from lightning_app.parallel.packing import pack
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
+_TABLES = frozenset({dict, OrderedDict, set})  # Most of a layer's attributes.
 _OPAQUE = (nn.Module, Trainer, type, ModuleType, MethodType)
 _DEPTH, _MOST_ITEMS = 2, 64  # For the dictionaries and config objects that a forward mentions.
 
@@ -40,7 +42,8 @@ def checksum_of_switches(call: LayerCall) -> int | None:
         if not isinstance(layer, torch_internals.BatchNorm):
             near += torch_internals.own_tensors(layer)
         if not isinstance(layer, LightningModule):  # What its forward does not mention belongs to the step.
-            near += [value for value in vars(layer).values() if type(value) in _PLAIN or isinstance(value, Tensor)]
+            own = [value for value in vars(layer).values() if type(value) not in _TABLES]
+            near += [value for value in own if type(value) in _PLAIN or isinstance(value, Tensor)]
         far += [getattr(layer, name, None) for name in codes[type(layer)].names[1:]]
     far += [scope.get(name) for code in codes.values() for scope, name in code.globals]
     with torch_internals.without_modes():

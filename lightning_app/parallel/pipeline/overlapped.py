@@ -19,9 +19,7 @@ from lightning_app.parallel.batch.calls import LayerCall
 from lightning_app.parallel.batch.division_rules import Rule
 from lightning_app.parallel.batch.rows import Scope, key_of
 from lightning_app.parallel.batch.shares import Share
-from lightning_app.parallel.blocks import intercept
 from lightning_app.parallel.packing import Packed, pack
-from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.pipeline.accumulation import AddingInPlace, large_weights
 from lightning_app.parallel.pipeline.chain import Chain
 from lightning_app.parallel.pipeline.deferred import marked_objects, with_deferred_objects
@@ -32,7 +30,6 @@ from lightning_app.parallel.pipeline.stand_ins import StandIns
 from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.parallel.snapshot import Snapshot, same
-from lightning_app.parallel.torch_internals import has_saved_tensor_hooks
 
 
 class _Outputs(NamedTuple):
@@ -145,13 +142,9 @@ class OverlappedCall:
         return output
 
     def _run_stage(self, run: StageRun, call: LayerCall, part: list[Tensor], in_place: set[int]) -> Any:
-        def watched() -> Any:
-            with Patches() as patches:
-                intercept(run.route.blocks, _outside_recomputation, patches)
-                return run_forward(call, [tensor.clone() for tensor in part])
-
+        run.may_be_recomputed = False
         with self.placed.alone(), AddingInPlace.of(in_place):
-            output = self.placed.run_step(run, watched)
+            output = self.placed.run_step(run, lambda: run_forward(call, [tensor.clone() for tensor in part]))
         run.stand_ins.require_real(output, "its output")
         if run.stand_ins.misuse:
             raise CannotOverlap(run.stand_ins.misuse)
@@ -189,12 +182,6 @@ class OverlappedCall:
 def run_forward(call: LayerCall, tensors: list[Tensor]) -> Any:
     """Through the layer's present ``forward``, where a trace or a stage has stepped in."""
     return call._replace(forward=call.layer.forward).with_tensors(tensors).run()
-
-
-def _outside_recomputation(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if has_saved_tensor_hooks():
-        raise CannotOverlap(f"it recomputes {name} by itself, in place of the strategy's activation_checkpointing")
-    return forward(*args, **kwargs)
 
 
 def _collect(outputs: list[Any], rule: Rule) -> _Outputs | None:

@@ -15,6 +15,7 @@ from lightning_app.parallel.pipeline.routes import Route
 from lightning_app.parallel.pipeline.stand_ins import StandIns
 from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.parallel.sharding.remote import View, seen_as
+from lightning_app.parallel.torch_internals import has_saved_tensor_hooks
 
 
 class StageEnded(BaseException):
@@ -33,7 +34,7 @@ class StageRun:
         stand_ins: StandIns,
     ) -> None:
         self.route, self.stage, self.seed, self.stand_ins = route, stage, seed, stand_ins
-        self.is_dry = received is None
+        self.is_dry, self.may_be_recomputed = received is None, True
         self.values = received or {}
         self._next, self._inside = 0, False
 
@@ -70,6 +71,8 @@ class StageRun:
             raise StageEnded
 
     def _block(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.may_be_recomputed and has_saved_tensor_hooks():
+            raise CannotOverlap(f"it recomputes {name} by itself, in place of the strategy's activation_checkpointing")
         if self._inside:
             return forward(*args, **kwargs)
         index, calls = self._next, self.route.calls
