@@ -226,7 +226,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         self.say_once(f"Layout: {layout.describe(self.root_device.type)}")
         if self.root_device.type == "cpu":
             sizes = (p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
-            tuning.tune_allocator(sum(sizes), sharded=layout.sharding is not None)
+            tuning.tune_allocator(sum(sizes), sharded=layout.has_dtensors)
             checks.check_host_memory(module, layout, self.num_processes, fitting)
             self.patches.on_undo(tuning.stop_looking_for_gpus())
         with self.building():
