@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_app.callbacks.utilisation import flops_per_token, peak_flops
 from lightning_app.parallel.batch.shares import count_rows
+from lightning_app.parallel.gradients import gradient_norm
 from lightning_app.processes.machine import peak_resident_memory
 from lightning_app.strategies import GlobalBatchStrategy
 
@@ -45,11 +46,10 @@ class RateMonitor(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         """The norm is that before any clipping."""
-        if _is_logged(trainer, trainer.global_step + 1) and isinstance(
-            strategy := trainer.strategy, GlobalBatchStrategy
-        ):
+        strategy = trainer.strategy
+        if _is_logged(trainer, trainer.global_step + 1) and isinstance(strategy, GlobalBatchStrategy):
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-            self._norms.append(strategy.placed.gradient_norm(weights))
+            self._norms.append(gradient_norm(strategy.placed, weights))
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

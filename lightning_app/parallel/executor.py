@@ -16,9 +16,10 @@ from lightning_app.parallel.batch.dividing import Divider
 from lightning_app.parallel.batch.rows import Scope
 from lightning_app.parallel.batch.step import RunStep, Step
 from lightning_app.parallel.batch.targets import TargetsOfReplicas
+from lightning_app.parallel.gradients import Backward, BackwardPasses
 from lightning_app.parallel.metric_snapshot import MetricSnapshot
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.placed_model import Backward, PlacedModel
+from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.tensor.split_tensor import whole
 from lightning_app.parallel.torch_internals import RUN_BACKWARD, is_in_transform, layers_in
 
@@ -36,14 +37,14 @@ class Executor:
         self.handlers: list[CallHandler] = [self.divider] if self.mesh.world.size > 1 else []
         self._targets = TargetsOfReplicas(self.module, self.mesh)
         self._layers: list[nn.Module] = []
-        self._patches = Patches()
+        self._patches, self._passes = Patches(), BackwardPasses(placed)
         self._step: Step | None = None
         placed.until_joined.on_undo(self._patches.undo)
         placed.direct.may_compile, placed.direct.uninterrupted = self._leaves_children_alone, self._inside_calls
         if placed.tensor:
             placed.tensor.is_undisturbed = self._leaves_children_alone
         if not placed.layout.splits_model:
-            self.divider.on_last_collective = placed.release_gradients
+            self.divider.on_last_collective = self._passes.release
 
     @property
     def is_in_call(self) -> bool:
@@ -96,7 +97,7 @@ class Executor:
         if self._step and (step.counts_targets or synchronises):  # Another rank may still be in a layer.
             self.mesh.world.all_gather_checked("beginning a backward pass inside the step")
         with self._running(step):
-            self.placed.backward(roots, scaled, step.is_last, is_local=not (step.is_whole or synchronises))
+            self._passes.run(roots, scaled, step.is_last, is_local=not (step.is_whole or synchronises))
 
     def _call(self, call: RunStep, batch: Any) -> Any:
         return self.placed.run_step(call, batch)

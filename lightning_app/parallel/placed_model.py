@@ -4,7 +4,6 @@ import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.parallelize import parallelize
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.plan import Plan
-from lightning_app.parallel.sharding.averaging import GradientAverager
 from lightning_app.parallel.sharding.borrowing import Borrowing
 from lightning_app.parallel.sharding.joining import copy_first_rank, gather_entries, leave_split, make_whole
 from lightning_app.parallel.sharding.optimizer_states import note_other_stages
@@ -37,7 +35,6 @@ from lightning_app.parallel.tensor.splitting import TensorParallel
 from lightning_app.processes import tuning
 from lightning_app.processes.scratch import SCRATCH
 
-Backward = Callable[[list[Tensor]], None]
 _WORTH_COLLECTING = 10_000_000  # parameters
 
 
@@ -70,13 +67,12 @@ class PlacedModel:
         if self.tensor:
             self.direct.is_compilable = self.tensor.is_compilable
         self.borrowing = Borrowing(mesh, self.name_of) if mesh.pipeline.size > 1 else None
-        self._averager: GradientAverager | None = None
         self._originals: dict[str, nn.Parameter] = {}
         self._names: dict[int, str] = {}
         self._earlier_shards = WeakIdKeyDictionary()  # With their names. The user's code may still hold them.
         self._orders: list[tuple[dict[str, Any], list[str]]] = []
         self._checked_slots: list[tuple[str, int]] | None = None
-        self._has_buffers = self._has_hooks = False
+        self._has_buffers = False
 
     # Placing and releasing
 
@@ -232,7 +228,7 @@ class PlacedModel:
 
     def is_out_of_date(self) -> bool:
         """Whether the user's code has added or replaced parameters since the plan was made."""
-        if (slots := [(name, id(parameter)) for name, parameter in self._slots()]) == self._checked_slots:
+        if (slots := [(name, id(parameter)) for name, parameter in self.named_slots()]) == self._checked_slots:
             return False
         planned = self.plan.holders if self.stages else self._originals
         if any(self.name_of(p) != name or name not in planned for name, p in self.module.named_parameters()):
@@ -240,7 +236,8 @@ class PlacedModel:
         self._checked_slots = slots
         return False
 
-    def _slots(self) -> list[tuple[str, Any]]:
+    def named_slots(self) -> list[tuple[str, Any]]:
+        """Each parameter with its name in its layer, once for each layer that has it. It is quick."""
         tables = map(torch_internals.parameter_table, torch_internals.layers_in(self.module))
         return [slot for table in tables for slot in table.items() if slot[1] is not None]
 
@@ -255,10 +252,8 @@ class PlacedModel:
         self.free()
         if self.weights:
             self.module.zero_grad()
-        if self._averager:
-            self._averager.close()
         self.until_joined.undo()
-        self.root = self._averager = self._checked_slots = None
+        self.root = self._checked_slots = None
         if self._weights:
             self._weights.copies = Copies()
 
@@ -363,102 +358,13 @@ class PlacedModel:
                 ranks = self.mesh.world if self.root else self.mesh.tensor
                 ranks.all_gather_checked(f"using {weight}, which has to be gathered from all ranks")
 
-    # Gradients and buffers
-
-    def backward(self, roots: list[Tensor], backward: Backward, exchange: bool, is_local: bool) -> None:
-        """Run a backward pass. With ``exchange``, or in a sharded stage, average the gradients.
-
-        Under ddp that overlaps with the pass: from its start if it ``is_local``, and else from ``release_gradients``.
-        """
-        replicas = self.mesh.replicas
-        with self.as_placed() if self.layout.splits_model else nullcontext(), Patches() as patches:
-            is_divided = self.tensor is not None or (self.layout.whole_batch and replicas.size > 1)
-            self._has_hooks = is_divided and self._average_before_hooks(patches)
-            if self.stages:
-                self.stages.keep_one_sum()
-            if self.root:
-                with self.root.one_exchange() if self.stages and not self.layout.reshards else nullcontext():
-                    self.root.backward(roots, backward, exchange)
-            elif exchange and replicas.size > 1 and not self.layout.splits_model:
-                if self._averager is None:
-                    self._averager = GradientAverager(self.module, replicas, not self.module.automatic_optimization)
-                return self._averager.run(partial(backward, roots), is_local)
-            else:
-                backward(roots)
-            self.keep_order()
-            if exchange:
-                self.exchange_gradients()
-
-    def release_gradients(self) -> None:
-        """The rest of the running backward pass has no collectives of the step's."""
-        if self._averager and not self._has_hooks:
-            self._averager.release()
-
-    def _average_before_hooks(self, patches: Patches) -> bool:
-        """A hook on a weight, such as a clamp, is to see the whole batch's gradient. Returns whether there is any."""
-        replicas, found = self.mesh.replicas, False
-
-        def average(name: str, gradient: Tensor | None) -> Tensor | None:
-            replicas.all_gather_checked(f"running the gradient hook of {name}, which needs all ranks' samples")
-            if gradient is None:
-                return None
-            return replicas.all_reduce(unsharded(gradient, self.device).to_dense() / replicas.size)
-
-        def split_again(like: Tensor, gradient: Tensor | None) -> Tensor | None:
-            return laid_out_like(like, gradient) if type(gradient) is Tensor else None
-
-        for name, parameter in self.module.named_parameters():
-            copies = self.weights.copies if self.weights and isinstance(parameter, DTensor) else None
-            hooked = copies.original(parameter) if copies else parameter
-            if hooked is not None and hooked.requires_grad and torch_internals.has_gradient_hooks(hooked):
-                torch_internals.run_before_gradient_hooks(hooked, partial(average, name), patches)
-                if copies and isinstance(like := copies.in_graph(parameter), DTensor):
-                    patches.on_undo(hooked.register_hook(partial(split_again, like)).remove)
-                found = True
-        return found
-
-    def exchange_gradients(self) -> None:
-        """Average over the replicas, unless FSDP has, and add up the gradients of weights that several stages hold."""
-        own = list({id(one): one for _, one in self._slots() if not isinstance(one, RemoteParameter)}.values())
-        unsharded = [parameter for parameter in own if parameter.ndim == 0] if self.root else own
-        self.mesh.replicas.sum_gradients(unsharded, divisor=self.mesh.replicas.size)
-        if self.tensor and self.device.type != "cpu":  # Some of a GPU's kernels add up in no fixed order.
-            copies = [one for one in own if not _is_divided_along(one, "tensor")]
-            self.mesh.tensor.sum_gradients(copies, divisor=self.mesh.tensor.size)
-        if self.stages:
-            self.stages.sum_tied_gradients()
-
-    @torch.no_grad()
-    def clip_by_norm(self, parameters: Sequence[Tensor], limit: float) -> None:
-        factor = (limit / (self.gradient_norm(parameters) + 1e-6)).clamp(max=1.0)
-        with self.as_placed():
-            for gradient in (local(parameter.grad) for parameter in parameters if parameter.grad is not None):
-                gradient.mul_(factor.to(gradient.device))
-
-    @torch.no_grad()
-    def gradient_norm(self, parameters: Sequence[Tensor]) -> Tensor:
-        """Over all stages and shards, in which each element counts once. It stays on the device."""
-        with self.as_placed():
-            own = [local(one.grad) for one in parameters if one.grad is not None and self._is_first_copy(one)]
-            norm = nn.utils.get_total_norm([one.coalesce().values() if one.is_sparse else one for one in own])
-            square = norm.to(self.device, torch.float64, non_blocking=True) ** 2
-            return self.mesh.pipeline.all_reduce(
-                self.mesh.shards.all_reduce(self.mesh.tensor.all_reduce(square))
-            ).sqrt()
-
-    def _is_first_copy(self, parameter: Tensor) -> bool:
-        groups = {"shard": self.mesh.shards, "tensor": self.mesh.tensor}
-        is_first = all(group.rank == 0 or _is_divided_along(parameter, name) for name, group in groups.items())
-        first_stage = self.plan.ranks_holding(self.name_of(parameter) or "")[0]
-        return first_stage == self.mesh.stage_rank and is_first
+    # State
 
     def copy_buffers(self) -> None:
         """Give all replicas the first one's buffers, such as BatchNorm's running statistics."""
         if self._has_buffers:
             with self.as_placed():
                 self.mesh.replicas.broadcast(self.module.buffers())
-
-    # State
 
     def state_dict(self) -> dict[str, Any]:
         """All entries, with this rank's shards, and with empty tensors for the weights of other stages."""
@@ -488,13 +394,6 @@ class PlacedModel:
             parts["the weights that your code wrote to", self.mesh.stage_rank] = self.weights.written.clone()
             self.weights.written.zero_()
         return parts
-
-
-def _is_divided_along(tensor: Tensor, dimension: str) -> bool:
-    if not isinstance(tensor, DTensor):
-        return False
-    placements = dict(zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=True))
-    return dimension in placements and not placements[dimension].is_replicate()
 
 
 def laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ from lightning_app.parallel.batch.seeds import (
 )
 from lightning_app.parallel.batch.shares import Share, join_rows
 from lightning_app.parallel.batch.step import RunStep, Step
+from lightning_app.parallel.gradients import clip_by_norm
 from lightning_app.parallel.layout import Layout, require_degree
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.one_process import OneProcess
@@ -493,7 +494,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         return output
 
     def _clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
-        self.placed.clip_by_norm([p for group in optimizer.param_groups for p in group["params"]], limit)
+        clip_by_norm(self.placed, [p for group in optimizer.param_groups for p in group["params"]], limit)
 
     def _on_whole_model(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.whole_model():

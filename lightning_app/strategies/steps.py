@@ -16,7 +16,7 @@ from lightning_app.parallel.batch.seeds import Draw, get_random_state, reseed, s
 from lightning_app.parallel.batch.shares import share_sizes
 from lightning_app.parallel.batch.step import RunStep, Step, returned_loss
 from lightning_app.parallel.executor import Executor
-from lightning_app.parallel.placed_model import Backward
+from lightning_app.parallel.gradients import Backward
 from lightning_app.processes.machine import host_memory
 from lightning_app.strategies import internals
 from lightning_app.strategies.feeding import Feed

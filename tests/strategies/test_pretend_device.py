@@ -2,9 +2,11 @@
 
 import math
 import re
+import tempfile
 import threading
 import warnings
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import lightning as L
@@ -12,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.check_gpu import jobs
 from lightning_app.checkpoints import read_weights
 from lightning_app.data import BloodPressureDataModule
 from lightning_app.errors import UserError
@@ -170,6 +173,16 @@ def test_a_training_step_hardly_waits_for_the_device(processes, device, layout, 
     assert_same_weights(weights_of(trainer), expected.state_dict())
     assert trainer.callback_metrics["train_step"].item() == pytest.approx(losses[-1], rel=1e-5)
     assert trainer.callback_metrics["largest"].item() == m.draw(Padded.rows, 6).max().item()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "pipeline"])
+@pytest.mark.parametrize("name", ["digits", "blood pressure", "language model"])
+def test_a_shipped_job_never_waits_for_the_device(processes, device, layout, name):
+    job, counts = jobs.build(name, Path(tempfile.mkdtemp(dir="."))), Counts()
+    options = {"max_epochs": 1, "limit_train_batches": 6, "limit_val_batches": 0, "gradient_clip_val": 0.5}
+    trainer_for(layout, processes, device=device, callbacks=[counts], **options).fit(job.task, datamodule=job.data)
+    assert [b - a for a, b in pairwise(counts.totals[3:])] == [0, 0]
 
 
 @on_ranks(2)

@@ -13,6 +13,7 @@ from lightning_app.parallel.batch.rows import Scope
 from lightning_app.parallel.batch.step import RunStep, Step
 from lightning_app.parallel.entries import Entry
 from lightning_app.parallel.executor import Executor
+from lightning_app.parallel.gradients import Backward
 from lightning_app.parallel.metric_snapshot import MetricSnapshot
 from lightning_app.parallel.pipeline.lock_step import LockStep
 from lightning_app.parallel.pipeline.microbatches import Microbatch, divide
@@ -20,7 +21,7 @@ from lightning_app.parallel.pipeline.route_finding import RouteFinder
 from lightning_app.parallel.pipeline.scheduled import Attempt, ScheduledSteps
 from lightning_app.parallel.pipeline.schedules import Event
 from lightning_app.parallel.pipeline.staged_calls import StagedCalls
-from lightning_app.parallel.placed_model import Backward, PlacedModel
+from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.parallel.torch_internals import is_in_transform
 

@@ -23,6 +23,7 @@ from lightning_app.parallel.backward import without_nan_gradients
 from lightning_app.parallel.batch.counted import CountedLoss, OnCountedLoss
 from lightning_app.parallel.batch.step import RunStep, Step, returned_loss
 from lightning_app.parallel.entries import Entry, entry_of
+from lightning_app.parallel.gradients import exchange_gradients
 from lightning_app.parallel.metric_snapshot import MetricSnapshot
 from lightning_app.parallel.operations import without_fused_encoder
 from lightning_app.parallel.patches import Patches
@@ -114,7 +115,7 @@ class ScheduledSteps:
                 parameter, gradient = self._gradients.popitem()
                 parameter.grad = gradient
             if step.is_last:
-                self.placed.exchange_gradients()
+                exchange_gradients(self.placed)
 
     def _work(self, attempt: Attempt, stage: int, index: int, received: Tensor) -> Tensor:
         """One forward pass. Returns what the stage sends on or, on the last stage, the loss."""
