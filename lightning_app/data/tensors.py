@@ -30,7 +30,7 @@ class Rows(Dataset[Batch]):
         return inputs[0], labels[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
-        rows = torch.as_tensor(indices, dtype=torch.long, device=self.labels.device)
+        rows = torch.as_tensor(indices, dtype=torch.long).to(self.labels.device, non_blocking=True)
         return self._inputs_of(rows), self.labels.index_select(0, rows)
 
     def _inputs_of(self, rows: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class Images(Rows):
     def _shifted(self, pixels: Tensor, rows: Tensor) -> Tensor:
         generator = torch.Generator().manual_seed(self.epoch())
         # Images share the entries of a short table, which is cheap enough to draw again for each batch.
-        offsets = torch.randint(2 * self.shift + 1, (2, 251), generator=generator).to(rows.device)
+        offsets = torch.randint(2 * self.shift + 1, (2, 251), generator=generator).to(rows.device, non_blocking=True)
         top, left = offsets[:, rows % offsets.shape[1]]
         height, width = pixels.shape[2:]
         windows = F.pad(pixels, [self.shift] * 4).unfold(2, height, 1).unfold(3, width, 1)

@@ -91,9 +91,9 @@ def check_optimizers(optimizers: list[Optimizer], layout: Layout) -> None:
                 f"The state dict of {type(optimizer).__name__} does not list its state by parameter, so the stages of "
                 "a pipeline cannot save it together. Use ddp or fsdp, or the optimizers that it wraps."
             )
-    if layout.sharding and any(isinstance(optimizer, SparseAdam) for optimizer in optimizers):
+    if layout.has_dtensors and any(isinstance(optimizer, SparseAdam) for optimizer in optimizers):
         raise UserError(
-            "Sharded weights have no sparse gradients, which SparseAdam needs. Use Adam, or ddp or pipeline."
+            "Sharded weights have no sparse gradients, which SparseAdam needs. Use Adam, or plain ddp or pipeline."
         )
 
 

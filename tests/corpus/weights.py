@@ -170,7 +170,11 @@ class SamplesOnFirstRank(Case):
         self.trainer.strategy.barrier()
 
 
+@expect(shares="")
 class KeepsBestWeights(Case):
+    def build(self):
+        return mlp().insert(1, nn.BatchNorm1d(320, eps=0.1))
+
     def on_train_epoch_end(self):
         if self.current_epoch == 0:
             self.best = copy.deepcopy(self.net.state_dict())

@@ -28,7 +28,7 @@ from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.trees import map_instances, map_tensors, tensors_in
 
 # These hand the memory to Python or to another library, or torch refuses them for a subclass.
-_NEED_A_PLAIN_TENSOR = {"cpu", "numpy", "tolist", "data_ptr", "untyped_storage", "storage", "apply_", "as_subclass"}
+_NEED_A_PLAIN_TENSOR = {"cpu", "numpy", "tolist", "data_ptr", "untyped_storage", "storage", "apply_"}
 _NEED_A_PLAIN_TENSOR |= {"__array__", "__dlpack__", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__"}
 _NEED_A_PLAIN_TENSOR |= {"share_memory_", "is_shared", "__cuda_array_interface____get__"}
 
@@ -55,6 +55,10 @@ class BatchShard(Tensor):
         """An ordinary tensor that shares the gathered memory and the gradient."""
         with torch_internals.without_subclasses():
             return self.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def as_subclass(self, cls: Any) -> Any:
+        """torch does not pass this method to ``__torch_function__``."""
+        return self.plain().as_subclass(cls)
 
     def replace_values(self, values: Tensor) -> None:
         """What ``self.data = values`` does, but as a copy."""

@@ -144,6 +144,8 @@ class WholeWeights(TorchFunctionMode):
         name, tensors, copies = name_of_operation(func), tensors_in((args, kwargs)), self.copies
         if name == "__hash__":
             return func(*args)
+        if name == "__deepcopy__":  # Its second argument holds all that has been copied so far.
+            return self._deep_copy(func, copies.exact(args[0], whole=True), args[1])
         if name == "set_" and changes_nothing(name, args):
             return args[0]
         if name in _OF_THE_SHARD and id(args[0]) in copies.shards:
@@ -197,6 +199,13 @@ class WholeWeights(TorchFunctionMode):
             return layers.embedding(args[0], args[1], kwargs.get("padding_idx"), axis)
         return None
 
+    def _deep_copy(self, func: Any, tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            return func(tensor, memo)
+        self.interventions += 1
+        copy = self._whole(tensor.detach()).clone()  # A write to the gathered tensor itself would reach the shard.
+        return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
+
     def _device(self, func: Any, tensor: Tensor) -> torch.device:
         """Under cpu_offload too, a weight says where its layer computes."""
         return self.device if isinstance(tensor, DTensor) else func(tensor)
@@ -249,9 +258,6 @@ class WholeWeights(TorchFunctionMode):
     def _on_shards(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         first = tensors[0]
         differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        if name == "__deepcopy__":
-            copy = self._whole(first.detach())
-            return nn.Parameter(copy, first.requires_grad) if isinstance(first, nn.Parameter) else copy
         if name == "equal" and all(isinstance(tensor, DTensor) for tensor in tensors):
             # BaseFinetuning compares every pair of weights, so they are not gathered for it.
             self.before_gather(self.copies.describe(first))

@@ -11,9 +11,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.nn import functional as F
 from torch.overrides import handle_torch_function
 
+from lightning_app.parallel.batch.batch_shard import BatchShard
 from lightning_app.parallel.tensor.axis import Axis
 from lightning_app.parallel.tensor.split_tensor import SplitTensor, whole
-from lightning_app.parallel.torch_internals import active_modes, without_subclasses, write_count
+from lightning_app.parallel.torch_internals import active_modes, parameter_table, without_subclasses, write_count
 
 Role = Literal["columns", "rows"] | None
 """By columns a rank computes some of the outputs. By rows it takes some of the inputs, and the terms are summed."""
@@ -24,8 +25,8 @@ LONG = 1 << 20
 
 def is_linear(layer: nn.Module) -> bool:
     """GPT-2's Conv1D is a linear layer whose weight is transposed. A subclass may use its weight in any way."""
-    kind = type(layer)
-    is_plain = isinstance(getattr(layer, "weight", None), nn.Parameter) and layer.weight.is_floating_point()  # type: ignore[operator]
+    kind, weight = type(layer), parameter_table(layer).get("weight")  # Asking a parametrized layer would run code.
+    is_plain = weight is not None and weight.is_floating_point()
     return is_plain and (kind is nn.Linear or (kind.__name__ == "Conv1D" and hasattr(layer, "nf")))
 
 
@@ -51,7 +52,8 @@ class SplitLinear:
         return None if role is None else int((role == "rows") != self.is_transposed)
 
     def compute(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        axis, role = self.axis, self.role
+        # The user's own class of tensor is to see the product as it would in one process.
+        axis, role = self.axis, self.role if type(input) in (Tensor, nn.Parameter, SplitTensor, BatchShard) else None
         outputs = weight.shape[int(self.is_transposed)]
         weight = _part(weight, self.dimension(role), axis)
         weight = weight.T if self.is_transposed else weight

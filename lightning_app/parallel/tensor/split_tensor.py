@@ -92,6 +92,10 @@ class SplitTensor(PartOfTensor):
                 self._gathered = whole, write_count(whole), write_count(self)
             return self._gathered[0]
 
+    def as_subclass(self, cls: Any) -> Any:
+        """torch does not pass this method to ``__torch_function__``."""
+        return self.whole().as_subclass(cls)
+
     def catch_up(self) -> None:
         """After a write to the part or to the gathered tensor."""
         if self._gathered is not None:

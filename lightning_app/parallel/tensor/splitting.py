@@ -175,6 +175,8 @@ class TensorParallel:
         with torch_internals.without_modes():
             if torch_internals.is_in_backward() or any(_rests_in(weight) == -1 for weight in block.parameters()):
                 return
+        if has_users_hooks_inside(block):  # They may have been added since the outermost call began.
+            return
         before, Gathering.now, self._is_examining = Gathering.now, False, True
         try:
             with torch_internals.without_some_modes(lambda mode: hasattr(mode, "is_idle")), without_fused_encoder():
