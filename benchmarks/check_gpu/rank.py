@@ -23,7 +23,7 @@ from benchmarks.check_gpu.rows import KILLED, STEPS, TOLERANCES, Outcome, Row
 from benchmarks.contenders.figures import now, step_seconds
 from lightning_app import UserError
 from lightning_app.callbacks import LastCheckpoint
-from lightning_app.parallel.batch.trials import full_precision
+from lightning_app.parallel.precision import full_precision
 from lightning_app.processes.ranks import exit_with_parent
 from lightning_app.strategies import DDPStrategy, FSDP2Strategy, PipelineStrategy
 

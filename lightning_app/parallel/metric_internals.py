@@ -22,8 +22,3 @@ def set_step_value(metric: Any, value: Any) -> None:
 def merge_metric_state(metric: Metric, state: dict[str, Any]) -> None:
     """``merge_state`` does the same, but refuses such metrics as MaxMetric."""
     metric._reduce_states(state)
-
-
-def reductions(metric: Metric) -> dict[str, Any]:
-    """For each state, the function that merges the ranks' values, or None."""
-    return metric._reductions

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_app.parallel.torch_internals import backward_hooks, forward_hooks, global_hooks, layers_in
 from lightning_app.parallel.trees import tensors_in
 
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
 VIEWS = frozenset(f"{name}__get__" for name in ("T", "mT", "H", "mH", "real", "imag"))
 """The properties of a tensor that give its values in another form."""
 READS = frozenset(
@@ -134,3 +135,14 @@ def without_fused_encoder() -> Iterator[None]:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(enabled)
+
+
+def without_dropout(func: Any) -> Any:
+    """``func``, or what it would be with its dropout switched off."""
+    if (name := name_of_operation(func)) in _DROPOUTS:
+        return lambda input, *args, **kwargs: input
+
+    def attention(*args: Any, **kwargs: Any) -> Tensor:
+        return func(*args[:4], 0.0, *args[5:], **kwargs) if len(args) > 4 else func(*args, **kwargs | {"dropout_p": 0})
+
+    return attention if name == "scaled_dot_product_attention" else func

@@ -51,8 +51,6 @@ class Change(NamedTuple):
     """The new value, or a copy of a container or array that was changed in place."""
     undo: Callable[[], Any] | None
     """None for an array that was too large to copy."""
-    target: Any = None
-    """What was changed in place."""
 
 
 class Snapshot:
@@ -228,7 +226,7 @@ def _changed_tensor(
 
     if moved or written:
         after = tensor if saved is None else tensor.detach().clone()
-        yield Change(place, saved, after, None if written and saved is None else undo, tensor)
+        yield Change(place, saved, after, None if written and saved is None else undo)
 
 
 def _changed_keys(holder: dict[Any, Any], before: dict[Any, Any], place: Place) -> Iterator[Change]:
@@ -246,12 +244,12 @@ def _changed_items(container: Any, before: list[Any], place: Place) -> Iterator[
         container.update(before) if isinstance(container, set) else container.extend(before)
 
     if len(container) != len(before) or any(a is not b for a, b in zip(container, before, strict=True)):
-        yield Change(place, before, list(container), undo, container)
+        yield Change(place, before, list(container), undo)
 
 
 def _changed_array(array: np.ndarray, before: np.ndarray, place: Place) -> Iterator[Change]:
     if array.tobytes() != before.tobytes():
-        yield Change(place, before, array.copy(), partial(np.copyto, array, before), array)
+        yield Change(place, before, array.copy(), partial(np.copyto, array, before))
 
 
 def _state_of(generator: Any) -> Any:
@@ -264,4 +262,4 @@ def _changed_generator(generator: Any, before: Any, place: Place) -> Iterator[Ch
     if not same(after := _state_of(generator), before):
         restore = getattr(generator, "set_state", None) or getattr(generator, "setstate", None)
         undo = partial(restore, before) if restore else partial(setattr, generator.bit_generator, "state", before)
-        yield Change(place, before, after, undo, generator)
+        yield Change(place, before, after, undo)

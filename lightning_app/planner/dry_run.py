@@ -18,6 +18,7 @@ from lightning_app.errors import UserError
 from lightning_app.parallel.batch.seeds import remember_random_state
 from lightning_app.parallel.group import without_other_ranks
 from lightning_app.parallel.layout import Layout
+from lightning_app.parallel.operations import without_dropout
 from lightning_app.parallel.patches import Patches
 from lightning_app.planner.hardware import Hardware
 from lightning_app.planner.hollow import Hollow
@@ -146,18 +147,11 @@ def _kernels_of_a_gpu() -> Iterator[None]:
     """On a GPU, dropout keeps one byte for each element, and attention with dropout keeps no matrix of scores."""
     attention, dropout = F.scaled_dot_product_attention, F.dropout
 
-    def fused_attention(*args: Any, **kwargs: Any) -> Tensor:
-        if len(args) > 4:
-            args = *args[:4], 0.0, *args[5:]
-        else:
-            kwargs["dropout_p"] = 0.0
-        return attention(*args, **kwargs)
-
     def fused_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         is_fused = training and not inplace and 0 < p < 1
         return torch.native_dropout(input, p, True)[0] if is_fused else dropout(input, p, training, inplace)
 
-    F.scaled_dot_product_attention, F.dropout = fused_attention, fused_dropout
+    F.scaled_dot_product_attention, F.dropout = without_dropout(attention), fused_dropout
     try:
         yield
     finally:

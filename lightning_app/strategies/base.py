@@ -156,7 +156,6 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     def setup_distributed(self) -> None:
         self.set_world_ranks()
-        self.whole_batch = self.whole_batch or getattr(self.module, "needs_whole_batch", False)
         trainer, cluster, layout = self.trainer, self.cluster_environment, self.choose_layout().on(self.world_size)
         assert cluster is not None
         require_degree(layout.tensor, self.num_processes, "processes of a machine")

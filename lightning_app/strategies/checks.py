@@ -25,6 +25,11 @@ _DATA = {"train": "training", "val": "validation", "validate": "validation", "te
 
 def check_module(module: LightningModule, layout: Layout) -> None:
     """Refuse what cannot work, before any time is spent."""
+    if not layout.whole_batch and layout.processes > 1 and getattr(module, "needs_whole_batch", False):
+        raise UserError(
+            "This model's loss has a term that compares samples, such as the balancing of experts, so it is no mean "
+            "over a part of the batch. Leave whole_batch at its default."
+        )
     name, splits_model = layout.name, layout.splits_model
     for step in _STEPS:
         if is_param_in_hook_signature(getattr(module, step), "dataloader_iter", explicit=True):

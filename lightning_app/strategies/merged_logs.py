@@ -14,6 +14,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_app.parallel.batch.trials import Trial
 from lightning_app.parallel.entries import Entry, LoggedMetric, entry_of
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.metric_internals import set_step_value, step_value
@@ -85,6 +86,7 @@ class MergedLogs(Logs):
         self._metrics: dict[int, str] = {}
 
     def log(self, *args: Any, **options: Any) -> None:
+        Trial.refuse("it logs a value")
         self.add([entry_of(*args, **options)])
 
     def add(self, entries: Sequence[Entry], fraction: float = 1.0, rows: int | None = None) -> None:

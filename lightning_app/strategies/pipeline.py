@@ -93,11 +93,6 @@ class PipelineStrategy(GlobalBatchStrategy):
             )
 
     @property
-    def ranks(self) -> int:
-        """The ranks in one pipeline."""
-        return self.layout.pipeline_ranks
-
-    @property
     def timeline(self) -> list[Event]:
         """This rank's passes in the latest step."""
         executor = self.placing.executor if hasattr(self, "placing") else None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_app.errors import UserError
 from lightning_app.parallel.backward import OnBackward
-from lightning_app.parallel.batch.agreement import Reading, StepWatch, require_agreement, require_finite
+from lightning_app.parallel.batch.agreement import LateLossReader, Reading, require_agreement, require_finite
 from lightning_app.parallel.batch.seeds import Draw, get_random_state, reseed, set_random_state
 from lightning_app.parallel.batch.shares import share_sizes
 from lightning_app.parallel.batch.step import RunStep, Step, returned_loss
@@ -35,7 +35,7 @@ class Steps:
         self.feed, self.placing, self.logs, self.signals = feed, placing, logs, signals
         self.trainer, self.placed, self.layout, self.say_once = feed.trainer, placing.placed, feed.layout, feed.say_once
         self.module = self.placed.module
-        self._has_graph, self._watch = False, StepWatch()
+        self._has_graph, self._watch = False, LateLossReader()
         self._users_draws: tuple[Any, tuple[Any, ...]] | None = None
         self._exchanges_each_batch: bool | None = None
 

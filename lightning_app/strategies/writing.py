@@ -85,13 +85,15 @@ class Writes:
             self.writer.step = trainer.global_step
             return
         self.finish()
-        problem = None
+        failure: Exception | None = None
         try:
             write(checkpoint, world)
-        except UserError as error:
-            problem = str(error)
-        if problem := world.broadcast_object(problem) or problem:
-            raise UserError(problem)
+        except Exception as error:
+            failure = error
+        message = UserError(str(failure)) if isinstance(failure, UserError) else RuntimeError(f"On rank 0: {failure!r}")
+        of_first_rank = world.broadcast_object(failure and message)
+        if failure := failure or of_first_rank:
+            raise failure
 
     def remove(self, action: Callable[[], None]) -> None:
         """An older checkpoint goes only once its successor is whole."""

@@ -168,8 +168,7 @@ def _probe(module: LightningModule, batch: Any, rows: int, tolerance: float) -> 
             return bool((candidate - whole).norm() <= tolerance * whole.norm())
 
         if not is_whole(again):
-            drew_on_gpu = random_state[-1] is not None and not random_state[-1].equal(get_random_state()[-1])
-            return [RANDOM if has_drawn_since(random_state) or drew_on_gpu else UNREPEATABLE]
+            return [RANDOM if has_drawn_since(random_state) else UNREPEATABLE]
         first, second = (_gradient(module, half) for half in halves)
 
     weigh = getattr(module, "batch_weight", count_rows)

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_app.console import in_prose
 from lightning_app.errors import UserError
 from lightning_app.parallel.batch.seeds import remember_random_state
-from lightning_app.parallel.batch.trials import full_precision
+from lightning_app.parallel.precision import full_precision
 from lightning_app.processes.scratch import temporary_folder
 from lightning_app.strategies import GlobalBatchStrategy
 from lightning_app.verification import comparing

@@ -150,8 +150,10 @@ class Sandbox:
             return _Entries([entry for entry in entries if not self._is_removed(entry.path)])
 
     def os_open(self, as_usual: Callable[..., int], path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
+        makes = bool(flags & (os.O_CREAT | os.O_TRUNC | os.O_APPEND))
         if kwargs.get("dir_fd") is None:
-            path = self._redirect(path, bool(flags & (os.O_CREAT | os.O_TRUNC | os.O_APPEND)), not flags & os.O_TRUNC)
+            updates = not makes and flags & (os.O_WRONLY | os.O_RDWR)
+            path = self._for_update(path) if updates else self._redirect(path, makes, not flags & os.O_TRUNC)
         return as_usual(path, flags, *args, **kwargs)
 
     def save(self, as_usual: Callable[..., Any], contents: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
@@ -160,7 +162,8 @@ class Sandbox:
     def open_hdf5(
         self, as_usual: Callable[..., None], file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any
     ) -> None:
-        as_usual(file, self._redirect(name, mode in ("w", "a"), mode == "a"), mode, *args, **kwargs)
+        target = self._for_update(name) if mode == "r+" else self._redirect(name, mode in ("w", "a"), mode == "a")
+        as_usual(file, target, mode, *args, **kwargs)
 
     def rename(self, as_usual: Callable[..., None], src: Any, dst: Any, **kwargs: Any) -> None:
         if self._paused or not (self._is_earlier(src) or self._is_earlier(dst)):

@@ -96,3 +96,15 @@ def test_a_save_of_the_users_own_is_there_when_it_returns(processes):
     module, trainer = m.Base(), trainer_for("ddp", processes, max_epochs=1, callbacks=[Saves()])
     trainer.fit(module, module.loader())
     assert trainer.global_step == 3
+
+
+@on_ranks(2)
+def test_a_checkpoint_that_cannot_be_pickled_stops_all_ranks(processes):
+    class Adds(L.Callback):
+        def on_save_checkpoint(self, trainer, module, checkpoint):
+            checkpoint["function"] = lambda: None
+
+    module, callbacks = m.Base(), [Adds(), LastCheckpoint()]
+    trainer = trainer_for("ddp", processes, {"timeout": 20}, max_epochs=1, callbacks=callbacks)
+    with pytest.raises(Exception, match=r"pickle.*lambda"):
+        trainer.fit(module, module.loader())

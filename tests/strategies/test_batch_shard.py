@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_app import UserError
 from lightning_app.parallel.batch import shard_rules, shard_views
-from lightning_app.parallel.batch.batch_shard import BatchShard, Ranks
+from lightning_app.parallel.batch.batch_shard import BatchCollectives, BatchShard
 from lightning_app.parallel.batch.rows import Rows, Scope, own_rows
 from lightning_app.parallel.group import Group
 from tests.strategies.harness import meet, on_ranks
@@ -178,7 +178,7 @@ class Arguments:
     def divide(self, smallest):
         self.scope = Scope(world := Group.world(), world, print)
         self.scope.open()
-        self.scope.smallest, ranks = 0, Ranks(self.scope, self.counts, 0)
+        self.scope.smallest, ranks = 0, BatchCollectives(self.scope, self.counts, 0)
         self.x = ranks.joined(ranks.rows_of(self.x))
         self.scope.smallest = smallest
         assert isinstance(self.x, BatchShard)

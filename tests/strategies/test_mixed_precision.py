@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_app import UserError
-from lightning_app.parallel.batch.trials import full_precision
+from lightning_app.parallel.precision import full_precision
 from lightning_app.parallel.torch_internals import without_modes
 from tests.strategies import modules as m
 from tests.strategies.harness import assert_same_weights, on_ranks, stock_trainer, trainer_for, weights_of

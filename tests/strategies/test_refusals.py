@@ -68,3 +68,10 @@ def test_refused_before_any_weight_changes(processes, layout, options, module_cl
 def test_bad_options_are_refused_at_once(strategy, options, message):
     with pytest.raises(UserError, match=message):
         strategy(**options)
+
+
+@on_ranks(2)
+def test_a_loss_that_compares_samples_is_refused_on_shares(processes):
+    module = type("Experts", (m.Base,), {"needs_whole_batch": True})()
+    with pytest.raises(UserError, match="Leave whole_batch at its default"):
+        trainer_for("ddp", processes, {"whole_batch": False}, max_epochs=1).fit(module, module.loader())

@@ -48,7 +48,7 @@ class InputChecksum:
         return sum(terms[1:], terms[0]) if terms else self._weights.new_zeros(2)
 
 
-class StepWatch:
+class LateLossReader:
     """Reads a step's loss and checksum without waiting: at once on a CPU, and otherwise in the next step."""
 
     def __init__(self) -> None:

@@ -90,7 +90,7 @@ class BatchShard(Tensor):
                 are_alike = all(one.is_divided and one.rows.counts == first.counts for one in shards)
                 are_alike &= not torch_internals.is_in_transform()
                 if are_alike and (rule := shard_rules.RULES.get(name.removeprefix("__").removesuffix("__"))):
-                    ranks = Ranks(first.scope, first.counts, key_of(name, *(one.rows.key for one in shards)))
+                    ranks = BatchCollectives(first.scope, first.counts, key_of(name, *(one.rows.key for one in shards)))
                     if (result := rule(shard_rules.Call(func, args, kwargs, shards, ranks))) is not None:
                         return result
             if name not in ("backward", "grad"):
@@ -195,7 +195,7 @@ def with_scaled_gradient(tensor: Tensor, factor: float) -> Tensor:
     return _Linear.apply(tensor, Tensor.detach, partial(torch.mul, other=factor)) if is_needed else tensor
 
 
-class Ranks:
+class BatchCollectives:
     """The differentiable ways between tensors of the whole batch and the ranks' own rows."""
 
     def __init__(self, scope: Scope, counts: tuple[int, ...], key: int, order: Order = None) -> None:
@@ -217,7 +217,7 @@ class Ranks:
         numbers, order = count(), None if like is None else order_of(like)
 
         def join(tensor: Tensor) -> Tensor:
-            ranks = Ranks(self.scope, counts or self.counts, key_of(self.key, next(numbers)), order)
+            ranks = BatchCollectives(self.scope, counts or self.counts, key_of(self.key, next(numbers)), order)
             return _Linear.apply(tensor, ranks._wrap if ranks._is_large(tensor) else ranks._gather, ranks._take)
 
         return map_tensors(join, local)

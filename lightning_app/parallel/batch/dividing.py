@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lightning_app.parallel.batch.agreement import InputChecksum
 from lightning_app.parallel.batch.autograd import Tie
-from lightning_app.parallel.batch.batch_shard import BatchShard, Ranks, plain, with_scaled_gradient
+from lightning_app.parallel.batch.batch_shard import BatchCollectives, BatchShard, plain, with_scaled_gradient
 from lightning_app.parallel.batch.calls import CallHandler, LayerCall
 from lightning_app.parallel.batch.collation import Collation
 from lightning_app.parallel.batch.division_rules import Rule
@@ -144,7 +144,7 @@ class Divider(CallHandler):
                 self.scope.communicates_in_backward = True
                 if is_first and self.on_last_collective:
                     joined[number].register_hook(lambda _, done=self.on_last_collective: done())
-            ranks = Ranks(self.scope, tuple(own[number][at] for own in shapes), key_of(self._count, number))
+            ranks = BatchCollectives(self.scope, tuple(own[number][at] for own in shapes), key_of(self._count, number))
             joined[number] = call.like_input(
                 self._leave_call(joined[number], at, ranks, elements), rule.like_inputs[number]
             )
@@ -152,7 +152,7 @@ class Divider(CallHandler):
 
     def _enter_call(self, tensor: Tensor, cut: Cut, number: int) -> Tensor:
         at, counts = cut or (0, ())
-        ranks = Ranks(
+        ranks = BatchCollectives(
             self.scope, counts, tensor.rows.key if isinstance(tensor, BatchShard) else key_of(self._count, -number)
         )
         if cut and not (tensor.requires_grad or isinstance(tensor, BatchShard)):
@@ -160,7 +160,7 @@ class Divider(CallHandler):
         own = _moved(ranks.rows_of(_moved(tensor, at, 0)), 0, at) if cut else ranks.shared(plain(tensor))
         return with_scaled_gradient(own, 1 / self.replicas)
 
-    def _leave_call(self, own: Tensor, at: int, ranks: Ranks, elements: int) -> Tensor:
+    def _leave_call(self, own: Tensor, at: int, ranks: BatchCollectives, elements: int) -> Tensor:
         """``elements`` are those of all the call's outputs, such as each layer's keys and values."""
         kind, smallest = type(own), self.scope.smallest
         rows = _moved(with_scaled_gradient(own if kind is Tensor else own.as_subclass(Tensor), self.replicas), at, 0)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_app.parallel.batch.batch_shard import Ranks
+from lightning_app.parallel.batch.batch_shard import BatchCollectives
 from lightning_app.parallel.batch.rows import Scope, key_of
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.trees import leaves, map_instances, map_leaves, map_with_paths
@@ -37,7 +37,7 @@ def join_shares(share: Any, counts: tuple[int, ...], scope: Scope) -> tuple[Any]
     if texts := leaves(share, _is_text):
         by_column = zip(*scope.group.all_gather_object(texts), strict=True)
         share = map_leaves(lambda own: type(own)(t for part in next(by_column) for t in part), share, is_leaf=_is_text)
-    ranks = (Ranks(scope, counts, key_of("batch", number)) for number in range(len(columns)))
+    ranks = (BatchCollectives(scope, counts, key_of("batch", number)) for number in range(len(columns)))
     return (map_instances(Tensor, lambda own: next(ranks).from_loader(own), share),)
 
 

@@ -73,7 +73,6 @@ class SharedLoader:
         self.for_joining, self.own_sampler = for_joining, None if for_joining else own_sampler(loader)
         self.state: LoaderState | None = None
         """For a training loader that has a state of its own."""
-        self.passes_checked = 0
         self.form_on_device: Form | None = None
         """Which dimension of each tensor holds the samples after the transfer hooks. None until it is known."""
         self._fingerprint: int | None = None

@@ -12,8 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_app.parallel.batch.seeds import remember_random_state
 from lightning_app.parallel.forward_code import code_of_forward
-from lightning_app.parallel.operations import READS, Gathering, WeightWrites, name_of_operation
+from lightning_app.parallel.operations import READS, Gathering, WeightWrites, name_of_operation, without_dropout
 from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.precision import full_precision
 from lightning_app.parallel.snapshot import Snapshot
 from lightning_app.parallel.torch_internals import (
     BatchNorm,
@@ -24,7 +25,6 @@ from lightning_app.parallel.torch_internals import (
 )
 from lightning_app.parallel.trees import tensors_in
 
-_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
 _WEIGHTED = {"linear", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
 _REDUCTIONS = {"sum", "nansum", "mean", "nanmean", "prod", "max", "min", "amax", "amin", "median", "quantile", "norm"}
 _REDUCTIONS |= {"linalg_vector_norm", "std", "var", "std_mean", "var_mean", "logsumexp", "count_nonzero", "any", "all"}
@@ -103,10 +103,6 @@ class Trial(TorchFunctionMode):
             self.refuse("it looks at a gradient, which has to be that of all samples")
         if name == "requires_grad__get__" and self.with_gradients and _is_asked_outside_torch():
             return func(*args) or _may_have_gradient(args[0])
-        if name in _DROPOUTS:
-            return args[0] if args else kwargs["input"]
-        if name == "scaled_dot_product_attention" and "dropout_p" in kwargs:
-            kwargs = kwargs | {"dropout_p": 0.0}
         if name in _WEIGHTED and len(args) > 1 and _is_zero_weight(args[1]):  # It would hide all that comes before it.
             pattern = torch.arange(args[1].numel(), device=args[1].device).sin().view(args[1].shape)
             args = (args[0], (pattern / args[1][0].numel() ** 0.5).to(args[1].dtype), *args[2:])
@@ -119,7 +115,7 @@ class Trial(TorchFunctionMode):
                 )
         if not torch.is_grad_enabled() and not name.endswith("__get__"):
             self.has_hidden_inputs |= any(tensor.grad_fn is not None for tensor in tensors)
-        result = func(*args, **kwargs)
+        result = without_dropout(func)(*args, **kwargs)
         self._writes.note(name, args, result)
         if type(result) is Tensor and not name.endswith("__get__"):
             with without_modes():
@@ -174,40 +170,6 @@ def trial(layer: nn.Module, *others: Any) -> Iterator[Trial]:
             yield mode
         if mode.obstacle:
             raise CannotTry(mode.obstacle)
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """A GPU may round float32 products to ten bits, differently for each batch size.
-
-    torch has an older and a newer set of switches for that. Reading an older one raises while the two disagree, and
-    writing it overwrites the newer ones. So both are set, and both are restored.
-    """
-    backends: Any = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
-    switches = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
-    before = [switch.fp32_precision for switch in switches]
-
-    def set_all(convolutions: bool, products: str, precisions: list[str]) -> None:
-        cudnn.allow_tf32 = convolutions
-        torch.set_float32_matmul_precision(products)
-        for switch, precision in zip(switches, precisions, strict=True):
-            switch.fp32_precision = "none"  # It then follows its back end's switch, as it may have done before.
-            if switch.fp32_precision != precision:
-                switch.fp32_precision = precision
-
-    for switch in switches:
-        switch.fp32_precision = "ieee"
-    products = torch.get_float32_matmul_precision()
-    try:
-        convolutions = cudnn.allow_tf32
-    except RuntimeError:  # It disagrees with "ieee".
-        convolutions = True
-    set_all(False, "highest", ["ieee"] * len(switches))
-    try:
-        yield
-    finally:
-        set_all(convolutions, products, before)
 
 
 def _is_asked_by_user() -> bool:

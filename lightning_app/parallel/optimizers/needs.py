@@ -80,7 +80,7 @@ def needs_of(optimizer: Optimizer, mesh: Mesh) -> Needs:
     if whole is None and any(isinstance(item, nn.Module) for item in referents(optimizer)):
         raise UserError(
             f"{type(optimizer).__name__} reaches into the model by itself, where a rank has only a part of the "
-            "weights. Use ddp, or let it work on its param_groups."
+            "weights. Use plain ddp, or let it work on its param_groups."
         )
 
     def works_on(*parts: _Part) -> bool:

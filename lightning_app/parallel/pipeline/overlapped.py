@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.batch.batch_shard import Ranks
+from lightning_app.parallel.batch.batch_shard import BatchCollectives
 from lightning_app.parallel.batch.calls import LayerCall
 from lightning_app.parallel.batch.division_rules import Rule
 from lightning_app.parallel.batch.rows import Scope, key_of
@@ -174,7 +174,9 @@ class OverlappedCall:
         small = [pieces[0] if at is None else torch.cat(pieces, at) for at, pieces, rows in triples if not rows]
         whole, divided = iter(chain.broadcast(small, self.last)), iter(chain.keep(own))
         return [
-            Ranks(self.scope, rows, key_of(call.name, number)).from_call(next(divided), True) if rows else next(whole)
+            BatchCollectives(self.scope, rows, key_of(call.name, number)).from_call(next(divided), True)
+            if rows
+            else next(whole)
             for number, rows in enumerate(counts)
         ]
 

@@ -139,7 +139,7 @@ class WholeWeights(TorchFunctionMode):
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch_internals.is_in_transform():
             raise UserError(
-                "Sharded weights cannot go through torch.func, such as vmap. Use torch.autograd.grad, or ddp."
+                "Sharded weights cannot go through torch.func, such as vmap. Use torch.autograd.grad, or plain ddp."
             )
         name, tensors, copies = name_of_operation(func), tensors_in((args, kwargs)), self.copies
         if name == "__hash__":
@@ -242,7 +242,7 @@ class WholeWeights(TorchFunctionMode):
 
     def _grad(self, func: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(tensor, DTensor) for tensor in inputs):
-            raise UserError("Under fsdp, torch.autograd.grad cannot reach sharded weights. Call backward instead.")
+            raise UserError("torch.autograd.grad cannot reach sharded weights. Call backward instead.")
         self.before_grad()
         return func(outputs, inputs, *args, **kwargs)
 
@@ -300,8 +300,8 @@ class WholeWeights(TorchFunctionMode):
         elif attribute == "data" and shard is not None:
             if (value.shape, value.dtype) != (shard.shape, shard.dtype):
                 raise UserError(
-                    f"Under fsdp a weight of shape {tuple(shard.shape)} and type {shard.dtype} cannot become one of "
-                    f"shape {tuple(value.shape)} and type {value.dtype}. Change it before the run, or use ddp."
+                    f"A sharded weight of shape {tuple(shard.shape)} and type {shard.dtype} cannot become one of "
+                    f"shape {tuple(value.shape)} and type {value.dtype}. Change it before the run, or use plain ddp."
                 )
             whole = self._whole(value.detach())
             self.copies.part_from_aliases(shard)

@@ -23,7 +23,7 @@ from lightning_app.parallel.trees import tensors_in
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 0.1
 
 
-class Finding(NamedTuple):
+class BlockPlan(NamedTuple):
     """For one kind of block, by the names of the layers within it."""
 
     roles: dict[str, Role]
@@ -35,7 +35,7 @@ class Finding(NamedTuple):
     """The number of attention heads, if the ranks cannot divide it."""
 
 
-class Examination:
+class SplitCheck:
     """The ranks of ``axis`` run it together, on whole copies of one block's weights. It leaves no trace.
 
     Args:
@@ -52,7 +52,7 @@ class Examination:
         self.block, self.layers, self.call, self.axis, self.has_values = block, layers, call, axis, has_values
         self._expected: list[Tensor] = []
 
-    def run(self, tries_plainly: bool) -> Finding:
+    def run(self, tries_plainly: bool) -> BlockPlan:
         with Patches() as patches, saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
             for layer in self.layers.values():
                 patches.set(layer, "role", None)
@@ -62,10 +62,10 @@ class Examination:
                 pairs = self._whole_pass()
             except Exception as error:
                 reason = str(error) if isinstance(error, CannotTry) else f"it cannot be tried ({error!r:.80})"
-                return Finding({}, dict.fromkeys(self.layers, reason))
+                return BlockPlan({}, dict.fromkeys(self.layers, reason))
             return self._judge(pairs, tries_plainly)
 
-    def _judge(self, pairs: list[Pair], tries_plainly: bool) -> Finding:
+    def _judge(self, pairs: list[Pair], tries_plainly: bool) -> BlockPlan:
         remarks = dict.fromkeys(self.layers, "no other linear layer pairs with it")
         roles, heads = dict[str, Role](), None
         for pair in pairs:
@@ -88,7 +88,7 @@ class Examination:
             roles |= {} if problem else own
         roles = {name: role for name, role in roles.items() if role}
         works_plainly = tries_plainly and not self._split_pass(roles, Mode(keeps_split=True, is_plain=True))[0]
-        return Finding(roles, {name: text for name, text in remarks.items() if text}, works_plainly, heads)
+        return BlockPlan(roles, {name: text for name, text in remarks.items() if text}, works_plainly, heads)
 
     def _whole_pass(self) -> list[Pair]:
         calls: dict[str, list[tuple[Tensor, Tensor]]] = {}

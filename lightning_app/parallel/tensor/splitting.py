@@ -16,7 +16,7 @@ from lightning_app.parallel.operations import Gathering, has_users_hooks_inside,
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.sharding.remote import View, seen_as
 from lightning_app.parallel.tensor.axis import Axis, Mode
-from lightning_app.parallel.tensor.examining import Examination, Finding
+from lightning_app.parallel.tensor.examining import BlockPlan, SplitCheck
 from lightning_app.parallel.tensor.layers import Role, SplitLinear
 from lightning_app.parallel.tensor.roles import blocks_of, guess_roles, linear_layers, vocabulary_layers
 from lightning_app.parallel.tensor.split_tensor import SplitTensor, gather_for_autograd_functions
@@ -42,7 +42,7 @@ class TensorParallel:
         self.axis, self.returns_logits_split, self.has_values = axis, returns_logits_split, has_values
         self.is_undisturbed: Callable[[], bool] = bool
         self.compiles = False
-        self.findings: dict[str, Finding] = {}
+        self.findings: dict[str, BlockPlan] = {}
         self.kinds: dict[str, list[str]] = {}
         """The names of the blocks, by that of the first of their kind."""
         self.vocabulary: dict[str, Any] = {}
@@ -68,7 +68,7 @@ class TensorParallel:
             }
         self.adopt(self.findings)
 
-    def adopt(self, findings: Mapping[str, Finding]) -> None:
+    def adopt(self, findings: Mapping[str, BlockPlan]) -> None:
         self.findings = {first: finding for first, finding in findings.items() if first in self.kinds}
         for first, finding in self.findings.items():
             for own, layer in (item for name in self.kinds[first] for item in self.layers[name].items()):
@@ -180,7 +180,7 @@ class TensorParallel:
         before, Gathering.now, self._is_examining = Gathering.now, False, True
         try:
             with torch_internals.without_some_modes(lambda mode: hasattr(mode, "is_idle")), without_fused_encoder():
-                finding = Examination(block, self.layers[name], call, self.axis, self.has_values).run(self.compiles)
+                finding = SplitCheck(block, self.layers[name], call, self.axis, self.has_values).run(self.compiles)
         finally:
             Gathering.now, self._is_examining = before, False
         self.adopt(self.findings | {first: finding})
