@@ -1,6 +1,8 @@
 """Writing a file so that a reader sees the old contents or the new, never a part; locks; and cache folders."""
 
+import itertools
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -27,10 +29,11 @@ def partial_path(path: Path) -> Path:
 
 
 @contextmanager
-def write_atomically(path: Location, private: bool = False) -> Iterator[BinaryIO]:
+def write_atomically(path: Location, private: bool = False, is_result: bool = False) -> Iterator[BinaryIO]:
     """Open a binary file that replaces ``path`` once the block has ended without an error.
 
-    A local file that is ``private`` can be read only by its owner.
+    A local file that is ``private`` can be read only by its owner, and any other keeps the permissions of the file that
+    it replaces. A file that ``is_result`` replaces none with other contents: that one is ``set_aside``.
     """
     target = location(path)
     partial = partial_path(target)
@@ -39,13 +42,17 @@ def write_atomically(path: Location, private: bool = False) -> Iterator[BinaryIO
         with nullcontext() if is_remote(target) else one_writer(target.with_name(f".{target.name}.lock")):
             try:
                 remove(partial)  # A kill may have cut short an earlier save under this name.
-                if private and not is_remote(target):
+                if not is_remote(target) and (private or target.is_file()):
                     partial.touch(0o600)
                 with partial.open("wb") as file:
                     yield file
                     if not is_remote(target):
                         file.flush()
                         os.fsync(file.fileno())
+                if not (is_remote(target) or private) and target.is_file():
+                    shutil.copymode(target, partial)
+                if is_result and target.exists() and target.read_bytes() != partial.read_bytes():
+                    set_aside(target)
                 move(partial, target)
             except BaseException as error:
                 with suppress(Exception):
@@ -53,6 +60,14 @@ def write_atomically(path: Location, private: bool = False) -> Iterator[BinaryIO
                 if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError):
                     raise error.__context__ from None  # torch.save wraps the error of the file.
                 raise
+
+
+def set_aside(path: Path) -> None:
+    """Move an outdated result into the folder ``earlier`` beside it, under the next free number."""
+    if path.exists():
+        make_folder(folder := path.parent / "earlier")
+        names = (folder / f"{path.stem}-{number}{path.suffix}" for number in itertools.count(1))
+        move(path, next(name for name in names if not name.exists()))
 
 
 class NoLocks(OSError):

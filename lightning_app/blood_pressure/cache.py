@@ -119,7 +119,7 @@ def cached(cache_dir: Path, settings: Any, files: Iterable[Path], write: Callabl
     states = [(path, file_state(path)) for path in files]
     folder = cache_dir / f"{family}-{_hash(states)}"
     try:
-        cache_dir.mkdir(parents=True, exist_ok=True)
+        cache_dir.mkdir(0o700, parents=True, exist_ok=True)
         with FileLock(cache_dir / f"{family}.lock"):
             try:
                 return PreparedWindows(folder)

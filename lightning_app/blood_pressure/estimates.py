@@ -203,5 +203,5 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
         for column in table
         if not pd.api.types.is_numeric_dtype(table[column])
     }
-    with write_atomically(path) as file:
+    with write_atomically(path, is_result=True) as file:
         file.write(table.assign(**text).to_csv(index=False, float_format="%.4f", lineterminator="\n").encode())

@@ -83,5 +83,5 @@ def _render(results: Results, evaluations: list[Evaluation]) -> str:
 
 
 def _write(path: Path, text: str) -> None:
-    with write_atomically(path) as file:
+    with write_atomically(path, is_result=path.suffix == ".html") as file:
         file.write(text.encode())

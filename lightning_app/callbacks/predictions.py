@@ -14,8 +14,8 @@ from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_app.console import say
-from lightning_app.files import write_atomically
-from lightning_app.locations import location, remove
+from lightning_app.files import set_aside, write_atomically
+from lightning_app.locations import location
 from lightning_app.parallel.group import Group
 from lightning_app.strategies import GlobalBatchStrategy
 
@@ -134,11 +134,11 @@ def _write(outputs: dict[str, Any], indices: list[Any], stem: Path) -> None:
             rest[name] = values
     for suffix, contents in ((".csv", columns), (".pt", rest)):
         if not contents:  # It would pass for a result of this run.
-            remove(stem.with_suffix(suffix))
+            set_aside(stem.with_suffix(suffix))
     if columns:
         are_known = len(indices) == rows and all(isinstance(index, int | np.integer) for index in indices)
         columns = columns if "index" in columns else {"index": indices if are_known else range(rows), **columns}
-        with write_atomically(stem.with_suffix(".csv")) as file:
+        with write_atomically(stem.with_suffix(".csv"), is_result=True) as file:
             text = io.TextIOWrapper(file, encoding="utf-8", newline="")
             writer = csv.writer(text)
             writer.writerow(map(_cell, columns))
@@ -146,7 +146,7 @@ def _write(outputs: dict[str, Any], indices: list[Any], stem: Path) -> None:
             text.detach()
         say(f"Wrote {rows} predictions to {stem.name}.csv")
     if rest:
-        with write_atomically(stem.with_suffix(".pt")) as file:
+        with write_atomically(stem.with_suffix(".pt"), is_result=True) as file:
             torch.save(rest, file)
         say(f"Wrote {', '.join(rest)} to {stem.name}.pt")
 

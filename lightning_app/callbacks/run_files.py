@@ -10,8 +10,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_app.callbacks.run_logger import RunLogger
 from lightning_app.errors import UserError
-from lightning_app.files import write_atomically
+from lightning_app.files import set_aside, write_atomically
 from lightning_app.locations import is_remote, location
+
+_RESULTS = ("report.html", "predictions.csv", "predictions.pt", "predictions_[0-9].csv", "predictions_[0-9].pt")
 
 
 class RunFiles(Callback):
@@ -63,6 +65,9 @@ class RunFiles(Callback):
         self.started = True
         if trainer.is_global_zero and self.folder:
             self._outdated = _read_metrics(self.folder / "metrics.json")
+            for pattern in _RESULTS:  # They would pass for those of the new weights.
+                for path in sorted(self.folder.glob(pattern)):
+                    set_aside(path)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Events that are still queued when the run is killed would leave a gap before the point where it resumes.

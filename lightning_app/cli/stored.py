@@ -1,6 +1,7 @@
 """The settings that the command line keeps in a checkpoint, and lays beneath the arguments of a later command."""
 
 import pkgutil
+import re
 from argparse import Namespace
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -21,6 +22,7 @@ from lightning_app.parallel.trees import children
 from lightning_app.strategies import internals
 from lightning_app.strategies.resuming import STOPPING_RULE
 
+_LOCAL = re.compile(r"lightning_app\.|lightning\.pytorch\.(?!loggers\.(?!.*(TensorBoard|CSV)Logger))")
 _LENGTH = ("max_epochs", "max_steps")
 _RECIPE = (
     "accumulate_grad_batches",
@@ -58,8 +60,11 @@ class StoreSettings(Callback):
         self.settings["left_out"] = {one.name: one.owner for one in self.left_out if not one.is_default}
         self.public_config: str | None = None
         """The config without the arguments that are left out, if any of them has a value."""
-        if secrets := sorted({one.name for one in self.left_out if not one.is_empty}):
+        secrets = sorted({one.name for one in self.left_out if not one.is_empty})
+        trainer = _without_texts_of_services(config["trainer"], "trainer", secrets)
+        if secrets:
             public = config | {section: self.settings[section] for section in SECTIONS if section in config}
+            public["trainer"] = trainer
             self.public_config = f"# Left out: {', '.join(secrets)}\n{yaml.safe_dump(public, sort_keys=False)}"
         strategy = config["trainer"]["strategy"]
         if isinstance(strategy, dict) and (strategy.get("init_args") or {}).get("whole_batch") is False:
@@ -79,6 +84,20 @@ class StoreSettings(Callback):
 
     def _storable(self, value: Any, name: str, found: list[LeftOut]) -> Any:
         return without_left_out(_by_definition(value), self._saved, name, found)
+
+
+def _without_texts_of_services(value: Any, name: str, found: list[str], is_inside: bool = False) -> Any:
+    """A logger or callback that may talk to a service may have been given a key. ``found`` gets the names."""
+    if isinstance(value, list):
+        return [_without_texts_of_services(item, name, found, is_inside) for item in value]
+    if not isinstance(value, dict):
+        found += [name] if is_inside and isinstance(value, str) and value else []
+        return None if is_inside and isinstance(value, str) else value
+    is_inside |= "class_path" in value and not _LOCAL.match(str(value["class_path"]))
+    return {
+        key: item if key == "class_path" else _without_texts_of_services(item, f"{name}.{key}", found, is_inside)
+        for key, item in value.items()
+    }
 
 
 def classes_in(config: Any) -> Iterator[Any]:

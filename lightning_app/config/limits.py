@@ -28,7 +28,10 @@ class RepeatedKey(InvalidConfig):
 def load_yaml(text: str, unique_keys: bool = True) -> Any:
     """``yaml.safe_load``, after ``check_yaml``."""
     check_yaml(text, unique_keys)
-    return yaml.load(text, _LOADER)
+    try:
+        return yaml.load(text, _LOADER)
+    except (KeyError, AttributeError):  # PyYAML's constructors raise these for text such as "!!bool x".
+        raise InvalidConfig("a value does not fit its tag") from None
 
 
 def check_yaml(text: str, unique_keys: bool = True) -> None:

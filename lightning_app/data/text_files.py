@@ -48,7 +48,8 @@ def find_files(source: str | os.PathLike[str], option: str, split: str = "train"
         raise UserError(f"{option}: {error.filename} cannot be read: {error.strerror}. Check its permissions.")
 
     def split_of(path: Path) -> str | None:
-        words = reversed(re.findall("[a-z]+", path.relative_to(root).as_posix().lower()))
+        """The outermost part of the path that names one decides, by its last such word."""
+        words = (word for part in path.relative_to(root).parts for word in re.findall("[a-z]+", part.lower())[::-1])
         return next((split for word in words for split, names in _SPLITS.items() if word in names.split("|")), None)
 
     found: dict[Path, Path] = {}
@@ -58,14 +59,15 @@ def find_files(source: str | os.PathLike[str], option: str, split: str = "train"
             found.setdefault(path.resolve(), path)  # Links may lead to a file twice.
     # Beside texts, a table or a .json file as a rule describes them.
     kinds = (TEXT_SUFFIXES + LINE_SUFFIXES, TABLE_SUFFIXES, (".json",))
-    files = next(filter(None, ([path for path in found.values() if _is_data(path, kind)] for kind in kinds)), None)
+    data = [path for path in found.values() if any(_is_data(path, kind) for kind in kinds)]
+    if split in map(split_of, data):
+        data = [path for path in data if split_of(path) in (split, None)]
+    files = next(filter(None, ([path for path in data if _is_data(path, kind)] for kind in kinds)), None)
     if files is None:
         raise UserError(
             f"{option}: {root} has no .txt, .md, .jsonl, .json, .csv or .parquet file, and no saved data set. Name "
             "another folder, or a single file."
         )
-    if split in map(split_of, files):
-        files = [path for path in files if split_of(path) in (split, None)]
     chosen = set(files)
     return files, [path for path in found.values() if path not in chosen]
 

@@ -98,7 +98,7 @@ def cached(cache_dir: Path, settings: Any, sources: Any, write: Callable[[Binary
     if (tokens := _current(path, sources)) is not None:
         return tokens
     try:
-        cache_dir.mkdir(parents=True, exist_ok=True)
+        cache_dir.mkdir(0o700, parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             if (tokens := _current(path, sources)) is not None:
                 return tokens

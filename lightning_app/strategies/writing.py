@@ -22,7 +22,8 @@ from lightning_app.strategies import hooks, internals
 
 _SPARE_MEMORY = 1 / 4  # Of a machine, for its ranks' copies.
 _UPLOAD_NOTHING = (Logger.after_save_checkpoint, TensorBoardLogger.after_save_checkpoint)
-_MAY_READ_FILES = ("on_validation_end", "on_train_epoch_end", "on_train_end", "on_fit_end")
+_MAY_READ_FILES = ["on_train_epoch_start", "on_train_epoch_end", "on_train_end", "on_fit_end", "on_validation_start"]
+_MAY_READ_FILES += ["on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end"]
 
 
 class Writes:

@@ -216,3 +216,17 @@ def test_a_digits_run_imports_nothing_of_blood_pressure(cli):
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert result.stdout.splitlines()[-1] == "[]"
+
+
+def test_earlier_predictions_and_a_checkpoints_permissions_are_kept(cli):
+    folder, last = Path("runs/job/version_0"), "--ckpt_path runs/job/version_0/checkpoints/last.ckpt"
+    cli("fit --config job.yaml")
+    texts = []
+    for rows in (20, 20, 30):
+        cli(f"predict {last} --data.rows {rows}")
+        texts.append((folder / "predictions.csv").read_text())
+    (folder / "checkpoints/last.ckpt").chmod(0o640)
+    cli(f"fit {last} --trainer.max_epochs 3")
+    assert [path.read_text() for path in sorted(folder.glob("earlier/*"))] == texts[1:] and texts[1] != texts[2]
+    assert not (folder / "predictions.csv").exists()
+    assert (folder / "checkpoints/last.ckpt").stat().st_mode & 0o777 == 0o640

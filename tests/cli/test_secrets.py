@@ -189,3 +189,12 @@ def test_a_network_among_the_hyperparameters_may_get_a_local_hook(folder):
     with pytest.warns(UserWarning, match="network"):
         trainer.save_checkpoint("hooked.ckpt")
     assert read_checkpoint("hooked.ckpt")["hyper_parameters"]["rate"] == 0.1
+
+
+def test_a_config_with_the_key_of_a_service_is_private(cli):
+    code = "import lightning as L\nclass Tracker(L.Callback):\n    def __init__(self, key: str): pass"
+    Path("tracking.py").write_text(code)
+    cli("fit --config job.yaml")
+    cli(f"fit --config job.yaml --trainer.callbacks+=tracking.Tracker --trainer.callbacks.key {SECRET}")
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in sorted(Path("runs/job").glob("*/config.yaml"))]
+    assert modes == [stat.S_IMODE(Path("tracking.py").stat().st_mode), 0o600]

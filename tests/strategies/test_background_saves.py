@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import time
 from pathlib import Path
 
 import lightning as L
@@ -105,6 +106,23 @@ def test_a_checkpoint_that_cannot_be_pickled_stops_all_ranks(processes):
             checkpoint["function"] = lambda: None
 
     module, callbacks = m.Base(), [Adds(), LastCheckpoint()]
-    trainer = trainer_for("ddp", processes, {"timeout": 20}, max_epochs=1, callbacks=callbacks)
+    trainer = trainer_for(
+        "ddp", processes, {"timeout": 20}, max_epochs=1, callbacks=callbacks, enable_checkpointing=True
+    )
     with pytest.raises(Exception, match=r"pickle.*lambda"):
         trainer.fit(module, module.loader())
+
+
+@on_ranks(2)
+def test_a_hook_at_an_epochs_start_reads_the_latest_checkpoint(processes):
+    class Reads(L.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch:
+                seen.append(read_checkpoint(saver.best_model_path)["global_step"])
+
+    module, seen, saver = m.Base(), [], ModelCheckpoint("checkpoints", "best")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "save", lambda *a, save=torch.save, **k: (time.sleep(0.1), save(*a, **k)))
+        trainer = trainer_for("ddp", processes, max_epochs=3, callbacks=[Reads(), saver], enable_checkpointing=True)
+        trainer.fit(module, module.loader())
+    assert seen == [3, 6]

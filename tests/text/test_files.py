@@ -108,3 +108,14 @@ def test_a_long_document_is_never_held_whole(tokenizer, word):
     with mock.patch.multiple(tokenizing, _PIECE=2000, _BATCH=4000):
         assert next(tokenizing.tokenize([endless], tokenizer))
     assert sum(map(len, taken)) < 20_000
+
+
+@pytest.mark.parametrize(
+    ("read", "left_out"),
+    [(["train.json"], ["test.jsonl"]), (["train/a.txt", "train/driving_test.txt"], ["test/train_delays.txt"])],
+)
+def test_files_of_another_split_are_never_trained_on(tmp_path, read, left_out):
+    for name in (*read, *left_out):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert find_files(tmp_path, "--dir") == tuple([tmp_path / name for name in names] for names in (read, left_out))
