@@ -12,6 +12,7 @@ from lightning_app.parallel.group import local
 from lightning_app.parallel.packing import pack
 from lightning_app.parallel.sharding.spilling import is_spilled
 from lightning_app.processes import tuning
+from lightning_app.processes.ranks import UNFINISHED_WRITES
 
 
 class BackgroundWriter:
@@ -60,7 +61,8 @@ class BackgroundWriter:
             tuning.return_freed_memory()
 
         self._thread = self._thread or ThreadPoolExecutor(1, "checkpoint")
-        self._thread.submit(run, [action])
+        UNFINISHED_WRITES.add(future := self._thread.submit(run, [action]))
+        future.add_done_callback(UNFINISHED_WRITES.discard)
 
     def idle(self) -> None:
         """Wait until all is written, or has failed."""

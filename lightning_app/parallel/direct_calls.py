@@ -21,6 +21,7 @@ from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.operations import has_users_hooks_inside
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.sharding.shard_access import WholeWeights
+from lightning_app.parallel.tensor.splitting import TensorParallel
 from lightning_app.parallel.trees import tensors_in
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -36,15 +37,13 @@ class DirectCalls:
         step: Counts the steps.
         may_compile: Whether a step is running, and nothing steps in at the calls of a layer's children.
         uninterrupted: A context in which nothing does.
-        is_compilable: Whether tensor parallelism lets a layer be compiled. It explains a lasting refusal.
         notice: Prints a text once for each topic.
     """
 
-    def __init__(self, layout: Layout, weights: WholeWeights | None) -> None:
-        self.layout, self.weights, self.step = layout, weights, 0
+    def __init__(self, layout: Layout, weights: WholeWeights | None, tensor: TensorParallel | None) -> None:
+        self.layout, self.weights, self.tensor, self.step = layout, weights, tensor, 0
         self.may_compile: Callable[[], bool] = bool
         self.uninterrupted: Callable[[], AbstractContextManager[Any]] = nullcontext
-        self.is_compilable: Callable[[nn.Module, Callable[[str], None]], bool] = lambda layer, explain: True
         self.notice: Callable[[str, str], None] = lambda text, topic: None
         self.compiles = self._takes_over = False
 
@@ -61,7 +60,7 @@ class DirectCalls:
         layers = dict.fromkeys(_layers_in(module, set(units), repeated_layers(module), self.layout, is_top=True))
         for layer in layers:
             if layer in compilers or self.layout.splits_model:
-                compiled = partial(self._run_compiled, compilers[layer](layer.forward)) if layer in compilers else None
+                compiled = compilers[layer](layer.forward) if layer in compilers else None
                 patches.wrap(layer, "forward", _Layer(self, layer, compiled))
         if compilers and compilers.keys().isdisjoint(layers):
             self.notice(
@@ -74,9 +73,9 @@ class DirectCalls:
         """Around the user's code, so that only direct calls are compiled."""
         return torch.compiler.set_stance("force_eager") if self._takes_over else nullcontext()
 
-    def _run_compiled(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_compiled(self, layer: nn.Module, eager: partial[Any], compiled: Callable[[], Any]) -> tuple[Any] | None:
         with self.uninterrupted(), torch.compiler.set_stance("default") if self._takes_over else nullcontext():
-            return forward(*args, **kwargs)
+            return self.tensor.run_compiled(layer, eager, compiled) if self.tensor else (compiled(),)
 
 
 class _Layer:
@@ -86,6 +85,10 @@ class _Layer:
         self.calls, self.layer, self.compiled, self.weights = calls, layer, compiled, calls.weights
         self._tables = [table for table in map(torch_internals.parameter_table, layer.modules()) if table]
         self._needs_shards = any(map(_may_reach_shards, set(map(type, layer.modules()))))
+        # Split weights are DTensors, which only their own layers can use without a mode.
+        parents = {type(one) for one in layer.modules() if any(map(has_parameters, one.children()))}
+        names = {name for kind in parents for name in code_of_forward(kind).names}
+        self._needs_shards |= calls.tensor is not None and not names.isdisjoint({"weight", "bias"})
         self._watched_at: dict[tuple[bool, bool], int] = {}
         self._latest: Callable[..., Any] | None = None
 
@@ -116,8 +119,17 @@ class _Layer:
                 return None, False
             if self._watched_at.get(self._kind(), self.calls.step) == self.calls.step:
                 return None, not weights.paused
-        is_compiled = self.compiled and self.calls.may_compile() and self.calls.is_compilable(self.layer, self._explain)
-        return self.compiled if is_compiled else forward, False
+        tensor = self.calls.tensor
+        is_compiled = self.compiled and self.calls.may_compile() and (not tensor or tensor.is_compilable(self.layer))
+        return partial(self._run_compiled, forward) if is_compiled else forward, False
+
+    def _run_compiled(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        assert self.compiled is not None
+        eager = partial(forward, *args, **kwargs)
+        if output := self.calls.run_compiled(self.layer, eager, partial(self.compiled, *args, **kwargs)):
+            return output[0]
+        self._explain("its split form has dropout or a graph break, or needs whole activations")
+        return eager()
 
     def _explain(self, reason: str) -> None:
         if self.compiled:

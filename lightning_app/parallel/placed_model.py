@@ -63,9 +63,7 @@ class PlacedModel:
         axis, is_alone = Axis(mesh.tensor) if mesh.tensor_mesh else None, mesh.tensor.size == mesh.world.size
         self.tensor = TensorParallel(axis, returns_logits_split=is_alone) if axis else None
         self._weights = WholeWeights(self.device, self._meet, axis) if self.layout.has_dtensors else None
-        self.direct = DirectCalls(self.layout, self._weights)
-        if self.tensor:
-            self.direct.is_compilable = self.tensor.is_compilable
+        self.direct = DirectCalls(self.layout, self._weights, self.tensor)
         self.borrowing = Borrowing(mesh, self.name_of) if mesh.pipeline.size > 1 else None
         self._originals: dict[str, nn.Parameter] = {}
         self._names: dict[int, str] = {}

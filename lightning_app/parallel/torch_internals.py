@@ -71,7 +71,15 @@ def allow_as_unit(kind: type[nn.Module]) -> None:
 def wrap_recomputed_functions(wrap: Callable[[Callable[..., Any]], Callable[..., Any]], patches: Patches) -> None:
     """At each call of torch's ``checkpoint``, ``wrap`` gets the function that the backward pass will call."""
     checkpoint, reentrant = torch.utils.checkpoint, torch.utils.checkpoint.CheckpointFunction
-    patches.wrap(checkpoint, "_CheckpointFrame", lambda frame, function, *args: frame(wrap(function), *args))
+
+    def frame(kind: Any, function: Any, early_stop: Any, on_error: Any, describe: Any) -> Any:
+        def describe_own(tensor: Tensor) -> Any:  # A split activation would report its whole shape in only one pass.
+            with without_subclasses():
+                return describe(tensor)
+
+        return kind(wrap(function), early_stop, on_error, describe and describe_own)
+
+    patches.wrap(checkpoint, "_CheckpointFrame", frame)
     apply = staticmethod(lambda function, *args: reentrant.apply(wrap(function), *args))
     patches.set(checkpoint, "CheckpointFunction", type(reentrant.__name__, (reentrant,), {"apply": apply}))
 
@@ -318,6 +326,26 @@ def without_some_modes(is_lifted: Callable[[Any], bool]) -> Iterator[None]:
         yield
     finally:
         replace_all(before)
+
+
+def run_if_compiled(call: Callable[[], Any]) -> tuple[Any] | None:
+    """The result of a compiled function's call, or None if none of its graphs serves that call."""
+    try:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            return (call(),)
+    except RuntimeError as error:
+        if "fail_on_recompile" not in str(error):
+            raise
+        return None
+
+
+def run_as_one_graph(call: Callable[[], Any]) -> tuple[Any] | None:
+    """The result of a compiled function's call, or None if that cannot be compiled without a graph break."""
+    try:
+        with torch._dynamo.error_on_graph_break(True):
+            return (call(),)
+    except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit):
+        return None
 
 
 def compiler_of(layer: nn.Module) -> Callable[..., Any] | None:

@@ -233,7 +233,7 @@ class Job:
                 split.install(patches)
                 torch_internals.wrap_recomputed_functions(split.in_present_mode, patches)
             for name in variant.recomputed:
-                recompute(module.get_submodule(name), patches)
+                recompute(module.get_submodule(name), patches, has_values=False)
             if self.hardware.ranks > 1:
                 batch_norm.synchronise(module, Group(), lambda n: self.syncs_batch_norm or _is_synchronised(n), patches)
             patches.wrap(self.trainer.strategy, "training_step", partial(self._training_step, variant))

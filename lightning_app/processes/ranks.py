@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterable
+from concurrent import futures
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar
@@ -21,6 +22,9 @@ from lightning_app.processes.rendezvous import STORE_FOLDER
 PROCESSES = "LIGHTNING_APP_PROCESSES"
 _PARENT = "LIGHTNING_APP_PARENT"
 # How long rank 0 gets to report an error of its own, or the command that resumes, after another rank has failed.
+UNFINISHED_WRITES: set[futures.Future[None]] = set()
+"""Of checkpoints. The failure of another rank does not end this one before they are done."""
+_WRITE_SECONDS = 1800
 _GRACE_SECONDS = 10
 
 
@@ -110,6 +114,7 @@ class Ranks:
         self.end_others()
 
     def _abort(self) -> None:
+        futures.wait(list(UNFINISHED_WRITES), _WRITE_SECONDS)
         self.end_others()
         sys.stdout.flush()
         os._exit(1)

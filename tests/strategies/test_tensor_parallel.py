@@ -105,7 +105,7 @@ def test_a_layer_costs_two_all_reduces_in_each_pass_and_no_logits_are_gathered(p
         for name in ("_add_up", "_concatenate"):
             patch.setattr(Axis, name, partialmethod(counted, name, getattr(Axis, name)))
         fit(zoo.Llama, "ddp", processes, callbacks=[Notes()])
-    # Besides those of the two layers: the embedding and three numbers a token, and then the head.
+    # Besides those of the two layers: the embedding and four numbers a token, and then the head.
     assert seen[-2:] == [{("_add_up", 16): 5, ("_concatenate", 1): 1}, {("_add_up", 16): 5}]
 
 

@@ -12,6 +12,7 @@ from lightning_app.errors import UserError
 from lightning_app.parallel.blocks import ancestors, repeated_layers
 from lightning_app.parallel.layout import Layout, Sharding
 from lightning_app.parallel.plan import Plan
+from lightning_app.parallel.torch_internals import BatchNorm
 
 # Small units mean many small collectives, and large ones mean much memory. A sixteenth of the model suits most.
 _UNITS, _SMALLEST, _LARGEST = 16, 100_000, 100_000_000
@@ -41,6 +42,8 @@ def plan_units(module: nn.Module, layout: Layout, plan: Plan) -> Plan:
     recomputed = innermost(units or choose_units(module, 1, (), excluded)) if layout.recompute else []
     if options.min_params is None and not options.layer_classes:
         recomputed = _repeated_layers_around(recomputed, module, excluded)
+    # Its statistics are synchronised around its forward, which a recomputation of that alone would leave out.
+    recomputed = [layer for layer in recomputed if not isinstance(layer, BatchNorm)]
     units = units if layout.sharding else []
     lowered = weights_in_bfloat16(units, module) if layout.bf16_mixed else set()
     in_bfloat16 = tuple(name for name, parameter in module.named_parameters() if parameter in lowered)

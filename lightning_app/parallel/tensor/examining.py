@@ -1,6 +1,7 @@
 """Reading a block's roles from its data flow, and comparing the split block with the whole one before it is trusted."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,8 +30,6 @@ class BlockPlan(NamedTuple):
     roles: dict[str, Role]
     remarks: dict[str, str]
     """Why a layer stays whole, or what it costs beyond the usual."""
-    works_plainly: bool = False
-    """Whether the block also computes right with ordinary tensors of a rank's columns."""
     heads: int | None = None
     """The number of attention heads, if the ranks cannot divide it."""
 
@@ -52,20 +51,34 @@ class SplitCheck:
         self.block, self.layers, self.call, self.axis, self.has_values = block, layers, call, axis, has_values
         self._expected: list[Tensor] = []
 
-    def run(self, tries_plainly: bool) -> BlockPlan:
-        with Patches() as patches, saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-            for layer in self.layers.values():
-                patches.set(layer, "role", None)
-                patches.set(layer, "is_checked", True)
-            swap_parameters(self.block, self._copy, patches)
+    def plan(self) -> BlockPlan:
+        with self._on_copies():
             try:
                 pairs = self._whole_pass()
             except Exception as error:
                 reason = str(error) if isinstance(error, CannotTry) else f"it cannot be tried ({error!r:.80})"
                 return BlockPlan({}, dict.fromkeys(self.layers, reason))
-            return self._judge(pairs, tries_plainly)
+            return self._judge(pairs)
 
-    def _judge(self, pairs: list[Pair], tries_plainly: bool) -> BlockPlan:
+    def works_plainly(self) -> bool:
+        """Whether the call computes right with ordinary tensors of a rank's columns, as a compiled block has."""
+        roles = {name: layer.role for name, layer in self.layers.items()}
+        with self._on_copies(), suppress(Exception):
+            self._whole_pass()
+            problem, gathers = self._split_pass(roles, Mode(keeps_split=True))
+            return not (problem or gathers or self._split_pass(roles, Mode(keeps_split=True, is_plain=True))[0])
+        return False
+
+    @contextmanager
+    def _on_copies(self) -> Iterator[None]:
+        with Patches() as patches, saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+            for layer in self.layers.values():
+                patches.set(layer, "role", None)
+                patches.set(layer, "is_checked", True)
+            swap_parameters(self.block, self._copy, patches)
+            yield
+
+    def _judge(self, pairs: list[Pair]) -> BlockPlan:
         remarks = dict.fromkeys(self.layers, "no other linear layer pairs with it")
         roles, heads = dict[str, Role](), None
         for pair in pairs:
@@ -87,8 +100,7 @@ class SplitCheck:
             remarks |= dict.fromkeys(own, problem) if problem else {}
             roles |= {} if problem else own
         roles = {name: role for name, role in roles.items() if role}
-        works_plainly = tries_plainly and not self._split_pass(roles, Mode(keeps_split=True, is_plain=True))[0]
-        return BlockPlan(roles, {name: text for name, text in remarks.items() if text}, works_plainly, heads)
+        return BlockPlan(roles, {name: text for name, text in remarks.items() if text}, heads)
 
     def _whole_pass(self) -> list[Pair]:
         calls: dict[str, list[tuple[Tensor, Tensor]]] = {}

@@ -13,7 +13,7 @@ from torch.overrides import handle_torch_function
 
 from lightning_app.parallel.batch.batch_shard import BatchShard
 from lightning_app.parallel.tensor.axis import Axis
-from lightning_app.parallel.tensor.split_tensor import SplitTensor, whole
+from lightning_app.parallel.tensor.split_tensor import SplitTensor, current, whole
 from lightning_app.parallel.torch_internals import active_modes, parameter_table, without_subclasses, write_count
 
 Role = Literal["columns", "rows"] | None
@@ -62,13 +62,12 @@ class SplitLinear:
             return F.linear(input, weight, bias)
         keeps_split = axis.mode.keeps_split and self.is_checked
         with without_subclasses():
+            input = current(input)
             if role == "columns":
                 own = F.linear(_shared(input, axis), weight, bias)
                 if keeps_split:
                     return own if axis.mode.is_plain else SplitTensor.of(own, axis, -1, outputs, self.name)
                 return axis.gather(own, -1, outputs)
-            if isinstance(input, SplitTensor):
-                input.catch_up()
             if not ((isinstance(input, SplitTensor) and input.at == -1) or axis.mode.is_plain):
                 input = axis.scatter(whole(input), -1)
             term = F.linear(input, weight)  # (B, T, outputs)
@@ -134,8 +133,6 @@ def _shared(input: Tensor, axis: Axis) -> Tensor:
 
     It is rounded here, or autocast would keep a copy for each of those layers, and twice the bytes would travel.
     """
-    if isinstance(input, SplitTensor):
-        input.catch_up()
     is_rounded = torch.is_autocast_enabled(device := input.device.type) and input.dtype == torch.float32
     dtype = torch.get_autocast_dtype(device) if is_rounded else input.dtype
     state = write_count(input), torch.is_grad_enabled(), dtype

@@ -246,7 +246,7 @@ def _on_last(count: Callable[[Call], int]) -> Callable[[Call], Any]:
 
 
 def _cross_entropy(call: Call) -> Any:
-    """On a part of the vocabulary. The ranks exchange three numbers for each token."""
+    """On a part of the vocabulary. The ranks exchange four numbers for each token."""
     scores, axis, options = call.first, call.first.axis, call.kwargs
     if not (call.has_only_first_split() and len(call.args) == 2 and scores.ndim > 1 and scores.at == 1 - scores.ndim):
         return None
@@ -259,10 +259,15 @@ def _cross_entropy(call: Call) -> Any:
     is_invalid = counted & ((target < 0) | (target >= scores.total))  # It is to raise, as in one process.
     picked = values.gather(1, (target - start).where(is_own | is_invalid, 0).unsqueeze(1)).squeeze(1).where(is_own, 0)
     smoothing = options["label_smoothing"]
-    own = torch.stack([values.logsumexp(1), picked, values.sum(1) if smoothing else picked], -1)[..., None]
-    normaliser, picked, total = axis.gather(own, -1, axis.size).unbind(-2)  # Each is (N, ..., ranks).
+    # Unlike logsumexp, this has a gradient where all of a rank's classes are masked with -inf.
+    largest = values.detach().amax(1).clamp(min=torch.finfo(values.dtype).min)
+    mass = (values - largest.unsqueeze(1)).exp_().sum(1)
+    own = torch.stack([largest, mass, picked, values.sum(1) if smoothing else picked], -1)[..., None]
+    largest, mass, picked, total = axis.gather(own, -1, axis.size).unbind(-2)  # Each is (N, ..., ranks).
+    overall = largest.detach().amax(-1, keepdim=True)
+    normaliser = (mass * (largest.detach() - overall).exp()).sum(-1).log() + overall.squeeze(-1)
     wanted = (1 - smoothing) * picked.sum(-1) + (smoothing * total.sum(-1) / scores.total if smoothing else 0)
-    each = (normaliser.logsumexp(-1) - wanted).where(counted, 0)
+    each = (normaliser - wanted).where(counted, 0)
     loss = (
         each
         if options["reduction"] == "none"
@@ -277,13 +282,14 @@ _ELEMENTWISE = """
     minimum where masked_fill addcmul lerp
 """
 _VIEWS = "getitem transpose permute movedim unsqueeze squeeze select unbind split chunk mT__get"
+_CONVERSIONS = "to type_as float double half bfloat16 contiguous clone detach"
+_RESHAPES = "view reshape flatten unflatten view_as reshape_as"
+MAY_RETURN_VIEWS = frozenset(f"{_VIEWS} {_CONVERSIONS} {_RESHAPES} expand".split())
 RULES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
-    **dict.fromkeys(
-        ("to", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone", "detach"), _converted
-    ),
+    **dict.fromkeys(_CONVERSIONS.split(), _converted),
     **dict.fromkeys(_VIEWS.split(), _view),
-    **dict.fromkeys(("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"), _reshape),
+    **dict.fromkeys(_RESHAPES.split(), _reshape),
     **dict.fromkeys(("softmax", "log_softmax", "logsumexp", "sum", "mean", "amax", "var"), _along),
     **dict.fromkeys(("cat", "stack"), _joined),
     **dict.fromkeys(("matmul", "bmm"), _matmul),

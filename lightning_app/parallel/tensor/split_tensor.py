@@ -6,13 +6,15 @@ makes it cheaper than a DTensor. That also has no rule for the CPU's fused atten
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.operations import VIEWS, name_of_operation
+from lightning_app.parallel.operations import VIEWS, is_in_place, name_of_operation
 from lightning_app.parallel.packing import PartOfTensor
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.tensor import split_rules
@@ -39,7 +41,7 @@ _WITHOUT_VALUES |= {
     "__hash__",
     *(f"new_{kind}" for kind in ("empty", "zeros", "ones", "full", "tensor")),
 }
-_PROPERTIES_WITH_VALUES = {*VIEWS, "data__get__", "grad__get__", "__cuda_array_interface____get__"}
+_PROPERTIES_WITH_VALUES = {*VIEWS, "grad__get__", "__cuda_array_interface____get__"}
 
 
 class Gather(NamedTuple):
@@ -64,11 +66,14 @@ class SplitTensor(PartOfTensor):
     at: int
     total: int
     origin: str
-    _gathered: tuple[Tensor, int, int] | None = None
+    _gathered: tuple[Tensor, int] | None = None  # With its count of writes.
+    _view_of: "tuple[SplitTensor, Callable[[Tensor], Tensor]] | None" = None
 
     @classmethod
     def of(cls, part: Tensor, axis: Axis, at: int, total: int, origin: str) -> Tensor:
-        """Turns ``part`` itself into one."""
+        """Turns ``part`` itself into one. torch counts no writes to an inference tensor, so that is gathered."""
+        if part.is_inference():
+            return axis.gather(part, at, total)
         part.__class__ = cls
         vars(part).update(axis=axis, at=at, total=total, origin=origin)
         return part
@@ -82,34 +87,38 @@ class SplitTensor(PartOfTensor):
         return torch.Size(sizes)
 
     def whole(self) -> Tensor:
-        """An ordinary tensor. What is written to it reaches this one."""
-        with without_subclasses(), torch.enable_grad():
-            self.catch_up()
+        """An ordinary tensor. Once that has been written to, it takes the place of the part, in all views too."""
+        with without_subclasses(), torch.inference_mode(False), torch.enable_grad():
+            if self._view_of:
+                return self._view_of[1](self._view_of[0].whole())
             if self._gathered is None:
-                if not self.axis.mode.keeps_split:  # Outside the layers, the user's code may run on one rank.
-                    self.axis.group.all_gather_checked(f"using all of the output of {self.origin}, which is split")
-                whole = self.axis.gather(self, self.at, self.total)
-                self._gathered = whole, write_count(whole), write_count(self)
+                whole = self._gather(self)
+                self._gathered = whole, write_count(whole)
             return self._gathered[0]
 
     def as_subclass(self, cls: Any) -> Any:
         """torch does not pass this method to ``__torch_function__``."""
         return self.whole().as_subclass(cls)
 
-    def catch_up(self) -> None:
-        """After a write to the part or to the gathered tensor."""
-        if self._gathered is not None:
-            whole, whole_writes, own_writes = self._gathered
-            if write_count(whole) != whole_writes:
-                self.copy_(self.axis.scatter(whole, self.at))
-                self._gathered = whole, write_count(whole), write_count(self)
-            elif write_count(self) != own_writes:
-                self._gathered = None
+    def is_outdated(self, by_a_write: bool = False) -> bool:
+        """Whether only the gathered tensor has its values, now or after a write."""
+        if self._view_of:
+            return self._view_of[0].is_outdated(by_a_write)
+        return self._gathered is not None and (by_a_write or write_count(self._gathered[0]) != self._gathered[1])
+
+    def _gather(self, part: Tensor) -> Tensor:
+        if not self.axis.mode.keeps_split:  # Outside the layers, the user's code may run on one rank.
+            self.axis.group.all_gather_checked(f"using all of the output of {self.origin}, which is split")
+        return self.axis.gather(part, self.at, self.total)
 
     @classmethod
     @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of_operation(func), kwargs or {}
+        if name == "data__get__":  # Unlike that, this shares the count of writes.
+            return args[0].detach()
+        if name == "grad":
+            return cls._differentiate(func, *args, **kwargs)
         with without_subclasses():
             if is_in_backward_kernel():  # Autograd has saved this rank's part.
                 return func(*args, **kwargs)
@@ -119,27 +128,65 @@ class SplitTensor(PartOfTensor):
             if is_property or name in _WITHOUT_VALUES or (name == "register_hook" and _is_fsdps(args[1])):
                 return func(*args, **kwargs)
             parts = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, cls)]
-            for part in parts:
-                if part.requires_grad and name not in ("view_as", "detach") and is_in_autograd_function():
-                    raise UserError(
-                        f"An autograd function has got a part of the output of {part.origin}, which is split. Call it "
-                        "as TheFunction.apply(...), and not under a name that was bound before the run."
-                    )
-                part.catch_up()
-            call = split_rules.Call(func, name.strip("_"), args, kwargs, parts[0], [])
-            rule = (
-                split_rules.RULES.get(call.name) if all(kind in (cls, Tensor, nn.Parameter) for kind in types) else None
-            )
-            if rule and (result := rule(call)) is not None:
-                return result
-            if (gathers := parts[0].axis.gathers) is not None:
+            first, writes = parts[0], is_in_place(name, kwargs)
+            needs_gradient = name not in ("view_as", "detach") and any(part.requires_grad for part in parts)
+            if needs_gradient and is_in_autograd_function() and first.axis.gathers is None:
+                raise UserError(
+                    f"An autograd function has got a part of the output of {first.origin}, which is split. Call it "
+                    "as TheFunction.apply(...), and not under a name that was bound before the run."
+                )
+            call = split_rules.Call(func, name.strip("_"), args, kwargs, first, [])
+            is_current = not any(part.is_outdated(writes and part is args[0]) for part in parts)
+            if is_current and all(kind in (cls, Tensor, nn.Parameter) for kind in types):
+                if name in ("register_hook", "retain_grad", "grad__get__"):
+                    return first._on_gradient(func, *args[1:])
+                if (rule := split_rules.RULES.get(call.name)) and (result := rule(call)) is not None:
+                    return first._note_views(result, call) if call.name in split_rules.MAY_RETURN_VIEWS else result
+            if (gathers := first.axis.gathers) is not None:
                 gathers += [Gather(part.origin, call.name, next(iter(call.heads), None)) for part in parts]
             args, kwargs = map_instances(cls, cls.whole, (args, kwargs))
-        result = func(*args, **kwargs)
-        with without_subclasses():
-            for part in parts:
-                part.catch_up()
+        return func(*args, **kwargs)
+
+    def _note_views(self, result: Any, call: split_rules.Call) -> Any:
+        func, (_, *rest), kwargs = call.func, call.args, call.kwargs
+
+        def view(number: int, base: Tensor) -> Tensor:
+            return tensors_in(func(base, *rest, **kwargs))[number]
+
+        for number, one in enumerate(tensors_in(result)):
+            if isinstance(one, SplitTensor) and one is not self and one.untyped_storage() is self.untyped_storage():
+                one._view_of = self, partial(view, number)
         return result
+
+    def _on_gradient(self, func: Any, hook: Callable[[Tensor], Tensor | None] | None = None) -> Any:
+        """All gradients pass through the part, and the user's code gets them whole."""
+        axis, at, total = self.axis, self.at, self.total
+        self._view_of = None
+        if axis.gathers is not None:
+            axis.gathers.append(Gather(self.origin, "its gradient", None))
+        if hook is None:
+            return None if (gradient := func(self)) is None else self._gather(gradient)
+
+        def on_part(gradient: Tensor) -> Tensor | None:
+            changed = hook(axis.gather(gradient, at, total))
+            return None if changed is None else axis.scatter(changed, at)
+
+        return func(self, on_part)
+
+    @classmethod
+    def _differentiate(cls, func: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """``torch.autograd.grad``."""
+        inputs = [current(one) for one in inputs]
+        with without_subclasses():
+            edges = [get_gradient_edge(one) if isinstance(one, cls) else one for one in inputs]
+        gradients = func(whole(outputs), edges, *whole(args), **whole(kwargs))
+        pairs = zip(inputs, gradients, strict=True)
+        return tuple(one._gather(own) if isinstance(one, cls) and own is not None else own for one, own in pairs)
+
+
+def current(tensor: Any) -> Any:
+    """``tensor``, or the gathered one if that has taken its place."""
+    return tensor.whole() if isinstance(tensor, SplitTensor) and tensor.is_outdated() else tensor
 
 
 def whole(nested: Any) -> Any:

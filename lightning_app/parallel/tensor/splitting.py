@@ -1,6 +1,7 @@
 """Applying tensor parallelism to a module, and learning at each kind of block's first call how to split it."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -49,6 +50,7 @@ class TensorParallel:
         self.layers: dict[str, dict[str, SplitLinear]] = {}
         self._blocks: dict[nn.Module, tuple[str, str]] = {}  # With its own name and its kind's.
         self._latest: dict[nn.Module, bool] = {}
+        self._uncompiled: set[nn.Module] = set()
         self._is_examining = False
 
     def survey(self, module: nn.Module) -> None:
@@ -122,17 +124,31 @@ class TensorParallel:
                 owner, _, attribute = name.rpartition(".")
                 torch_internals.parameter_table(module.get_submodule(owner))[attribute] = parts[weight]
 
-    def is_compilable(self, layer: nn.Module, explain: Callable[[str], None]) -> bool:
-        """A compiled block has ordinary tensors of its own columns, and its weights must rest as they are used."""
+    def is_compilable(self, layer: nn.Module) -> bool:
+        """A compiled block's weights must rest as they are used."""
         if layer not in self._blocks:
             return not any(isinstance(weight, DTensor) for weight in layer.parameters())
         name, first = self._blocks[layer]
-        if first not in self.findings:
-            return False
-        if self.axis.has_drawn or not self.findings[first].works_plainly:
-            explain("its split form has dropout, or needs the whole shapes of its activations")
-            return False
-        return all(_rests_in(one.layer.weight) == one.dimension(one.role) for one in self.layers[name].values())
+        own = self.layers[name].values()
+        return first in self.findings and all(_rests_in(one.layer.weight) == one.dimension(one.role) for one in own)
+
+    def run_compiled(self, block: nn.Module, eager: partial[Any], compiled: Callable[[], Any]) -> tuple[Any] | None:
+        """None if the block is not to be compiled. Each new graph is checked, since it sees only a rank's columns.
+
+        torch's own guards say when a call needs a new graph, as after a flag has changed.
+        """
+        if block not in self._blocks:
+            return (compiled(),)
+        if block in self._uncompiled or self.axis.has_drawn:
+            return None
+        if output := torch_internals.run_if_compiled(compiled):
+            return output
+        with self._checking(block, eager) as check:
+            may_compile = torch_internals.is_in_backward() or check.works_plainly()
+        if may_compile and (output := torch_internals.run_as_one_graph(compiled)):
+            return output
+        self._uncompiled.add(block)
+        return None
 
     def _call(
         self,
@@ -171,19 +187,23 @@ class TensorParallel:
         return may_keep
 
     def _examine(self, block: nn.Module, call: partial[Any]) -> None:
-        name, first = self._blocks[block]
         with torch_internals.without_modes():
             if torch_internals.is_in_backward() or any(_rests_in(weight) == -1 for weight in block.parameters()):
                 return
         if has_users_hooks_inside(block):  # They may have been added since the outermost call began.
             return
+        with self._checking(block, call) as check:
+            plan = check.plan()
+        self.adopt(self.findings | {self._blocks[block][1]: plan})
+
+    @contextmanager
+    def _checking(self, block: nn.Module, call: partial[Any]) -> Iterator[SplitCheck]:
         before, Gathering.now, self._is_examining = Gathering.now, False, True
         try:
             with torch_internals.without_some_modes(lambda mode: hasattr(mode, "is_idle")), without_fused_encoder():
-                finding = SplitCheck(block, self.layers[name], call, self.axis, self.has_values).run(self.compiles)
+                yield SplitCheck(block, self.layers[self._blocks[block][0]], call, self.axis, self.has_values)
         finally:
             Gathering.now, self._is_examining = before, False
-        self.adopt(self.findings | {first: finding})
 
     def _if_wide(self, layer: Any, role: Role) -> Role:
         return role if min(self.axis.sizes(min(layer.weight.shape))) else None
