@@ -161,6 +161,8 @@ def test_a_frozen_projection_in_a_split_and_recomputed_layer(processes):
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_a_batch_norm_outside_any_block_sees_the_whole_batch_under_recomputation(processes, layout):
     class Job(m.Base):
+        rows = 24
+
         def build(self):
             return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8, eps=0.1), nn.Tanh(), nn.Linear(8, 3))
 
