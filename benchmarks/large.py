@@ -14,7 +14,7 @@ SINGLE, HAND_FSDP, HAND_PIPELINE = "one process", "hand-written fully_shard", "h
 
 def add_options(group: _ArgumentGroup) -> None:
     group.add_argument("--width", type=harness.positive, default=1024, help="and batch; also for cuts (default: 1024)")
-    group.add_argument("--steps", type=harness.positive, default=5, help="timed after one of warm-up (default: 5)")
+    group.add_argument("--steps", type=harness.positive, default=3, help="timed after one of warm-up (default: 3)")
 
 
 def run(options: Namespace) -> None:

@@ -14,7 +14,7 @@ ACCELERATE, TUNED = "Hugging Face Accelerate", "hand-tuned loop"
 
 
 def add_options(group: _ArgumentGroup) -> None:
-    group.add_argument("--epochs", type=harness.positive, default=2, help="the full recipe has 5 (default: 2)")
+    group.add_argument("--epochs", type=harness.positive, default=1, help="the full recipe has 5 (default: 1)")
     group.add_argument("--images", type=harness.positive, default=60000, help="also for accuracy and scaling")
 
 
@@ -44,8 +44,7 @@ def run(options: Namespace) -> None:
     harness.print_medians(results, columns)
     seconds = harness.medians(results, "train_seconds")
     harness.print_targets(
-        (f"Speed over the {PLAIN}", harness.ratio(seconds, PLAIN, OURS), "at least", 2),
-        (f"Speed over the {PLAIN}, the further goal", harness.ratio(seconds, PLAIN, OURS), "at least", 3),
+        (f"Speed over the {PLAIN}", harness.ratio(seconds, PLAIN, OURS), "at least", 3),
         (f"Speed over {TEXTBOOK}", harness.ratio(seconds, TEXTBOOK, OURS), "at least", 2.5),
         (f"Speed over {ACCELERATE}", harness.ratio(seconds, ACCELERATE, OURS), "at least", 1),
         (f"Time over the {TUNED}'s", harness.ratio(seconds, OURS, TUNED), "at most", 1.15),

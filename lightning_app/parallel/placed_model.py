@@ -105,7 +105,7 @@ class PlacedModel:
         parameters = dict(module.named_parameters())
         for earlier, name in self._earlier_shards.items():
             if isinstance(shard := parameters.get(name), DTensor):
-                self._weights.copies.add_earlier(shard, earlier)  # type: ignore[union-attr]
+                self._weights.copies.add_earlier(shard, earlier)
         if self.stages and self.borrowing:
             self._lend_to_hooks(self.borrowing, self.stages)
         if layout.splits_model:
