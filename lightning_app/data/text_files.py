@@ -48,8 +48,8 @@ def find_files(source: str | os.PathLike[str], option: str, split: str = "train"
         raise UserError(f"{option}: {error.filename} cannot be read: {error.strerror}. Check its permissions.")
 
     def split_of(path: Path) -> str | None:
-        """The outermost part of the path that names one decides, by its last such word."""
-        words = (word for part in path.relative_to(root).parts for word in re.findall("[a-z]+", part.lower())[::-1])
+        """Below the folder that all files share, the outermost part that names one decides, by its last such word."""
+        words = (word for part in path.relative_to(shared).parts for word in re.findall("[a-z]+", part.lower())[::-1])
         return next((split for word in words for split, names in _SPLITS.items() if word in names.split("|")), None)
 
     found: dict[Path, Path] = {}
@@ -60,6 +60,7 @@ def find_files(source: str | os.PathLike[str], option: str, split: str = "train"
     # Beside texts, a table or a .json file as a rule describes them.
     kinds = (TEXT_SUFFIXES + LINE_SUFFIXES, TABLE_SUFFIXES, (".json",))
     data = [path for path in found.values() if any(_is_data(path, kind) for kind in kinds)]
+    shared = os.path.commonpath([path.parent for path in data] or [root])
     if split in map(split_of, data):
         data = [path for path in data if split_of(path) in (split, None)]
     files = next(filter(None, ([path for path in data if _is_data(path, kind)] for kind in kinds)), None)

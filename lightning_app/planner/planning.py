@@ -78,8 +78,9 @@ def _compare(job: Job, given: Any) -> Comparison:
     waiting = [*(unsplit if load.rows >= hardware.ranks else []), *split]
     # 1F1B keeps fewer activations. It is listed where it is the job's own choice, or where GPipe's order does not fit.
     for candidate in waiting:
-        is_hopeless = _least_memory(job, candidate) > hardware.memory
-        if is_hopeless and candidate.kind is PipelineStrategy and timed:
+        # While nothing fits, any layout may be the smallest, which the remedies name.
+        is_hopeless = _least_memory(job, candidate) > hardware.memory and any(row.fits for _, row in timed)
+        if is_hopeless and candidate.kind is PipelineStrategy:
             omitted.setdefault("Weights, gradients and optimizer alone would not fit.", []).append(candidate.name)
             continue
         try:

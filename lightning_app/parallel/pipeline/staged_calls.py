@@ -80,7 +80,11 @@ class StagedCalls(Divider):
         # Lock step would send every stage a tensor that is larger than all the weights.
         is_light = rule.activations * samples >= max(self.scope.smallest, self._sizes[call.layer])
         needs_all_samples = rule.inputs is None or training_batch_norms(call.layer)
-        if needs_all_samples and is_light and not (self.placed.weights or rule.recomputes):
+        if (
+            needs_all_samples
+            and is_light
+            and not (self.placed.weights or self.placed.plan.recomputed or rule.recomputes)
+        ):
             return self.follow(call, rule, self._on_lent_weights)
         if self._has_batch_norm(call) or self._ends_in_wide_head(call, rule, samples):
             return None
