@@ -40,7 +40,8 @@ class _Recomputed:
     def __init__(self, layer: nn.Module, has_values: bool) -> None:
         self.name, layers = type(layer).__name__.removeprefix("FSDP"), list(layer.modules())
         self._tables = [table for one in layers for table in (buffer_table(one), parameter_table(one)) if table]
-        self._state: set[Slot] | None = None if has_values else set()
+        self._has_values = has_values
+        self._state: set[Slot] | None = None
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -67,7 +68,8 @@ class _Recomputed:
         with without_modes():
             if self._state is None:
                 now = self._untrained()
-                self._state = {slot for slot, copy in earlier.items() if not same(copy, now.get(slot))}
+                compared = earlier if self._has_values else {}
+                self._state = {slot for slot, copy in compared.items() if not same(copy, now.get(slot))}
                 for slot in [slot for slot in earlier if not self._is_state(slot, tensors[slot])]:
                     del earlier[slot]
             if name := next((slot[1] for slot, count in counts.items() if write_count(tensors[slot]) != count), None):
@@ -83,8 +85,4 @@ class _Recomputed:
 
     def _untrained(self) -> dict[Slot, Tensor]:
         slots = (((number, name), one) for number, table in enumerate(self._tables) for name, one in table.items())
-        return {
-            slot: one
-            for slot, one in slots
-            if not (one is None or isinstance(one, DTensor) or (isinstance(one, nn.Parameter) and one.requires_grad))
-        }
+        return {slot: one for slot, one in slots if not (one is None or isinstance(one, DTensor) or one.requires_grad)}

@@ -29,7 +29,7 @@ _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _TORCHS_OWN = frozenset(vars(nn.Module())) | torch_internals.BOOKKEEPING
 _DEPTH, _SEARCHED = 4, 32  # How far to look beyond a layer, and the longest container whose items are looked into.
 _COPIED = 1 << 16  # Elements of the largest array or container that is copied.
-_TOLERANCE_PIECE = 1 << 18
+_TOLERANCE_PIECE = 1 << 16
 MISSING = object()
 
 

@@ -167,3 +167,26 @@ def test_a_batch_norm_outside_any_block_sees_the_whole_batch_under_recomputation
             return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8, eps=0.1), nn.Tanh(), nn.Linear(8, 3))
 
     train_and_compare(Job, layout, processes, RECOMPUTED)
+
+
+class Scaled(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, 2 * self.weight, self.bias)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [("ddp", {}), ("fsdp", {}), ("pipeline", {}), ("ddp", SPLIT), ("pipeline", RECOMPUTED)],
+)
+def test_a_spectral_norm_iterates_only_when_its_layer_is_called(processes, layout, options):
+    class Job(job()):
+        def build(self):
+            network = super().build()
+            network.head = Scaled(WIDTH, TOKENS)
+            for layer in (network.embedding, network.head):
+                vectors = nn.utils.parametrizations.spectral_norm(layer).parametrizations.weight[0]
+                vectors._v.copy_(F.normalize(torch.randn_like(vectors._v), dim=0))  # So that each iteration shows.
+            return network
+
+    train_and_compare(Job, layout, processes, options)

@@ -44,7 +44,9 @@ def checksum_of_switches(call: LayerCall) -> int | None:
         if not isinstance(layer, LightningModule):  # What its forward does not mention belongs to the step.
             own = [value for value in vars(layer).values() if type(value) not in _TABLES]
             near += [value for value in own if type(value) in _PLAIN or isinstance(value, Tensor)]
-        far += [getattr(layer, name, None) for name in codes[type(layer)].names[1:]]
+        if names := codes[type(layer)].names[1:]:
+            computed = getattr(layer, "parametrizations", ())  # Reading a spectral norm's weight would update it.
+            far += [getattr(layer, name, None) for name in names if name not in computed]
     far += [scope.get(name) for code in codes.values() for scope, name in code.globals]
     with torch_internals.without_modes():
         return zlib.crc32(repr((_outlines(near, 0, set()), _outlines(far, _DEPTH, set()))).encode())

@@ -118,7 +118,8 @@ class StagedCalls(Divider):
         """The last stage would hold all of its output. So its body and its head are served each by itself."""
         elements, children = rule.activations * samples, list(call.layer.children())
         has_body = any(self._is_large_stack(child) for child in children)
-        shapes = (child.weight.shape for child in children if isinstance(child, nn.Linear) and not self.placed.weights)
+        heads = [child for child in children if isinstance(child, nn.Linear) and not self.placed.weights]
+        shapes = ((head.out_features, head.in_features) for head in heads)
         return has_body and any(
             rows > _WIDENING * width and not elements % rows and elements >= max(self.scope.smallest, rows * width)
             for rows, width in shapes

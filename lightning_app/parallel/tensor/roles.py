@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lightning_app.parallel.blocks import has_forward, repeated_layers
 from lightning_app.parallel.tensor.layers import Role, is_linear
+from lightning_app.parallel.torch_internals import parameter_table
 
 
 class Pair(NamedTuple):
@@ -110,5 +111,5 @@ def _repeated_names(module: nn.Module) -> set[str]:
 
 def _is_plain_embedding(layer: Any) -> bool:
     """A subclass, such as one that scales its output, is fine: the split is served at its call of ``F.embedding``."""
-    is_table = isinstance(layer, nn.Embedding) and isinstance(layer.weight, nn.Parameter)
+    is_table = isinstance(layer, nn.Embedding) and "weight" in parameter_table(layer)
     return is_table and not (layer.max_norm or layer.sparse or layer.scale_grad_by_freq)
