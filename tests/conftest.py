@@ -29,8 +29,12 @@ def pytest_collection():
         return (yield)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test of minutes that began last would leave the other worker idle."""
+    """A case that is slow for two reasons is exhaustive. The longest come first, or one worker would end up idle."""
+    for item in items:
+        if len(list(item.iter_markers("slow"))) > 1:
+            item.add_marker("exhaustive")
     items.sort(key=lambda item: not (item.get_closest_marker("slow") and any(map(item.path.is_relative_to, LONGEST))))
 
 

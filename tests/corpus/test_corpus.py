@@ -77,7 +77,10 @@ def cases():
         if case.core:
             places.append((2, "pretend", "default", [] if layout == "fsdp" else SLOW))
         if case in ON_MORE_RANKS:
-            places += [(3, "cpu", "default", SLOW), (2, "pretend", "shards", SLOW), (2, "pretend", "shares", SLOW)]
+            places += [
+                (3, "cpu", "default", SLOW),
+                *((2, "pretend", mode, EXHAUSTIVE) for mode in ("shards", "shares")),
+            ]
         for *place, marks in places:
             yield pytest.param(
                 case, layout, *place, id="-".join(map(str, (case.__name__, layout, *place))), marks=marks

@@ -11,6 +11,9 @@ from tests.strategies.modules import Base
 LAYOUTS = ["ddp", "fsdp", "pipeline"]
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 each_kind = pytest.mark.parametrize("sharded", [False, True], ids=["file", "folder"])
+folder_first = pytest.mark.parametrize(
+    "sharded", [pytest.param(False, marks=pytest.mark.slow), True], ids=["file", "folder"]
+)
 
 
 def on_ranks(*counts):
@@ -20,6 +23,10 @@ def on_ranks(*counts):
     """
     cases = [pytest.param(n, marks=[pytest.mark.slow] * (n > max(2, counts[0]))) for n in counts]
     return lambda test: pytest.mark.parametrize("processes", cases)(pytest.mark.ranks(test))
+
+
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def trainer_for(layout, devices, strategy_options=None, **options):

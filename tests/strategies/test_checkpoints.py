@@ -21,6 +21,7 @@ from tests.strategies.harness import (
     assert_same_weights,
     each_kind,
     each_layout,
+    folder_first,
     on_ranks,
     plainly_trained,
     stock_trainer,
@@ -86,7 +87,7 @@ def test_a_tied_weight_passes_from_each_layout_to_each_other(processes, sharded)
 
 @pytest.mark.slow
 @on_ranks(4)
-@each_kind
+@folder_first
 def test_sharded_stages_pass_to_and_from_every_other_layout(processes, sharded):
     composed = ("pipeline", {"stages": 2, "shard_size": 2, "min_params": 1})
     legs = [composed, ("ddp", {}), composed, ("fsdp", {}), composed, ("pipeline", {}), composed]

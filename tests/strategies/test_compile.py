@@ -22,6 +22,7 @@ from tests.strategies.harness import (
     meet,
     on_ranks,
     plainly_trained,
+    slow,
     stock_trainer,
     trainer_for,
     weights_of,
@@ -91,7 +92,7 @@ def test_equal_layers_compile_once_for_all_lengths(processes, layout, options):
 @pytest.mark.slow
 @on_ranks(2)
 @each_layout
-@pytest.mark.parametrize("form", ["network", "in place", "layers", "module"])
+@pytest.mark.parametrize("form", ["network", *slow("in place", "layers"), "module"])
 def test_what_the_user_has_compiled_stays_compiled(processes, layout, form):
     module, backend = Llama(), Graphs()
     if form == "network":

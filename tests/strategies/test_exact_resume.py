@@ -23,7 +23,16 @@ from lightning_app.checkpoints import read_weights
 from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.schedules import WarmupCosine
 from tests.strategies import modules as m
-from tests.strategies.harness import assert_same_weights, each_kind, each_layout, on_ranks, trainer_for, weights_of
+from tests.strategies.harness import (
+    assert_same_weights,
+    each_kind,
+    each_layout,
+    folder_first,
+    on_ranks,
+    slow,
+    trainer_for,
+    weights_of,
+)
 
 STEPS = 18  # 3 epochs of 6
 
@@ -111,7 +120,7 @@ def assert_identical_after(stops, layout, processes, interval="step", **options)
 
 @pytest.mark.slow
 @on_ranks(1, 2)
-@each_layout
+@pytest.mark.parametrize("layout", ["ddp", *slow("fsdp", "pipeline")])
 def test_stopped_after_every_single_step(processes, layout):
     assert_identical_after(range(1, STEPS), layout, processes)
 
@@ -125,7 +134,7 @@ def test_stopped_in_the_warm_up_and_in_mid_epoch_with_folder_checkpoints(process
 
 @pytest.mark.slow
 @on_ranks(4)
-@each_kind
+@folder_first
 def test_a_pipeline_of_sharded_stages(processes, sharded):
     strategy = {"stages": 2, "shard_size": 2, "min_params": 1, "sharded_checkpoints": sharded}
     assert_identical_after([4, 12], "pipeline", processes, strategy=strategy)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.corpus.optimizers import ClipsAfterWarmUp, ClipsLate, LowRank, SumsGradients
-from tests.strategies.harness import assert_same_weights, on_ranks, plainly_trained, trainer_for, weights_of
+from tests.strategies.harness import assert_same_weights, on_ranks, plainly_trained, slow, trainer_for, weights_of
 from tests.strategies.modules import Base
 
 SLOW = pytest.mark.slow
@@ -71,7 +71,7 @@ def test_muon_resumes_under_each_strategy(processes):
 
 @SLOW
 @on_ranks(4)
-@pytest.mark.parametrize("build", [SumsGradients, LowRank])
+@pytest.mark.parametrize("build", [*slow(SumsGradients), LowRank])
 def test_in_composed_layouts(processes, build):
     shards = {"shard_size": 2}
     resume_through(build, processes, ("pipeline", shards), ("fsdp", shards), ("pipeline", shards), ("fsdp", {}))

@@ -21,6 +21,7 @@ from tests.strategies.harness import (
     assert_same_weights,
     on_ranks,
     plainly_trained,
+    slow,
     stock_trainer,
     trainer_for,
     weights_of,
@@ -193,7 +194,7 @@ class AddsTeacher(m.Base):
 
 @pytest.mark.ranks
 @pytest.mark.parametrize(("processes", "options"), [(2, {}), pytest.param(4, SHARDED, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("module_class", [ReadsOptimizer, AddsTeacher])
+@pytest.mark.parametrize("module_class", [*slow(ReadsOptimizer), AddsTeacher])
 def test_a_step_that_set_up_cannot_foresee_is_planned_when_it_comes(processes, options, module_class):
     for epoch in (1, 2):
         module, trainer = module_class(), trainer_for("pipeline", processes, options, max_epochs=epoch)

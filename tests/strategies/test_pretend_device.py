@@ -25,8 +25,8 @@ from tests.strategies import modules as m
 from tests.strategies.harness import (
     LAYOUTS,
     assert_same_weights,
-    each_kind,
     each_layout,
+    folder_first,
     meet,
     on_ranks,
     plain_fit,
@@ -88,7 +88,7 @@ def test_the_blood_pressure_job_trains_and_reports_the_error_of_its_checkpoint(p
 
 
 @on_ranks(2)
-@each_kind
+@folder_first
 @pytest.mark.parametrize("module_class", [m.Awkward, m.TwoHeads])
 def test_a_checkpoint_moves_between_layouts_and_devices(processes, device, sharded, module_class):
     legs = [*((layout, {}, device) for layout in LAYOUTS), ("fsdp", {"cpu_offload": True}, device), ("ddp", {}, "cpu")]

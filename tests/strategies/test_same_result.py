@@ -30,9 +30,9 @@ def all_cases():
             for module in (m.Base, m.Awkward, m.TwoHeads):
                 yield case(processes, layout, module, marks=exhaustive if marks and module is not m.Awkward else marks)
             yield case(processes, layout, m.Uneven, {"accumulate": 2}, marks)
-            yield case(processes, layout, m.Tied, {"clip_norm": 0.01}, marks)
-        yield case(2, layout, m.Awkward, {"clip_value": 0.01})
-        yield case(2, layout, m.Awkward, {"clip_norm": 0.01}, slow)
+            yield case(processes, layout, m.Tied, {"clip_norm": 0.01}, marks and exhaustive)
+        yield case(2, layout, m.Awkward, {"clip_value": 0.01}, slow)
+        yield case(2, layout, m.Awkward, {"clip_norm": 0.01}, exhaustive)
         yield case(2, layout, m.BuiltLate)
         yield case(3, layout, m.Uneven, {"accumulate": 2}, slow, whole_batch=False)
         yield case(2, layout, m.LeNet, marks=slow)
@@ -44,14 +44,14 @@ def all_cases():
     yield case(2, "fsdp", m.Awkward, reshard_after_forward=False, cpu_offload=True)
     yield case(3, "fsdp", m.Base, min_params=None)
     # Clipping hides a constant factor in the gradients, so each of these layouts also runs without it.
-    for clipping, marks in (({}, []), ({"clip_norm": 0.01}, slow)):
+    for clipping, marks in (({}, slow), ({"clip_norm": 0.01}, exhaustive)):
         yield case(4, "fsdp", m.Awkward, clipping, marks, shard_size=2)
         yield case(4, "pipeline", m.Tied, {"accumulate": 2, **clipping}, marks, stages=2)
-        yield case(4, "pipeline", m.Tied, {"accumulate": 2, **clipping}, stages=2, shard_size=2, min_params=1)
+        yield case(4, "pipeline", m.Tied, {"accumulate": 2, **clipping}, slow, stages=2, shard_size=2, min_params=1)
     sharded = {"stages": 2, "shard_size": 2, "min_params": 1}
-    yield case(4, "pipeline", m.Awkward, {"clip_norm": 0.01}, slow, **sharded, cpu_offload=True)
+    yield case(4, "pipeline", m.Awkward, {"clip_norm": 0.01}, exhaustive, **sharded, cpu_offload=True)
     yield case(4, "pipeline", m.Base, marks=exhaustive, stages=2, shard_size=2)
-    yield case(4, "pipeline", m.Uneven, marks=slow, **sharded, reshard_after_forward=True)
+    yield case(4, "pipeline", m.Uneven, marks=exhaustive, **sharded, reshard_after_forward=True)
     yield case(4, "pipeline", m.GPT2, marks=exhaustive, **sharded, activation_checkpointing=True)
     yield case(8, "pipeline", m.Tied, {"accumulate": 2, "clip_norm": 0.01}, exhaustive, **sharded)
     yield case(8, "pipeline", m.Tied, {"accumulate": 2}, exhaustive, **sharded)

@@ -20,7 +20,7 @@ from tests.strategies import modules as m
 from tests.strategies import transformers_zoo as zoo
 from tests.strategies.harness import (
     assert_same_weights,
-    each_kind,
+    folder_first,
     on_ranks,
     plainly_trained,
     stock_trainer,
@@ -82,7 +82,8 @@ def test_it_composes(processes, layout, kind):
 
 @SLOW
 @on_ranks(8)
-@pytest.mark.parametrize("limit", [None, pytest.param(0.3, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("limit", [None, 0.3])
 def test_two_stages_of_two_shards_of_two_tensor_ranks(processes, limit):
     fit_and_compare(zoo.Long, "pipeline", processes, {"stages": 2, "shard_size": 2}, 5, gradient_clip_val=limit)
 
@@ -140,7 +141,7 @@ def test_a_split_that_computes_wrongly_is_found_and_left_whole(processes):
 
 
 @on_ranks(2)
-@each_kind
+@folder_first
 def test_checkpoints_move_between_layouts_and_resume_bit_for_bit(processes, sharded):
     class Job(zoo.Bert):
         def configure_optimizers(self):

@@ -18,7 +18,7 @@ from lightning_app.parallel.pipeline.overlapped import OverlappedCall
 from lightning_app.parallel.pipeline.staged_calls import StagedCalls
 from tests.corpus import late
 from tests.corpus.case import Case, points
-from tests.strategies.harness import on_ranks, trainer_for, weights_of
+from tests.strategies.harness import on_ranks, slow, trainer_for, weights_of
 
 
 class Job(L.LightningModule):
@@ -290,7 +290,7 @@ def fit_and_compare(kind, layout, processes, is_silent=True, **options):
 
 @on_ranks(2, 3)
 @pytest.mark.parametrize("layout", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow), "pipeline"])
-@pytest.mark.parametrize("kind", [WideHead, Preference, T5, Dice])
+@pytest.mark.parametrize("kind", [WideHead, *slow(Preference, T5), Dice])
 def test_no_rank_gathers_the_logits(processes, layout, kind):
     gathered = []
     with pytest.MonkeyPatch.context() as patch:
@@ -303,7 +303,7 @@ def test_no_rank_gathers_the_logits(processes, layout, kind):
 
 @on_ranks(2, 4)
 @pytest.mark.parametrize(
-    "kind", [Llama, Preference, WideHead, T5, Dice, Contrastive, Penalty, UnusedOutput, OwnForward]
+    "kind", [Llama, *slow(Preference, WideHead, T5, Penalty, UnusedOutput, OwnForward), Dice, Contrastive]
 )
 def test_a_pipeline_divides_each_call_into_microbatches(processes, kind):
     outputs = []
