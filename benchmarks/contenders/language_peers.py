@@ -70,7 +70,8 @@ def main(contender: str, name: str, steps: str, accelerator: str) -> None:
         step(tokens.chunk(dist.get_world_size())[dist.get_rank()].to(device))
         ends.append(now())
     measures.report(ends)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # DeepSpeed leaves threads that may abort an ordinary exit.
 
 
 if __name__ == "__main__":
