@@ -1,6 +1,5 @@
 """A Hugging Face model in an ordinary LightningModule, under this project's strategies."""
 
-import json
 import sys
 
 import torch
@@ -25,13 +24,11 @@ class Causal(LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=LEARNING_RATE, fused=True)
 
 
-def main(layout: str, lengths: str, name: str, steps: str, accelerator: str, devices: str, more: str = "{}") -> None:
+def main(layout: str, lengths: str, name: str, steps: str, accelerator: str, devices: str) -> None:
     kind = getattr(strategies, {"ddp": "DDPStrategy", "fsdp": "FSDP2Strategy", "pipeline": "PipelineStrategy"}[layout])
     measures, ends = Measures(accelerator), StepEnds()
     options = {"max_epochs": 1, "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = Trainer(
-        strategy=kind(**json.loads(more)), accelerator=accelerator, devices=int(devices), callbacks=[ends], **options
-    )  # type: ignore[arg-type]
+    trainer = Trainer(strategy=kind(), accelerator=accelerator, devices=int(devices), callbacks=[ends], **options)  # type: ignore[arg-type]
     with trainer.init_module():
         module = Causal(name)
     samples = [sample for batch in batches(module.model, int(steps), lengths) for sample in batch]
