@@ -10,6 +10,7 @@ from benchmarks import harness
 
 REPEATS = 1
 SINGLE, HAND_FSDP, HAND_PIPELINE = "one process", "hand-written fully_shard", "hand-written 1F1B"
+RECOMPUTED, ON_SHARES = '{"activation_checkpointing": true}', '{"whole_batch": false}'
 
 
 def add_options(group: _ArgumentGroup) -> None:
@@ -26,6 +27,8 @@ def run(options: Namespace) -> None:
         "fsdp": [harness.python(ours, "fsdp", *size, options.devices)],
         HAND_FSDP: [harness.torchrun(options.devices, by_hand, "fsdp", *size)],
         "pipeline": [harness.python(ours, "pipeline", *size, options.devices)],
+        "pipeline, recomputed": [harness.python(ours, "pipeline", *size, options.devices, RECOMPUTED)],
+        "pipeline, 1F1B": [harness.python(ours, "pipeline", *size, options.devices, ON_SHARES)],
         HAND_PIPELINE: [harness.torchrun(options.devices, by_hand, "pipeline", *size)],
     }
     results = harness.compare(contenders, options, {"OMP_NUM_THREADS": "1"})
