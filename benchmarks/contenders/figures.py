@@ -16,7 +16,7 @@ FIGURES_FILE = "BENCHMARK_FIGURES"
 def report(**figures: float) -> None:
     """Hand figures to the harness, from any rank. Run without the harness, print them."""
     if FIGURES_FILE not in os.environ:
-        print(figures)
+        print(figures, flush=True)
         return
     with Path(os.environ[FIGURES_FILE]).open("a") as file:
         file.write(json.dumps(figures) + "\n")

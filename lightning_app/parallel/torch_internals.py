@@ -82,9 +82,8 @@ def wrap_recomputed_functions(wrap: Callable[[Callable[..., Any]], Callable[...,
     patches.wrap(checkpoint, "_CheckpointFrame", frame)
     apply = staticmethod(lambda function, *args: reentrant.apply(wrap(function), *args))
     patches.set(checkpoint, "CheckpointFunction", kind := type(reentrant.__name__, (reentrant,), {"apply": apply}))
-    patches.on_undo(
-        partial(delattr, kind, "apply")
-    )  # A class lives until a garbage collection, and would keep ``wrap``.
+    # A class lives until a garbage collection, and would keep ``wrap``.
+    patches.on_undo(partial(delattr, kind, "apply"))
 
 
 def set_caches_aside(patches: Patches) -> None:

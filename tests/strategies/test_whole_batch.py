@@ -289,7 +289,7 @@ def fit_and_compare(kind, layout, processes, is_silent=True, **options):
 
 
 @on_ranks(2, 3)
-@pytest.mark.parametrize("layout", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow), "pipeline"])
+@pytest.mark.parametrize("layout", ["ddp", *slow("fsdp"), "pipeline"])
 @pytest.mark.parametrize("kind", [WideHead, *slow(Preference, T5), Dice])
 def test_no_rank_gathers_the_logits(processes, layout, kind):
     gathered = []
