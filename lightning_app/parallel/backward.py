@@ -16,7 +16,7 @@ RunBackward = Callable[[list[Tensor], Callable[[list[Tensor]], None]], None]
 """Takes the tensors that a backward pass starts from, and a function that runs the pass from such tensors."""
 
 
-class OnBackward(TorchFunctionMode):
+class InterceptBackward(TorchFunctionMode):
     """Hands each backward pass to ``run``."""
 
     is_idle = True  # No layer starts one.

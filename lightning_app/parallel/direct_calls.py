@@ -20,7 +20,7 @@ from lightning_app.parallel.forward_code import code_of_forward
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.operations import has_users_hooks_inside
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.sharding.shard_access import WholeWeights
+from lightning_app.parallel.sharding.shard_access import GatherOnAccess
 from lightning_app.parallel.tensor.splitting import TensorParallel
 from lightning_app.parallel.trees import tensors_in
 
@@ -40,7 +40,7 @@ class DirectCalls:
         notice: Prints a text once for each topic.
     """
 
-    def __init__(self, layout: Layout, weights: WholeWeights | None, tensor: TensorParallel | None) -> None:
+    def __init__(self, layout: Layout, weights: GatherOnAccess | None, tensor: TensorParallel | None) -> None:
         self.layout, self.weights, self.tensor, self.step = layout, weights, tensor, 0
         self.may_compile: Callable[[], bool] = bool
         self.uninterrupted: Callable[[], AbstractContextManager[Any]] = nullcontext

@@ -13,7 +13,7 @@ from lightning_app.parallel.batch import batch_norm
 from lightning_app.parallel.batch.autograd import SumOverRanks
 from lightning_app.parallel.batch.calls import CallHandler
 from lightning_app.parallel.batch.dividing import Divider
-from lightning_app.parallel.batch.rows import Scope
+from lightning_app.parallel.batch.rows import ShardScope
 from lightning_app.parallel.batch.step import RunStep, Step
 from lightning_app.parallel.batch.targets import TargetsOfReplicas
 from lightning_app.parallel.gradients import Backward, BackwardPasses
@@ -31,7 +31,7 @@ class Executor:
         handlers: Those of the networks' calls, from the innermost to the outermost.
     """
 
-    def __init__(self, placed: PlacedModel, scope: Scope, divider: Divider | None = None) -> None:
+    def __init__(self, placed: PlacedModel, scope: ShardScope, divider: Divider | None = None) -> None:
         self.placed, self.module, self.mesh, self.scope = placed, placed.module, placed.mesh, scope
         self.divider = divider or Divider(self.module, self.mesh, scope)
         self.handlers: list[CallHandler] = [self.divider] if self.mesh.world.size > 1 else []

@@ -82,7 +82,7 @@ class BackwardPasses:
 
 def exchange_gradients(placed: PlacedModel) -> None:
     """Average over the replicas, unless FSDP has, and add up the gradients of weights that several stages hold."""
-    own = list({id(one): one for _, one in placed.named_slots() if not isinstance(one, RemoteParameter)}.values())
+    own = list({id(one): one for _, one in placed.parameter_entries() if not isinstance(one, RemoteParameter)}.values())
     unsharded = [parameter for parameter in own if parameter.ndim == 0] if placed.root else own
     placed.mesh.replicas.sum_gradients(unsharded, divisor=placed.mesh.replicas.size)
     if placed.tensor and placed.device.type != "cpu":  # Some of a GPU's kernels add up in no fixed order.

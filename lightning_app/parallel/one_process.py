@@ -69,7 +69,7 @@ class OneProcess:
 
 def _is_mode(frame: FrameType) -> bool:
     """A function of ``torch.distributed`` hands itself to each ``TorchFunctionMode``, which calls it again."""
-    return "torch_function" in frame.f_code.co_name or frame.f_code.co_qualname.startswith("WholeWeights.")
+    return "torch_function" in frame.f_code.co_name or frame.f_code.co_qualname.startswith("GatherOnAccess.")
 
 
 def _module_of(frame: FrameType | None) -> str:

@@ -13,7 +13,7 @@ from lightning_app.parallel.plan import Plan
 from lightning_app.parallel.recomputing import recompute
 from lightning_app.parallel.sharding.fsdp import shard
 from lightning_app.parallel.sharding.remote import View, seen_as
-from lightning_app.parallel.sharding.root_unit import Root
+from lightning_app.parallel.sharding.root_unit import RootUnit
 from lightning_app.parallel.sharding.stages import Stages, move_whole_weights
 from lightning_app.parallel.tensor.splitting import TensorParallel
 from lightning_app.parallel.torch_internals import BatchNorm
@@ -26,7 +26,7 @@ def parallelize(
     tensor: TensorParallel | None,
     direct: DirectCalls,
     patches: Patches,
-) -> tuple[Stages | None, Root | None]:
+) -> tuple[Stages | None, RootUnit | None]:
     """Cut, split, compile, recompute and shard a module whose weights are the same on all ranks. All of them call it.
 
     Returns the stages of a pipeline, and FSDP's outermost unit. Undoing ``patches`` leaves the weights where they are.
@@ -37,8 +37,8 @@ def parallelize(
 
     # The cut comes first, so that no device gets more than its stage.
     stages = Stages(module, plan, mesh) if mesh.layout.pipeline else None
-    elsewhere = stages.elsewhere if stages else set()
-    units = [unit for unit in map(module.get_submodule, plan.units) if elsewhere.isdisjoint(unit.parameters())]
+    remote = stages.remote if stages else set()
+    units = [unit for unit in map(module.get_submodule, plan.units) if remote.isdisjoint(unit.parameters())]
 
     # These wrap a layer's forward, from the inside out, and so run inside FSDP's hooks. A block is examined before
     # it is compiled, and a recomputation runs the compiled block again.
@@ -56,11 +56,11 @@ def parallelize(
 
     with seen_as(View.EMPTY):
         if direct.weights and mesh.layout.sharding:  # Each unit is split just before it is sharded, to save memory.
-            return stages, shard(module, units, plan.in_bfloat16, split, mesh, direct.weights, elsewhere, patches)
-        originals = {name: weight for name, weight in module.named_parameters() if weight not in elsewhere}
+            return stages, shard(module, units, plan.in_bfloat16, split, mesh, direct.weights, remote, patches)
+        originals = {name: weight for name, weight in module.named_parameters() if weight not in remote}
         split(originals.values())
         if direct.weights:
             direct.weights.copies.add_originals(module, originals, is_gathered=False)
         if mesh.layout.splits_model:
-            move_whole_weights(module, elsewhere, mesh.device)
+            move_whole_weights(module, remote, mesh.device)
     return stages, None

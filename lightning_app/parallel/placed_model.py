@@ -20,13 +20,13 @@ from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.parallelize import parallelize
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.plan import Plan
-from lightning_app.parallel.sharding.borrowing import Borrowing
+from lightning_app.parallel.sharding.borrowing import BorrowOnAccess
 from lightning_app.parallel.sharding.joining import copy_first_rank, gather_entries, leave_split, make_whole
 from lightning_app.parallel.sharding.optimizer_states import note_other_stages
 from lightning_app.parallel.sharding.remote import RemoteParameter, View, seen_as
-from lightning_app.parallel.sharding.root_unit import Root
-from lightning_app.parallel.sharding.shard_access import WholeWeights
-from lightning_app.parallel.sharding.shard_copies import Copies
+from lightning_app.parallel.sharding.root_unit import RootUnit
+from lightning_app.parallel.sharding.shard_access import GatherOnAccess
+from lightning_app.parallel.sharding.shard_copies import ShardAliases
 from lightning_app.parallel.sharding.spilling import spilling
 from lightning_app.parallel.sharding.stages import Stages
 from lightning_app.parallel.snapshot import same
@@ -50,7 +50,7 @@ class PlacedModel:
         """For changes that last until ``release``, whatever the plan."""
         self.plan = Plan()
         self.stages: Stages | None = None
-        self.root: Root | None = None
+        self.root: RootUnit | None = None
         """FSDP's outermost unit, if the weights are sharded."""
         self.has_begun = False
         """Whether a step has run."""
@@ -62,14 +62,14 @@ class PlacedModel:
         """Those that the user or a checkpoint has chosen."""
         axis, is_alone = Axis(mesh.tensor) if mesh.tensor_mesh else None, mesh.tensor.size == mesh.world.size
         self.tensor = TensorParallel(axis, returns_logits_split=is_alone) if axis else None
-        self._weights = WholeWeights(self.device, self._meet, axis) if self.layout.has_dtensors else None
+        self._weights = GatherOnAccess(self.device, self._require_all_ranks, axis) if self.layout.has_dtensors else None
         self.direct = DirectCalls(self.layout, self._weights, self.tensor)
-        self.borrowing = Borrowing(mesh, self.name_of) if mesh.pipeline.size > 1 else None
+        self.borrowing = BorrowOnAccess(mesh, self.name_of) if mesh.pipeline.size > 1 else None
         self._originals: dict[str, nn.Parameter] = {}
         self._names: dict[int, str] = {}
         self._earlier_shards = WeakIdKeyDictionary()  # With their names. The user's code may still hold them.
         self._orders: list[tuple[dict[str, Any], list[str]]] = []
-        self._checked_slots: list[tuple[str, int]] | None = None
+        self._checked_entries: list[tuple[str, int]] | None = None
         self._has_buffers = False
 
     # Placing and releasing
@@ -83,7 +83,7 @@ class PlacedModel:
         return self.is_placed and self.layout.splits_model
 
     @property
-    def weights(self) -> WholeWeights | None:
+    def weights(self) -> GatherOnAccess | None:
         """While single weights are divided among ranks."""
         return self._weights if self.is_placed else None
 
@@ -160,7 +160,7 @@ class PlacedModel:
 
     def place_state(self, optimizer: Optimizer) -> None:
         """Some optimizers, such as Adagrad, make their state when they are built. Lay that out like the weights."""
-        note_other_stages(optimizer, self.stages.elsewhere if self.stages else ())
+        note_other_stages(optimizer, self.stages.remote if self.stages else ())
         with self.as_placed():
             for parameter, state in list(optimizer.state.items()):
                 if isinstance(parameter, RemoteParameter):
@@ -226,18 +226,19 @@ class PlacedModel:
 
     def is_out_of_date(self) -> bool:
         """Whether the user's code has added or replaced parameters since the plan was made."""
-        if (slots := [(name, id(parameter)) for name, parameter in self.named_slots()]) == self._checked_slots:
+        entries = [(name, id(parameter)) for name, parameter in self.parameter_entries()]
+        if entries == self._checked_entries:
             return False
         planned = self.plan.holders if self.stages else self._originals
         if any(self.name_of(p) != name or name not in planned for name, p in self.module.named_parameters()):
             return True
-        self._checked_slots = slots
+        self._checked_entries = entries
         return False
 
-    def named_slots(self) -> list[tuple[str, Any]]:
+    def parameter_entries(self) -> list[tuple[str, Any]]:
         """Each parameter with its name in its layer, once for each layer that has it. It is quick."""
         tables = map(torch_internals.parameter_table, torch_internals.layers_in(self.module))
-        return [slot for table in tables for slot in table.items() if slot[1] is not None]
+        return [entry for table in tables for entry in table.items() if entry[1] is not None]
 
     def _note_shards(self) -> None:
         """Before they are joined. A tag that was put on one is to last."""
@@ -251,11 +252,11 @@ class PlacedModel:
         if self.weights:
             self.module.zero_grad()
         self.until_joined.undo()
-        self.root = self._checked_slots = None
+        self.root = self._checked_entries = None
         if self._weights:
-            self._weights.copies = Copies()
+            self._weights.copies = ShardAliases()
 
-    def _lend_to_hooks(self, borrowing: Borrowing, stages: Stages) -> None:
+    def _lend_to_hooks(self, borrowing: BorrowOnAccess, stages: Stages) -> None:
         borrowing.serve(stages, self.until_joined)
         for name, layer in self.module.named_modules() if self.root else ():
             if name in self.plan.units or (any(True for _ in layer.parameters(False)) and name):
@@ -350,8 +351,8 @@ class PlacedModel:
         if self.root:
             self.root.free()
 
-    def _meet(self, weight: str) -> None:
-        if self.weights and not self.borrowing:  # Otherwise the ranks have met to borrow the weight.
+    def _require_all_ranks(self, weight: str) -> None:
+        if self.weights and not self.borrowing:  # Otherwise the ranks have synchronised to borrow it.
             with self.weights.pause():
                 ranks = self.mesh.world if self.root else self.mesh.tensor
                 ranks.all_gather_checked(f"using {weight}, which has to be gathered from all ranks")

@@ -23,7 +23,7 @@ from lightning_app.parallel.torch_internals import (
 
 _PLAIN = (Tensor, tuple, int, float, str, type(None))
 _SMALL = 1 << 16  # Elements.
-Slot = tuple[int, str]  # The number of a table of buffers or parameters, and a name in it.
+TableKey = tuple[int, str]  # The number of a table of buffers or parameters, and a name in it.
 
 
 def recompute(layer: nn.Module, patches: Patches, has_values: bool = True) -> None:
@@ -41,15 +41,15 @@ class _Recomputed:
         self.name, layers = type(layer).__name__.removeprefix("FSDP"), list(layer.modules())
         self._tables = [table for one in layers for table in (buffer_table(one), parameter_table(one)) if table]
         self._has_values = has_values
-        self._state: set[Slot] | None = None
+        self._state: set[TableKey] | None = None
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         with without_modes():
             tensors = self._untrained()
-            earlier = {slot: one.detach().clone() for slot, one in tensors.items() if self._is_state(slot, one)}
-            counts = {slot: write_count(one) for slot, one in tensors.items() if slot not in earlier}
+            earlier = {key: one.detach().clone() for key, one in tensors.items() if self._is_state(key, one)}
+            counts = {key: write_count(one) for key, one in tensors.items() if key not in earlier}
         has_object = not all(isinstance(value, _PLAIN) for value in (*args, *kwargs.values()))
         arguments = pack((args, kwargs), stays_here=True) if has_object else None
 
@@ -69,20 +69,20 @@ class _Recomputed:
             if self._state is None:
                 now = self._untrained()
                 compared = earlier if self._has_values else {}
-                self._state = {slot for slot, copy in compared.items() if not same(copy, now.get(slot))}
-                for slot in [slot for slot in earlier if not self._is_state(slot, tensors[slot])]:
-                    del earlier[slot]
-            if name := next((slot[1] for slot, count in counts.items() if write_count(tensors[slot]) != count), None):
+                self._state = {key for key, copy in compared.items() if not same(copy, now.get(key))}
+                for key in [key for key in earlier if not self._is_state(key, tensors[key])]:
+                    del earlier[key]
+            if name := next((key[1] for key, count in counts.items() if write_count(tensors[key]) != count), None):
                 raise UserError(
                     f"{self.name} has begun to change its {name}, which a recomputation would change once more. Move "
                     "that update into the step or a hook, or leave activation_checkpointing out."
                 )
         return output
 
-    def _is_state(self, slot: Slot, tensor: Tensor) -> bool:
+    def _is_state(self, key: TableKey, tensor: Tensor) -> bool:
         is_small_buffer = not isinstance(tensor, nn.Parameter) and tensor.numel() <= _SMALL
-        return self._state is None or is_small_buffer or slot in self._state
+        return self._state is None or is_small_buffer or key in self._state
 
-    def _untrained(self) -> dict[Slot, Tensor]:
-        slots = (((number, name), one) for number, table in enumerate(self._tables) for name, one in table.items())
-        return {slot: one for slot, one in slots if not (one is None or isinstance(one, DTensor) or one.requires_grad)}
+    def _untrained(self) -> dict[TableKey, Tensor]:
+        keyed = (((number, name), one) for number, table in enumerate(self._tables) for name, one in table.items())
+        return {key: one for key, one in keyed if not (one is None or isinstance(one, DTensor) or one.requires_grad)}

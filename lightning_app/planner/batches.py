@@ -13,12 +13,12 @@ from torch.utils.data import default_collate
 from lightning_app.errors import UserError
 from lightning_app.parallel.batch.fetching import Position
 from lightning_app.parallel.batch.forms import Form, learn_form
-from lightning_app.parallel.batch.loading import Delivery, SharedLoader, is_indexed
+from lightning_app.parallel.batch.loading import LoadedBatch, SharedLoader, is_indexed
 from lightning_app.parallel.batch.rows import LARGE
 from lightning_app.parallel.batch.shares import Share
 from lightning_app.parallel.trees import map_instances, map_with_paths, tensors_in
 from lightning_app.strategies import internals
-from lightning_app.strategies.feeding import deliveries_in
+from lightning_app.strategies.feeding import loaded_batches_in
 
 _MOST, _SECONDS = 20, 10.0  # How many batches of a loader to look at, and for how long.
 
@@ -36,11 +36,11 @@ class LargestBatch:
         self._seen = min(map(len, firsts))
         self._varies = any(len({_size(one)[1] / one.share.total for one in batches}) > 1 for batches in firsts)
         combined.flattened = [[max(batches, key=_size)] for batches in firsts]
-        self._delivered = next(iter(combined))[0]
-        self._deliveries = deliveries_in(self._delivered)
-        self._forms = {one: _form_of(one) for one in self._deliveries}
-        self._total = max(one.share.total for one in self._deliveries)
-        self.is_per_rank = not whole_batch and any(one.loader.own_sampler for one in self._deliveries)
+        self._from_loaders = next(iter(combined))[0]
+        self._loaded_batches = loaded_batches_in(self._from_loaders)
+        self._forms = {one: _form_of(one) for one in self._loaded_batches}
+        self._total = max(one.share.total for one in self._loaded_batches)
+        self.is_per_rank = not whole_batch and any(one.loader.own_sampler for one in self._loaded_batches)
         """Whether a loader has its own DistributedSampler, and so gives each rank such a batch."""
         self.rows = self._total * (ranks if self.is_per_rank else 1)
 
@@ -55,7 +55,7 @@ class LargestBatch:
         A tensor stays divided only if it is large, and the loader has collated it in torch's own way.
         """
         size = 0
-        for one in self._deliveries:
+        for one in self._loaded_batches:
             may_divide = is_indexed(one.loader.loader) and one.loader.collate_fn is default_collate
             size += sum(t.nbytes for t in tensors_in(one.batch) if not (may_divide and t.numel() >= LARGE))
         return size * max(self._total - rows, 0) // self._total
@@ -63,12 +63,12 @@ class LargestBatch:
     def part(self, rows: int) -> Any:
         """The first ``rows`` samples, padded as in the whole batch. Each of several loaders gives the same fraction."""
 
-        def cut(one: Delivery) -> Any:
+        def cut(one: LoadedBatch) -> Any:
             total, form = one.share.total, self._forms[one]
             share = Share(0, min(-(-total * rows // self._total), total), total)
             return form.take(one.batch, share) if form.rows(one.batch) == total else one.source.part(share)
 
-        return map_instances(Delivery, cut, self._delivered)
+        return map_instances(LoadedBatch, cut, self._from_loaders)
 
     def describe(self) -> str:
         shapes: list[str] = []
@@ -87,12 +87,12 @@ class LargestBatch:
         return f"{text}, the largest of the first {self._seen} batches" if self._seen > 1 else text
 
 
-def _first_batches(loader: Any) -> list[Delivery]:
-    shared, batches = SharedLoader(loader, 0, 1, lambda: Position(0, 0, 0)), list[Delivery]()
+def _first_batches(loader: Any) -> list[LoadedBatch]:
+    shared, batches = SharedLoader(loader, 0, 1, lambda: Position(0, 0, 0)), list[LoadedBatch]()
     deadline = time.monotonic() + _SECONDS
     try:
-        for delivery in islice(shared, _MOST):
-            batches.append(delivery)
+        for loaded in islice(shared, _MOST):
+            batches.append(loaded)
             if time.monotonic() > deadline:
                 break
     finally:
@@ -104,12 +104,12 @@ def _first_batches(loader: Any) -> list[Delivery]:
     return batches
 
 
-def _size(delivery: Delivery) -> tuple[int, int]:
-    return delivery.share.total, sum(t.numel() * t.element_size() for t in tensors_in(delivery.batch))
+def _size(loaded: LoadedBatch) -> tuple[int, int]:
+    return loaded.share.total, sum(t.numel() * t.element_size() for t in tensors_in(loaded.batch))
 
 
-def _form_of(delivery: Delivery) -> Form:
+def _form_of(loaded: LoadedBatch) -> Form:
     with suppress(Exception):  # The data set may work only in a worker process.
-        if examples := delivery.source.examples():
+        if examples := loaded.source.examples():
             return learn_form(*examples)
     return Form()

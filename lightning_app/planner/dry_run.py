@@ -1,4 +1,4 @@
-"""Starting a job in a stock Trainer with hollow weights, and taking over at its first step."""
+"""Starting a job in a stock Trainer with fake weights, and taking over at its first step."""
 
 import signal
 import threading
@@ -20,8 +20,8 @@ from lightning_app.parallel.group import without_other_ranks
 from lightning_app.parallel.layout import Layout
 from lightning_app.parallel.operations import without_dropout
 from lightning_app.parallel.patches import Patches
+from lightning_app.planner.fake import FakeMode
 from lightning_app.planner.hardware import Hardware
-from lightning_app.planner.hollow import Hollow
 from lightning_app.planner.job import FLOAT16_MIXED, Job, wants_whole_batch
 from lightning_app.planner.side_effects import EarlyCalls, refuse_saving
 from lightning_app.planner.weightless import fill_meta_tensors, own_copy, without_weights
@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 
 
 class _Done(BaseException):
-    """Leaves the Trainer before any hook for the end of training could save hollow weights."""
+    """Leaves the Trainer before any hook for the end of training could save fake weights."""
 
 
 class _OneDevice(SingleDeviceStrategy):
@@ -59,20 +59,20 @@ class _OneDevice(SingleDeviceStrategy):
 
 def dry_run(build: Build, hardware: Hardware, options: Mapping[str, Any], use: Callable[[Job], Result]) -> Result:
     """Run the job's set-up and its hooks up to the first step, and return what ``use`` makes of it there."""
-    hollow, results, on_sigterm = Hollow(), list[Result](), signal.getsignal(signal.SIGTERM)
+    fake, results, on_sigterm = FakeMode(), list[Result](), signal.getsignal(signal.SIGTERM)
 
     def take_over(step: Callable[[Any, int], Any]) -> None:
         if threading.current_thread() is threading.main_thread():  # Lightning's handler waits for the step to end.
             signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
         early_calls.stop()
-        job = Job(trainer, step, hollow, hardware, options)
+        job = Job(trainer, step, fake, hardware, options)
         job.notes += early_calls.notes
         results.append(use(job))
         trainer.callbacks = []  # type: ignore[attr-defined]
         raise _Done
 
     def set_up(run: Callable[[Trainer], None], trainer: Trainer) -> None:
-        fill_meta_tensors(module, hollow)
+        fill_meta_tensors(module, fake)
         checks.check_module(module, Layout().on(hardware.ranks))
         run(trainer)
 
@@ -85,14 +85,14 @@ def dry_run(build: Build, hardware: Hardware, options: Mapping[str, Any], use: C
         warnings.filterwarnings("ignore", "GPU available but not used|.*does not have many workers|.*LeafSpec")
         trainer = _trainer(options, folder, 1 if wants_whole_batch(options) else hardware.ranks)
         stack.enter_context(_explaining_errors())
-        refuse_saving(hollow, patches)
-        stack.enter_context(without_weights(hollow))
+        refuse_saving(fake, patches)
+        stack.enter_context(without_weights(fake))
         if not hardware.is_cpu:
             stack.enter_context(_kernels_of_a_gpu())
         module, data = build()
-        module = own_copy(module, hollow)
+        module = own_copy(module, fake)
         let_data_be_prepared(box, (module, data), patches)
-        early_calls = EarlyCalls(hollow, module, data, patches)
+        early_calls = EarlyCalls(fake, module, data, patches)
         patches.wrap(module, "configure_callbacks", lambda configure: training_callbacks(configure()))
         patches.wrap(trainer.strategy, "setup", set_up)
         patches.wrap(trainer.fit_loop, "setup_data", partial(_requiring_samples, trainer))

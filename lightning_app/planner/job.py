@@ -1,4 +1,4 @@
-"""A job that stands at its first step with hollow weights, and can be asked for recordings of that step."""
+"""A job that stands at its first step with fake weights, and can be asked for recordings of that step."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext, suppress
@@ -27,11 +27,11 @@ from lightning_app.parallel.recomputing import recompute
 from lightning_app.parallel.tensor.report import require_split
 from lightning_app.parallel.trees import map_tensors, tensors_in
 from lightning_app.planner.batches import LargestBatch
+from lightning_app.planner.fake import FakeMode, Shape
 from lightning_app.planner.guesses import EndlessLoop, caller
 from lightning_app.planner.hardware import Hardware
-from lightning_app.planner.hollow import Hollow, Shape
 from lightning_app.planner.recording import Recorder, Recording
-from lightning_app.planner.splitting import Examined, HollowSplit
+from lightning_app.planner.splitting import Examined, FakeTensorParallel
 from lightning_app.strategies import internals
 
 FLOAT16_MIXED = ("16", "16-mixed")
@@ -80,7 +80,7 @@ class Job:
         self,
         trainer: Trainer,
         step: Callable[[Any, int], Any],
-        hollow: Hollow,
+        fake: FakeMode,
         hardware: Hardware,
         options: Mapping[str, Any],
     ) -> None:
@@ -99,18 +99,18 @@ class Job:
         self._has_drawn = False
         self._stepped: set[Optimizer] = set()
         self._used: set[int] = set()
-        self._step, self._hollow = step, hollow
-        self._recorder = Recorder(self.module, hollow, hardware.speeds)
+        self._step, self._fake = step, fake
+        self._recorder = Recorder(self.module, fake, hardware.speeds)
         self._recordings: dict[Variant, Recording] = {}
         self._traces: dict[tuple[int, frozenset[str]], Trace] = {}
-        self._splits: dict[tuple[int, bool], HollowSplit] = {}
+        self._splits: dict[tuple[int, bool], FakeTensorParallel] = {}
         self._checks_guesses = True
         for optimizer in trainer.optimizers:
             self._prepare(optimizer)
         # The first step makes the optimizer's state. With high answers it reaches every expert, for instance.
         first = Variant(-(-self.batch.rows // hardware.ranks))
         self._attempt(first, high=False)
-        if hollow.guesses.shapes or hollow.guesses.reads:
+        if fake.guesses.shapes or fake.guesses.reads:
             self._attempt(first, high=True)
         self._reach_all_optimizers(first)
         self._choose_draws(first)
@@ -122,7 +122,7 @@ class Job:
     def recording(self, variant: Variant) -> Recording:
         """Raises ``UserError`` if the variant's layers cannot be split."""
         if variant.tensor > 1 and (key := (variant.tensor, variant.is_alone)) not in self._splits:
-            self._splits[key] = split = HollowSplit(self.module, *key)
+            self._splits[key] = split = FakeTensorParallel(self.module, *key)
             require_split(split.tensor, self.module)
             with suppress(Examined):
                 self._attempt(variant, high=False)
@@ -152,11 +152,11 @@ class Job:
         arguments = (0,) if is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2) else ()
 
         def call(batch: Any) -> Any:
-            with self._hollow.step(), plugin.train_step_context():
+            with self._fake.step(), plugin.train_step_context():
                 return module.training_step(batch, *arguments)
 
         if (key := (rows, frozenset(opened))) not in self._traces:
-            self._hollow.guesses.begin(high=False)
+            self._fake.guesses.begin(high=False)
             reseed(self._seed)
             self._traces[key] = LocalTracer(module, opened, _CPU, timed=False).run(call, self._on_device(rows))
         return self._traces[key]
@@ -189,7 +189,7 @@ class Job:
                 self._note(f"the step's sizes depend on random numbers, of which {_DRAWS} draws were tried")
 
     def _record(self, variant: Variant) -> Recording:
-        guesses = self._hollow.guesses
+        guesses = self._fake.guesses
         low = self._attempt(variant, high=False)
         if guesses.shapes:
             where = listing(guesses.shapes, 3, "; ")
@@ -205,7 +205,7 @@ class Job:
 
     def _attempt(self, variant: Variant, high: bool) -> Recording:
         """Record a step, changing the guessed values of tensors until it neither raises nor lacks gradients."""
-        guesses = self._hollow.guesses
+        guesses = self._fake.guesses
         while True:
             guesses.begin(high)
             try:
@@ -241,7 +241,7 @@ class Job:
             patches.wrap(torch.distributed, "is_initialized", self._is_initialized)
             reseed(self._seed)
             random_state = get_random_state()
-            with self._hollow.step(), self._recorder.record() as recording:
+            with self._fake.step(), self._recorder.record() as recording:
                 recording.batch = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
                 self._step(batch, self._index)
             self._has_drawn |= has_drawn_since(random_state)
@@ -297,9 +297,9 @@ class Job:
 
     def _add_missing_gradients(self, optimizer: Optimizer) -> None:
         """For weights that only the run with the other guessed values has reached, such as experts."""
-        for name, parameter in self.module.named_parameters() if self._hollow.guesses.shapes else ():
+        for name, parameter in self.module.named_parameters() if self._fake.guesses.shapes else ():
             if parameter.grad is None and optimizer.state.get(parameter):
-                parameter.grad = self._hollow.empty(Shape.of(parameter))
+                parameter.grad = self._fake.empty(Shape.of(parameter))
                 self._recorder.note_gradient(name, parameter)
 
     def _weight(self, parameter: Tensor) -> ParameterSize:
@@ -315,7 +315,7 @@ class Job:
         # An attribute that the step does not use, such as a data set, may stay in the host's memory.
         attributes = (value for layer in self.module.modules() for value in vars(layer).values())
         used = [value for value in attributes if isinstance(value, Tensor) and id(value) in self._used]
-        storages = {*self._hollow.unknown, *_storages([*self.module.buffers(), *used])} - _storages(counted)
+        storages = {*self._fake.unknown, *_storages([*self.module.buffers(), *used])} - _storages(counted)
         return sum(storage.nbytes() for storage in storages)
 
     def _note(self, reason: str) -> None:

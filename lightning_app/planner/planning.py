@@ -23,7 +23,7 @@ from lightning_app.planner.hardware import Hardware, format_bytes, parse_memory
 from lightning_app.planner.job import Job, Variant
 from lightning_app.strategies import PipelineStrategy, checks
 from lightning_app.strategies.hooks import IN_BATCH, has_users_hook
-from lightning_app.strategies.placing import obstacle_to_schedules
+from lightning_app.strategies.placing import why_no_schedule
 
 _LOWER_PRECISIONS = {"64-true": ("32-true", "bf16-mixed", "bf16-true"), "32-true": ("bf16-mixed", "bf16-true")}
 _LOWER_PRECISIONS |= dict.fromkeys(("bf16-mixed", "16-mixed"), ("bf16-true",))
@@ -181,16 +181,16 @@ def _require_overlap(job: Job, layout: Layout) -> None:
     """A pipeline in lock step is slower than fsdp, and no smaller. The replay needs one pass through the stages."""
     if job.precision == "16-mixed":
         raise UserError("Pipelines refuse 16-mixed. With bf16-mixed they would be compared too.")
-    if reason := obstacle_to_schedules(job.module):
+    if reason := why_no_schedule(job.module):
         raise CannotOverlap(reason)
     norms = training_batch_norms(job.module)
-    obstacles = {
+    refusals = {
         "BatchNorm is to see the whole batch": needs_whole_statistics(norms, job.syncs_batch_norm),
         "the step communicates with other ranks": job.communicates and not layout.whole_batch,
         "the loader has its own DistributedSampler": job.batch.is_per_rank,
         "the batch cannot be cut into microbatches": not job.batch.can_be_cut,
     }
-    if reason := next((reason for reason, holds in obstacles.items() if holds), None):
+    if reason := next((reason for reason, holds in refusals.items() if holds), None):
         raise CannotOverlap(reason)
 
 

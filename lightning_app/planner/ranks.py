@@ -17,7 +17,7 @@ from lightning_app.planner.recording import Action, Event, Phase, Recording
 _ROOT = ""
 
 
-class Ledger:
+class MemoryLedger:
     """Bytes by their purpose, now and at the moment when their sum was largest."""
 
     def __init__(self) -> None:
@@ -43,9 +43,9 @@ class Replica:
     def __init__(self, job: Job, layout: Layout, names: Collection[str]) -> None:
         self.job, self.layout = job, layout
         self.weights = {name: weight for name, weight in job.weights_in(layout).items() if name in names}
-        self.device = Ledger()
+        self.device = MemoryLedger()
         is_offloaded = layout.sharding and layout.sharding.cpu_offload and not job.hardware.is_cpu
-        self.home = Ledger() if is_offloaded else self.device
+        self.home = MemoryLedger() if is_offloaded else self.device
         self.exchanges = True
         self._gradients: set[str] = set()
         self.device.add("buffers", job.other_state)

@@ -19,8 +19,8 @@ from lightning_app.parallel.blocks import intercept
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.trees import tensors_in
 from lightning_app.planner import kernels
+from lightning_app.planner.fake import FakeMode
 from lightning_app.planner.hardware import Speeds
-from lightning_app.planner.hollow import Hollow
 
 
 class Phase(Enum):
@@ -91,8 +91,8 @@ class Recording:
 class Recorder:
     """Follows a module's steps, one at a time."""
 
-    def __init__(self, module: nn.Module, hollow: Hollow, speeds: Speeds) -> None:
-        self.module, self.hollow, self.speeds = module, hollow, speeds
+    def __init__(self, module: nn.Module, fake: FakeMode, speeds: Speeds) -> None:
+        self.module, self.fake, self.speeds = module, fake, speeds
         self.recording = Recording()
         self._is_on = self._is_updating = False
         self._phase, self._tick = Phase.FORWARD, 0
@@ -114,11 +114,11 @@ class Recorder:
                     if parameter.requires_grad:
                         nodes.append(node := get_gradient_edge(parameter).node)
                         patches.on_undo(node.register_hook(partial(self._accumulated, name, parameter)).remove)
-            self.hollow.observer, self._is_on = self._observe, True
+            self.fake.observer, self._is_on = self._observe, True
             try:
                 yield self.recording
             finally:
-                self.hollow.observer, self._is_on = None, False
+                self.fake.observer, self._is_on = None, False
                 while self._freed:
                     self._freed.popitem()[1].detach()
 

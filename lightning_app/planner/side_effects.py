@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from lightning_app.errors import UserError
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.trees import tensors_in
-from lightning_app.planner.hollow import Hollow
+from lightning_app.planner.fake import FakeMode
 
 _REMEDY = (
     "Under plan the weights have no values, so the file would be wrong, and a later fit might use it. Run fit once to "
@@ -19,10 +19,10 @@ _REMEDY = (
 )
 
 
-def refuse_saving(hollow: Hollow, patches: Patches) -> None:
+def refuse_saving(fake: FakeMode, patches: Patches) -> None:
     def save(original: Callable[..., None], obj: Any, *args: Any, **kwargs: Any) -> None:
         tensors = list(obj.parameters()) if isinstance(obj, nn.Module) else tensors_in(obj)
-        if any(map(hollow.is_unknown, tensors)):
+        if any(map(fake.is_unknown, tensors)):
             raise UserError(f"The job calls torch.save on weights, or on something computed from them. {_REMEDY}")
         original(obj, *args, **kwargs)
 
@@ -32,8 +32,8 @@ def refuse_saving(hollow: Hollow, patches: Patches) -> None:
 class EarlyCalls:
     """Watches for networks that run before the first step. ``prepare_data`` writes files, so it may run none."""
 
-    def __init__(self, hollow: Hollow, module: LightningModule, data: Any, patches: Patches) -> None:
-        self.hollow, self.notes, self._is_preparing = hollow, list[str](), False
+    def __init__(self, fake: FakeMode, module: LightningModule, data: Any, patches: Patches) -> None:
+        self.fake, self.notes, self._is_preparing = fake, list[str](), False
         self.stop = register_module_forward_pre_hook(self._on_call).remove
         patches.on_undo(self.stop)
         for owner in (module, data):
@@ -46,7 +46,7 @@ class EarlyCalls:
         self._is_preparing = False
 
     def _on_call(self, layer: nn.Module, arguments: Any) -> None:
-        if not self.notes and any(self.hollow.is_unknown(p) for p in layer.parameters() if not nn.parameter.is_lazy(p)):
+        if not self.notes and any(self.fake.is_unknown(p) for p in layer.parameters() if not nn.parameter.is_lazy(p)):
             if self._is_preparing:
                 raise UserError(f"prepare_data runs a {type(layer).__name__}, probably to store its outputs. {_REMEDY}")
             self.notes.append(

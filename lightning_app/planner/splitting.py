@@ -1,4 +1,4 @@
-"""Tensor parallelism on hollow weights: the run's own code, over ranks that are not there."""
+"""Tensor parallelism on fake weights: the run's own code, over ranks that are not there."""
 
 from collections.abc import Callable
 from typing import Any
@@ -40,7 +40,7 @@ class AbsentRanks(Group):
         self.sent, self.collectives = self.sent + nbytes * (self.size - 1) / self.size, self.collectives + 1
 
 
-class _HollowAxis(Axis):
+class _FakeAxis(Axis):
     def scatter(self, whole: Tensor, at: int) -> Tensor:
         """A run has a weight's part at hand."""
         is_weight = isinstance(whole, nn.Parameter)
@@ -62,13 +62,13 @@ class Examined(BaseException):
     """Leaves the step once each kind of block has been examined. The rest of it would show nothing new."""
 
 
-class HollowSplit(TorchFunctionMode):
-    """Around a step. It does for the vocabulary what ``WholeWeights`` does in a run."""
+class FakeTensorParallel(TorchFunctionMode):
+    """Around a step. It does for the vocabulary what ``GatherOnAccess`` does in a run."""
 
     def __init__(self, module: nn.Module, degree: int, returns_logits_split: bool) -> None:
         super().__init__()
         self.module, self.group = module, AbsentRanks(degree)
-        self.tensor = TensorParallel(_HollowAxis(self.group), returns_logits_split, has_values=False)
+        self.tensor = TensorParallel(_FakeAxis(self.group), returns_logits_split, has_values=False)
         self.tensor.is_undisturbed = lambda: True
         self.tensor.survey(module)
         self._tables = {id(layer.weight) for layer in self.tensor.vocabulary.values()}

@@ -1,4 +1,4 @@
-"""Building any module with hollow weights."""
+"""Building any module with fake weights."""
 
 import copy
 import inspect
@@ -12,34 +12,34 @@ from torch import Tensor, nn
 
 from lightning_app.errors import UserError
 from lightning_app.parallel.sharding.spilling import reporting_parameters
-from lightning_app.planner.hollow import Hollow, Shape
+from lightning_app.planner.fake import FakeMode, Shape
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
 @contextmanager
-def without_weights(hollow: Hollow) -> Iterator[None]:
-    """Each parameter that the block makes is hollow, so its initialisation is skipped."""
+def without_weights(fake: FakeMode) -> Iterator[None]:
+    """Each parameter that the block makes is fake, so its initialisation is skipped."""
 
     def empty(parameter: Tensor) -> None:
-        if parameter.is_cpu and _has_values(parameter, hollow):
-            parameter.data = hollow.empty(Shape.of(parameter))
+        if parameter.is_cpu and _has_values(parameter, fake):
+            parameter.data = fake.empty(Shape.of(parameter))
 
     with ExitStack() as stack:
         if find_spec("transformers"):
             stack.enter_context(_from_config_alone())
         stack.enter_context(reporting_parameters(empty))
-        stack.enter_context(hollow)
+        stack.enter_context(fake)
         yield
 
 
-def own_copy(module: Module, hollow: Hollow) -> Module:
-    """``module``, or a hollow copy if it has weights that were made beforehand, which must stay as they are."""
-    real = [parameter for parameter in module.parameters() if not parameter.is_meta and _has_values(parameter, hollow)]
+def own_copy(module: Module, fake: FakeMode) -> Module:
+    """``module``, or a fake copy if it has weights that were made beforehand, which must stay as they are."""
+    real = [parameter for parameter in module.parameters() if not parameter.is_meta and _has_values(parameter, fake)]
     if not real:
         return module
     try:
-        return copy.deepcopy(module, {id(parameter): _hollow_like(parameter, hollow) for parameter in real})
+        return copy.deepcopy(module, {id(parameter): _fake_like(parameter, fake) for parameter in real})
     except Exception as error:
         raise UserError(
             f"The module has weights that were made before plan was called, and it cannot be copied: {error}. Make the "
@@ -47,23 +47,21 @@ def own_copy(module: Module, hollow: Hollow) -> Module:
         ) from error
 
 
-def fill_meta_tensors(module: nn.Module, hollow: Hollow) -> None:
+def fill_meta_tensors(module: nn.Module, fake: FakeMode) -> None:
     """As a checkpoint would."""
     filled: dict[Tensor, Tensor] = {}
     for layer in module.modules():
         for name, tensor in (*layer.named_parameters("", False, False), *layer.named_buffers("", False, False)):
             if tensor.is_meta:
-                setattr(layer, name, filled.setdefault(tensor, _hollow_like(tensor, hollow)))
+                setattr(layer, name, filled.setdefault(tensor, _fake_like(tensor, fake)))
 
 
-def _has_values(parameter: Tensor, hollow: Hollow) -> bool:
-    return (
-        parameter.layout == torch.strided and not nn.parameter.is_lazy(parameter) and not hollow.is_unknown(parameter)
-    )
+def _has_values(parameter: Tensor, fake: FakeMode) -> bool:
+    return parameter.layout == torch.strided and not nn.parameter.is_lazy(parameter) and not fake.is_unknown(parameter)
 
 
-def _hollow_like(tensor: Tensor, hollow: Hollow) -> Tensor:
-    values = hollow.empty(Shape.of(tensor))
+def _fake_like(tensor: Tensor, fake: FakeMode) -> Tensor:
+    values = fake.empty(Shape.of(tensor))
     return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
 
 

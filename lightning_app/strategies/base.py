@@ -19,9 +19,9 @@ from torch.optim import Optimizer
 from lightning_app.checkpoints.io import SafeCheckpointIO
 from lightning_app.console import SayOnce, say
 from lightning_app.errors import UserError
-from lightning_app.parallel.backward import OnBackward, keep_backward_in_calling_thread
+from lightning_app.parallel.backward import InterceptBackward, keep_backward_in_calling_thread
 from lightning_app.parallel.batch.seeds import (
-    Draw,
+    RNGStream,
     derive,
     get_random_state,
     remember_random_state,
@@ -35,7 +35,7 @@ from lightning_app.parallel.layout import Layout, require_degree
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.one_process import OneProcess
 from lightning_app.parallel.optimizers.gathered import GatheredOptimizer
-from lightning_app.parallel.optimizers.needs import Sees, needs_of
+from lightning_app.parallel.optimizers.needs import StepScope, needs_of
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.sharding.fsdp import synchronise_scaler
@@ -46,17 +46,17 @@ from lightning_app.parallel.trees import map_tensors
 from lightning_app.processes import rendezvous, tuning
 from lightning_app.strategies import checks, hooks, internals, machines, requeuing
 from lightning_app.strategies.checkpointing import PortableCheckpoints
-from lightning_app.strategies.feeding import Feed, deliveries_in
+from lightning_app.strategies.feeding import BatchFeeder, loaded_batches_in
 from lightning_app.strategies.launcher import Launcher
 from lightning_app.strategies.logs import Logs
 from lightning_app.strategies.merged_logs import MergedLogs
-from lightning_app.strategies.placing import Placing
+from lightning_app.strategies.placing import ModelPlacer
 from lightning_app.strategies.resuming import RunState
 from lightning_app.strategies.saving import SavePoints
-from lightning_app.strategies.steps import Steps
+from lightning_app.strategies.steps import StepRunner
 from lightning_app.strategies.stopping import StopSignals
 from lightning_app.strategies.wrapping import wrap_hooks
-from lightning_app.strategies.writing import Writes
+from lightning_app.strategies.writing import CheckpointWriter
 
 GATHER_LIMIT = 2.0  # GB
 
@@ -78,9 +78,9 @@ class GlobalBatchStrategy(PortableCheckpoints):
     """
 
     gather_limit = GATHER_LIMIT
-    feed: Feed
-    steps: Steps
-    placing: Placing
+    feed: BatchFeeder
+    steps: StepRunner
+    placing: ModelPlacer
     save_points: SavePoints
 
     def __init__(
@@ -168,7 +168,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
             rendezvous.join(self.global_rank, self.world_size, address, self.root_device, timeout, self.num_nodes)
         self.mesh = Mesh(layout, self.root_device, self.timeout, one_machine=self.num_nodes == 1)
         self.placed = PlacedModel(self.module, self.mesh)
-        self.feed = Feed(trainer, self.mesh, lambda: self.seed, self.say_once)
+        self.feed = BatchFeeder(trainer, self.mesh, lambda: self.seed, self.say_once)
         self.signals, self._first_step, self._is_connected = StopSignals(), None, True
         # A checkpoint that is saved after a test still describes the training before it.
         if (
@@ -176,7 +176,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
             or getattr(vars(self).get("run_state"), "trainer", None) is not trainer
         ):
             self.run_state = RunState(trainer, self.mesh, self.patches)
-        self.writes = self.signals.writes = Writes(trainer, self.mesh, lambda: bool(self.signals.signal))
+        self.writes = self.signals.writes = CheckpointWriter(trainer, self.mesh, lambda: bool(self.signals.signal))
         self.save_points = SavePoints(trainer, self.world, self.signals, self.run_state.records, self.writes)
         machines.require_checkpoint_on_all(
             self.world.all_gather_checked("setting up", getattr(self.launcher, "has_checkpoint", False))
@@ -205,7 +205,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
     def _end_training(self) -> None:
         """Leave the generators so that the next fit has another order and other noise, unless the user seeds them."""
         self._training_seed = self.seed
-        reseed(self.seed, self.trainer.global_step, Draw.AFTER_FIT)
+        reseed(self.seed, self.trainer.global_step, RNGStream.AFTER_FIT)
         if not self.trainer.interrupted:
             requeuing.finish(self.trainer.default_root_dir, self.is_global_zero)
 
@@ -235,11 +235,11 @@ class GlobalBatchStrategy(PortableCheckpoints):
         logs = (Logs if layout.whole_batch else MergedLogs)(module, placed.mesh, self.run_state.add_earlier_values)
         if isinstance(logs, MergedLogs):
             internals.before_reading_metrics(trainer, self.patches, logs.flush)
-        self.placing = Placing(trainer, placed, self.feed.scope, logs, self.cuts or (), self.split)
+        self.placing = ModelPlacer(trainer, placed, self.feed.scope, logs, self.cuts or (), self.split)
         self.placing.place_first()
         self.count_metrics_once(module, *trainer.callbacks)  # type: ignore[attr-defined]
         owners = hooks.owners_on_all_ranks(trainer, self.world)
-        self.steps = Steps(self.feed, self.placing, logs, self.signals)
+        self.steps = StepRunner(self.feed, self.placing, logs, self.signals)
         wrap_hooks(self.steps, owners, self.patches)
         if layout.whole_batch and layout.processes > 1:
             self._show_one_process()
@@ -284,7 +284,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
         for optimizer in self.optimizers if placed.layout.splits_model else ():
             with placed.as_placed():
                 needs = needs_of(optimizer, placed.mesh)
-            if needs.sees is not Sees.OWN_PART:
+            if needs.sees is not StepScope.OWN_PART:
                 self.say_once((gathered := GatheredOptimizer(optimizer, needs, placed)).notice())
                 self.patches.wrap(optimizer, "step", gathered.step)
                 for name in filter(partial(hasattr, optimizer), ("train", "eval")):  # Those of a schedule-free one.
@@ -352,7 +352,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     def _begin_epoch(self, begin: Callable[[], None]) -> None:
         with self.run_state.epoch_hooks.epoch_start():
-            reseed(self.seed, self.trainer.current_epoch, Draw.EPOCH)
+            reseed(self.seed, self.trainer.current_epoch, RNGStream.EPOCH)
             begin()
         self.run_state.records.begin_epoch()
 
@@ -373,7 +373,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
             if stage not in ("train", "val") or not self.trainer.current_epoch:
                 return build()
             restore = remember_random_state()
-            reseed(self.seed + (stage == "val"), self.trainer.current_epoch, Draw.LOADERS)
+            reseed(self.seed + (stage == "val"), self.trainer.current_epoch, RNGStream.LOADERS)
             build()
             restore()
 
@@ -403,7 +403,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
             self.save_points.before_validation_batch()
         self.feed.step = step = self.steps.complete(self.feed.step, batch)
         call = self._call_of(step, *args, **kwargs)
-        if any(delivery.fingerprint is not None for delivery in deliveries_in(self.feed.delivered)):
+        if any(loaded.fingerprint is not None for loaded in loaded_batches_in(self.feed.from_loaders)):
             self.count_metrics_once(self.module, *self.trainer.callbacks)  # type: ignore[attr-defined]
         self.placing.follow_examinations(step)
         if self.placing.is_due(step):
@@ -423,7 +423,7 @@ class GlobalBatchStrategy(PortableCheckpoints):
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         automatic = self.module.automatic_optimization
-        with OnBackward(partial(self.steps.backward, self.feed.step)) if automatic else nullcontext():
+        with InterceptBackward(partial(self.steps.backward, self.feed.step)) if automatic else nullcontext():
             return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:

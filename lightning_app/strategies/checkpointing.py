@@ -28,7 +28,7 @@ from lightning_app.strategies import guards
 from lightning_app.strategies.collectives import MeshCollectives
 from lightning_app.strategies.resuming import RunState
 from lightning_app.strategies.stopping import StopSignals
-from lightning_app.strategies.writing import Writes
+from lightning_app.strategies.writing import CheckpointWriter
 
 
 class PortableCheckpoints(MeshCollectives):
@@ -41,7 +41,7 @@ class PortableCheckpoints(MeshCollectives):
     signals: StopSignals
     patches: Patches
     run_state: RunState
-    writes: Writes
+    writes: CheckpointWriter
     cuts: list[str] | None = None
     """Under a pipeline, the module that begins each stage after the first, for each network that has been cut."""
     split: Mapping[str, int] | None = None

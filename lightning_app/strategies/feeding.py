@@ -19,9 +19,15 @@ from lightning_app.parallel.batch.exchange import gather_samples, join_shares
 from lightning_app.parallel.batch.fetching import Piece, Samples
 from lightning_app.parallel.batch.fingerprints import fingerprint
 from lightning_app.parallel.batch.forms import Form, Indivisible, learn_form
-from lightning_app.parallel.batch.loading import Delivery, Position, SharedLoader, own_sampler
-from lightning_app.parallel.batch.rows import Scope
-from lightning_app.parallel.batch.seeds import Draw, get_random_state, has_drawn_since, remember_random_state, reseed
+from lightning_app.parallel.batch.loading import LoadedBatch, Position, SharedLoader, own_sampler
+from lightning_app.parallel.batch.rows import ShardScope
+from lightning_app.parallel.batch.seeds import (
+    RNGStream,
+    get_random_state,
+    has_drawn_since,
+    remember_random_state,
+    reseed,
+)
 from lightning_app.parallel.batch.shares import Share, share_sizes
 from lightning_app.parallel.batch.stateful import LoaderState, is_stateful
 from lightning_app.parallel.batch.step import Step
@@ -41,19 +47,19 @@ _METHODS = {
 }
 
 
-class Feed:
-    """A loader yields each share inside a ``Delivery``, so Lightning may fetch ahead or combine loaders as it likes.
+class BatchFeeder:
+    """A loader yields each share inside a ``LoadedBatch``, so Lightning may fetch ahead or combine loaders as it likes.
 
-    The user's hooks must get the plain batch. So a delivery is opened just before the first of them, which joins the
+    The user's hooks must get the plain batch. So it is unwrapped just before the first of them, which joins the
     replicas' shares, and its ``Step`` waits in ``step`` until the next one is opened.
     """
 
     def __init__(self, trainer: Trainer, mesh: Mesh, seed: Callable[[], int], say_once: SayOnce) -> None:
         self.trainer, self.mesh, self.layout, self.seed, self.say_once = trainer, mesh, mesh.layout, seed, say_once
-        self.scope = Scope(mesh.world, mesh.replicas if mesh.replicas.size > 1 else mesh.pipeline, say_once)
+        self.scope = ShardScope(mesh.world, mesh.replicas if mesh.replicas.size > 1 else mesh.pipeline, say_once)
         self.step = Step("", Share(0, 1, 1))
         self.batches_in_loop = 0
-        self.delivered: Any = None
+        self.from_loaders: Any = None
         """The current batch as its loaders gave it."""
         self._is_arriving = self._is_whole = False
         self._collate: Callable[[int, int], Any] | None = None
@@ -92,33 +98,33 @@ class Feed:
     def close(self, failed: bool) -> None:
         for loader in self._loaders:
             loader.end_workers()
-        self.delivered, self._collate, self.step = None, None, replace(self.step, collation=None)
+        self.from_loaders, self._collate, self.step = None, None, replace(self.step, collation=None)
         self._patches.undo()
         internals.replace_loaders(self.trainer, _unwrapped)
         if not failed:
             self.scope.release_batch()
 
-    def open(self, delivered: Any) -> Any:
-        """The plain batch. Several loaders give one batch of several deliveries."""
-        if not (deliveries := deliveries_in(delivered)):
-            return delivered
-        self.delivered, self._is_arriving, self._collate = delivered, True, None
+    def open(self, from_loaders: Any) -> Any:
+        """The plain batch. Several loaders give one batch of several ``LoadedBatch``."""
+        if not (loaded_batches := loaded_batches_in(from_loaders)):
+            return from_loaders
+        self.from_loaders, self._is_arriving, self._collate = from_loaders, True, None
         self.scope.open()
-        for delivery in deliveries:
-            if delivery.loader.state:
-                delivery.loader.state.stored = []
-            if delivery.fingerprint is not None and not checks.may_differ_by_rank(delivery.loader):
+        for loaded in loaded_batches:
+            if loaded.loader.state:
+                loaded.loader.state.stored = []
+            if loaded.fingerprint is not None and not checks.may_differ_by_rank(loaded.loader):
                 guards.require_equal_loaders(
-                    self.mesh.world.all_gather_checked("loading its first batch", delivery.fingerprint)
+                    self.mesh.world.all_gather_checked("loading its first batch", loaded.fingerprint)
                 )
-        self._is_whole = self.layout.whole_batch or not self._divide_alike(deliveries)
-        batch = map_instances(Delivery, self._whole if self._is_whole else lambda delivery: delivery.batch, delivered)
+        self._is_whole = self.layout.whole_batch or not self._divide_alike(loaded_batches)
+        batch = map_instances(LoadedBatch, self._whole if self._is_whole else lambda loaded: loaded.batch, from_loaders)
         if self._has_hook_before_transfer:
             number, replica = (
                 0 if self.trainer.training else self.batches_in_loop,
                 0 if self._is_whole else self.mesh.replica,
             )
-            reseed(*self._position(), number, replica, Draw.BEFORE_TRANSFER)
+            reseed(*self._position(), number, replica, RNGStream.BEFORE_TRANSFER)
         return batch
 
     def to_device(self, move: Callable[[], Any], loader: int) -> Any:
@@ -128,35 +134,35 @@ class Feed:
         self.batches_in_loop += 1
         self.step = step = self._make_step(loader)
         if self._has_transfer_hooks:  # They may augment on the device.
-            reseed(*step.own_seed, Draw.TRANSFER)
+            reseed(*step.own_seed, RNGStream.TRANSFER)
         batch = move()
         if self._collate and not (self._has_transfer_hooks or self._has_hook_before_transfer):
             on_device = partial(self._collated_on_device, self._collate, loader)
             self.step = replace(step, collation=Collation(batch, step.share.total, on_device))
-        if any(delivery.fingerprint is not None for delivery in deliveries_in(self.delivered)):
+        if any(loaded.fingerprint is not None for loaded in loaded_batches_in(self.from_loaders)):
             self._compare_batches(batch)
-        reseed(*step.seed, Draw.BEFORE_STEP)
+        reseed(*step.seed, RNGStream.BEFORE_STEP)
         return batch
 
-    def _whole(self, delivery: Delivery) -> Any:
-        """All of a delivery's batch. If the replicas' pieces cannot be joined, each fetches the rest itself."""
-        piece, source, total = delivery.batch, delivery.source, delivery.share.total
-        if self.layout.whole_batch and checks.may_differ_by_rank(delivery.loader):
+    def _whole(self, loaded: LoadedBatch) -> Any:
+        """The whole batch. If the replicas' pieces cannot be joined, each fetches the rest itself."""
+        piece, source, total = loaded.batch, loaded.source, loaded.share.total
+        if self.layout.whole_batch and checks.may_differ_by_rank(loaded.loader):
             return self.mesh.world.broadcast_object(piece)
-        if delivery.share.rows == total and not isinstance(piece, Piece):
+        if loaded.share.rows == total and not isinstance(piece, Piece):
             return piece
         if isinstance(piece, Piece) and isinstance(source, Samples):
             counts = share_sizes(total, self.layout.replicas)
             if len(counts) > 1 and (joined := join_shares(piece.collated, counts, self.scope)):
                 return joined[0]
             if samples := gather_samples(piece.samples, self.mesh.replicas) if len(counts) > 1 else piece.samples:
-                return self._collated(source, samples, is_alone=delivery is self.delivered)
+                return self._collated(source, samples, is_alone=loaded is self.from_loaders)
         return source.part(Share(0, total, total))
 
     def _collated(self, source: Samples, samples: list[Any], is_alone: bool) -> Any:
         """Parts of the batch can be collated again, unless ``collate_fn`` draws random numbers."""
         share = Share(0, len(samples), len(samples))
-        reseed(Draw.COLLATE, *source.request.position, 0)
+        reseed(RNGStream.COLLATE, *source.request.position, 0)
         before, batch = get_random_state(), source.collate(samples, share)
         if is_alone and source.loader.collate_fn is not default_collate and not has_drawn_since(before):
             self._collate = lambda start, stop: source.loader.collate_fn(copied(samples[start:stop]))
@@ -173,13 +179,13 @@ class Feed:
     def _make_step(self, loader: int) -> Step:
         trainer, (seed, epoch, done), replica = self.trainer, self._position(), self.mesh.replica
         assert trainer.state.stage is not None
-        self._is_arriving, deliveries = False, deliveries_in(self.delivered)
-        method, share = _METHODS[trainer.state.stage], deliveries[0].share
+        self._is_arriving, loaded_batches = False, loaded_batches_in(self.from_loaders)
+        method, share = _METHODS[trainer.state.stage], loaded_batches[0].share
         position = (seed, epoch, done + 1, 0) if trainer.training else (seed, epoch, done, self.batches_in_loop)
         if self._is_whole:
             counts = self.layout.whole_batch or replica == 0
             return Step(method, Share(0, share.total, share.total), position, loader, counts=counts)
-        is_weighed = hasattr(trainer.lightning_module, "batch_weight") or deliveries[0].loader.own_sampler
+        is_weighed = hasattr(trainer.lightning_module, "batch_weight") or loaded_batches[0].loader.own_sampler
         return Step(
             method,
             share,
@@ -188,27 +194,27 @@ class Feed:
             is_whole=False,
             replica=replica,
             loss_scale=share.rows * self.layout.replicas / share.total,
-            form=self._form_of(deliveries, loader) if self.layout.pipeline else Form(),
+            form=self._form_of(loaded_batches, loader) if self.layout.pipeline else Form(),
             counts_targets=not is_weighed and method != "predict_step",
         )
 
-    def _divide_alike(self, deliveries: list[Delivery]) -> bool:
+    def _divide_alike(self, loaded_batches: list[LoadedBatch]) -> bool:
         """Whether each replica has the same fraction of every loader's batch, so that one scale fits the loss."""
-        if self.layout.replicas == 1 or any(delivery.loader.own_sampler for delivery in deliveries):
+        if self.layout.replicas == 1 or any(loaded.loader.own_sampler for loaded in loaded_batches):
             return True
-        if any(delivery.share.rows == delivery.share.total for delivery in deliveries):
+        if any(loaded.share.rows == loaded.share.total for loaded in loaded_batches):
             return False
-        totals = {delivery.share.total for delivery in deliveries}
+        totals = {loaded.share.total for loaded in loaded_batches}
         return len(totals) == 1 or not any(total % self.layout.replicas for total in totals)
 
-    def _form_of(self, deliveries: list[Delivery], number: int) -> Form:
-        if len(deliveries) > 1:
+    def _form_of(self, loaded_batches: list[LoadedBatch], number: int) -> Form:
+        if len(loaded_batches) > 1:
             return Indivisible()
-        if (loader := deliveries[0].loader).form_on_device is None:
+        if (loader := loaded_batches[0].loader).form_on_device is None:
             loader.form_on_device, restore = Form(), remember_random_state()
             data_set = Snapshot(getattr(loader.loader, "dataset", None))  # It may have a generator of its own.
             with suppress(Exception):  # The data set may work only in a worker process.
-                if examples := deliveries[0].source.examples():
+                if examples := loaded_batches[0].source.examples():
                     loader.form_on_device = learn_form(*(self._on_device(batch, number) for batch in examples))
             restore()
             data_set.restore()
@@ -242,8 +248,8 @@ class Feed:
         )
 
 
-def deliveries_in(delivered: Any) -> list[Delivery]:
-    return leaves(delivered, lambda item: isinstance(item, Delivery))
+def loaded_batches_in(from_loaders: Any) -> list[LoadedBatch]:
+    return leaves(from_loaders, lambda item: isinstance(item, LoadedBatch))
 
 
 def _unwrapped(loader: Any) -> Any:

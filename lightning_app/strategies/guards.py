@@ -95,7 +95,7 @@ def require_equal_batches(ranks: Sequence[tuple[Hashable, int]], place: str) -> 
     """Compare each rank's ``(replica, fingerprint)`` of a batch. The stages of one pipeline share a replica."""
     if len(set(ranks)) > len({replica for replica, _ in ranks}):
         raise UserError(
-            f"Ranks that need the same samples loaded different batches for {place}, so one rank's inputs would meet "
+            f"Ranks that need the same samples loaded different batches for {place}, so one rank's inputs would get "
             "another's labels. Likely causes: the data set shuffles or augments with a generator of its own that is "
             "not seeded, or depends on the rank, the time or the order of files in a folder. Draw from the global "
             "generators of Python, NumPy or torch, or give your generator a fixed seed."

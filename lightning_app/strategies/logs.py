@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_app.parallel.batch.agreement import Reading
+from lightning_app.parallel.batch.agreement import StepChecksum
 from lightning_app.parallel.batch.rows import key_of
 from lightning_app.parallel.batch.step import Step
 from lightning_app.parallel.batch.trials import Trial
@@ -30,8 +30,8 @@ class Logs:
     def __init__(self, module: LightningModule, mesh: Mesh, after_logging: Callable[[], None]) -> None:
         self.module, self.world, self.after_logging = module, mesh.world, after_logging
         self.step: Step | None = None
-        self.reading: Reading | None = None
-        self.readings: list[Reading] = []
+        self.reading: StepChecksum | None = None
+        self.readings: list[StepChecksum] = []
         self._log = module.log
         self._hook: str | None = None
         self._inner_hook = ""

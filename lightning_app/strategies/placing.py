@@ -12,7 +12,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.batch.rows import Scope
+from lightning_app.parallel.batch.rows import ShardScope
 from lightning_app.parallel.batch.seeds import reseed
 from lightning_app.parallel.batch.step import RunStep, Step
 from lightning_app.parallel.executor import Executor
@@ -37,7 +37,7 @@ from lightning_app.strategies.logs import Logs
 from lightning_app.strategies.merged_logs import MergedLogs
 
 
-def obstacle_to_schedules(module: LightningModule) -> str | None:
+def why_no_schedule(module: LightningModule) -> str | None:
     """A schedule zeroes the gradients and runs the backward passes by itself."""
     if not module.automatic_optimization:
         return "the module optimizes manually"
@@ -45,7 +45,7 @@ def obstacle_to_schedules(module: LightningModule) -> str | None:
     return f"the module has its own method {hooks[0]}" if hooks else None
 
 
-class Placing:
+class ModelPlacer:
     """The model is placed in set-up, before the optimizer is built. A pipeline's first cuts go by memory.
 
     By default each network is cut again at its first call. Under ``whole_batch: false`` the whole model is, from a
@@ -56,7 +56,7 @@ class Placing:
         self,
         trainer: Trainer,
         placed: PlacedModel,
-        scope: Scope,
+        scope: ShardScope,
         logs: Logs,
         cuts: Sequence[str],
         split: Mapping[str, int] | None,
@@ -161,8 +161,8 @@ class Placing:
 
         def on_first_rank() -> tuple[Plan, str]:
             try:
-                if step.trains and (obstacle := obstacle_to_schedules(module)):
-                    raise CannotOverlap(obstacle)
+                if step.trains and (refusal := why_no_schedule(module)):
+                    raise CannotOverlap(refusal)
                 if step.is_whole or not (microbatches := microbatches_of(placed, step, batch)):
                     raise CannotOverlap("its batch cannot be cut into microbatches")
                 reseed(*step.own_seed)

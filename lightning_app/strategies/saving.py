@@ -15,7 +15,7 @@ from lightning_app.parallel.patches import Patches
 from lightning_app.strategies import internals, requeuing
 from lightning_app.strategies.epoch_records import EpochRecords
 from lightning_app.strategies.stopping import StopSignals
-from lightning_app.strategies.writing import Writes
+from lightning_app.strategies.writing import CheckpointWriter
 
 SHORT_VALIDATION = 2.0
 """Seconds. A signal waits for a validation that takes less than this, or less than a save."""
@@ -43,7 +43,7 @@ class SavePoints:
     """
 
     def __init__(
-        self, trainer: Trainer, world: Group, signals: StopSignals, records: EpochRecords, writes: Writes
+        self, trainer: Trainer, world: Group, signals: StopSignals, records: EpochRecords, writes: CheckpointWriter
     ) -> None:
         self.trainer, self.world, self.signals, self.records = trainer, world, signals, records
         self.writes = writes

@@ -10,19 +10,19 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.backward import OnBackward
-from lightning_app.parallel.batch.agreement import LateLossReader, Reading, require_agreement, require_finite
-from lightning_app.parallel.batch.seeds import Draw, get_random_state, reseed, set_random_state
+from lightning_app.parallel.backward import InterceptBackward
+from lightning_app.parallel.batch.agreement import LateLossReader, StepChecksum, require_agreement, require_finite
+from lightning_app.parallel.batch.seeds import RNGStream, get_random_state, reseed, set_random_state
 from lightning_app.parallel.batch.shares import share_sizes
 from lightning_app.parallel.batch.step import RunStep, Step, returned_loss
 from lightning_app.parallel.executor import Executor
 from lightning_app.parallel.gradients import Backward
 from lightning_app.processes.machine import host_memory
 from lightning_app.strategies import internals
-from lightning_app.strategies.feeding import Feed
+from lightning_app.strategies.feeding import BatchFeeder
 from lightning_app.strategies.hooks import has_users_hook
 from lightning_app.strategies.logs import Logs
-from lightning_app.strategies.placing import Placing
+from lightning_app.strategies.placing import ModelPlacer
 from lightning_app.strategies.stopping import StopSignals
 
 SPARE_MEMORY = 1 / 8  # Of a device, for gradients that are not scattered yet.
@@ -30,13 +30,13 @@ SPARE_MEMORY = 1 / 8  # Of a device, for gradients that are not scattered yet.
 _SEE_SHARDS = ("on_after_backward", "on_before_backward", "on_train_batch_start", "on_train_batch_end", "backward")
 
 
-class Steps:
-    def __init__(self, feed: Feed, placing: Placing, logs: Logs, signals: StopSignals) -> None:
+class StepRunner:
+    def __init__(self, feed: BatchFeeder, placing: ModelPlacer, logs: Logs, signals: StopSignals) -> None:
         self.feed, self.placing, self.logs, self.signals = feed, placing, logs, signals
         self.trainer, self.placed, self.layout, self.say_once = feed.trainer, placing.placed, feed.layout, feed.say_once
         self.module = self.placed.module
         self._has_graph, self._watch = False, LateLossReader()
-        self._users_draws: tuple[Any, tuple[Any, ...]] | None = None
+        self._users_rng: tuple[Any, tuple[Any, ...]] | None = None
         self._exchanges_each_batch: bool | None = None
 
     @property
@@ -82,19 +82,22 @@ class Steps:
             )
         return self._exchanges_each_batch
 
-    def draw_on_from_here(self) -> None:
+    def keep_users_seed(self) -> None:
         """A hook has seeded the generators, as for the same noise in each validation. This loop's steps follow that."""
-        self._users_draws = self.trainer.state.stage, get_random_state()
+        self._users_rng = self.trainer.state.stage, get_random_state()
 
     def run(self, step: Step, call: RunStep, batch: Any) -> Any:
         self.placed.has_begun = self._has_graph = True
-        automatic, (stage, draws) = step.trains and self.module.automatic_optimization, self._users_draws or (None, ())
-        follows_user, self._users_draws = step.is_whole and stage is self.trainer.state.stage, None
-        set_random_state(draws) if follows_user else reseed(*step.own_seed, Draw.STEP)
-        with OnBackward(partial(self.backward, step)) if step.trains and not automatic else nullcontext():
+        automatic, (stage, draws) = (
+            step.trains and self.module.automatic_optimization,
+            self._users_rng or (None, ()),
+        )
+        follows_user, self._users_rng = step.is_whole and stage is self.trainer.state.stage, None
+        set_random_state(draws) if follows_user else reseed(*step.own_seed, RNGStream.STEP)
+        with InterceptBackward(partial(self.backward, step)) if step.trains and not automatic else nullcontext():
             output = self.logs.collect(step.method, step, partial(self._run, step, call, batch))
         if follows_user and not step.trains:
-            self.draw_on_from_here()
+            self.keep_users_seed()
         self._has_graph = automatic
         self.placed.adopt(self.trainer.optimizers)
         self.placing.describe_once(step)
@@ -102,7 +105,7 @@ class Steps:
         if step.trains and not automatic:
             self.signals.exchange(self.placed.mesh.world)
         # Outside steps all ranks draw the same numbers, as they do in stock Lightning after seed_everything.
-        reseed(*step.seed, Draw.AFTER_STEP)
+        reseed(*step.seed, RNGStream.AFTER_STEP)
         return output
 
     def backward(self, step: Step, roots: list[Tensor], backward: Backward) -> None:
@@ -137,7 +140,7 @@ class Steps:
         self.logs.reading = self._watch.add(number, loss if isinstance(loss, Tensor) else None, checksum)
         return output
 
-    def _judge(self, ranks: list[Reading]) -> None:
+    def _judge(self, ranks: list[StepChecksum]) -> None:
         require_finite(ranks)
         if self.layout.whole_batch:
             require_agreement(ranks)

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_app.console import drop_closed_output
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.patches import Patches
-from lightning_app.strategies.writing import Writes
+from lightning_app.strategies.writing import CheckpointWriter
 
 _HANGUP = getattr(signal, "SIGHUP", None)
 
@@ -25,7 +25,7 @@ class StopSignals:
         self.requeues = False
         """Whether that signal asks for the SLURM job to be queued again."""
         self.save_due = False
-        self.writes: Writes | None = None
+        self.writes: CheckpointWriter | None = None
         """One that has failed in the background stops the run too."""
         self._own_signal = 0
         self._own_requeue = False

@@ -12,10 +12,10 @@ from lightning_app.parallel.metric_snapshot import MetricSnapshot
 from lightning_app.parallel.patches import Patches
 from lightning_app.strategies import hooks
 from lightning_app.strategies.hooks import HookOwner, defined_hooks, package_of_hook
-from lightning_app.strategies.steps import Steps
+from lightning_app.strategies.steps import StepRunner
 
 
-def wrap_hooks(steps: Steps, owners: list[HookOwner], patches: Patches) -> None:
+def wrap_hooks(steps: StepRunner, owners: list[HookOwner], patches: Patches) -> None:
     """The module's patches are the placed model's. Those of the Trainer and the callbacks go into ``patches``."""
     placed, logs = steps.placed, steps.logs
 
@@ -31,7 +31,7 @@ def wrap_hooks(steps: Steps, owners: list[HookOwner], patches: Patches) -> None:
     def noting_seeds(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before, output = torch.initial_seed(), hook(*args, **kwargs)
         if torch.initial_seed() != before:
-            steps.draw_on_from_here()
+            steps.keep_users_seed()
         return output
 
     def collecting(owner: HookOwner, name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

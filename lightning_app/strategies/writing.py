@@ -26,7 +26,7 @@ _MAY_READ_FILES = ["on_train_epoch_start", "on_train_epoch_end", "on_train_end",
 _MAY_READ_FILES += ["on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end"]
 
 
-class Writes:
+class CheckpointWriter:
     """A save that the user's code calls is complete when it returns. Those of the checkpoint callbacks need not be.
 
     All ranks call each method together.

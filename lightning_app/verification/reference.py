@@ -86,4 +86,4 @@ class _SeededLoader:
     def __iter__(self) -> Iterator[Any]:
         if not internals.is_called_by_loop():
             return iter(self._whole.loader)
-        return (delivery.batch for delivery in self._whole)
+        return (loaded.batch for loaded in self._whole)

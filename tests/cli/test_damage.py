@@ -23,7 +23,7 @@ from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.models import MLP
 from lightning_app.tasks import Classifier
 from tests.release import jobs
-from tests.strategies.harness import meet, on_ranks
+from tests.strategies.harness import init_process_group, on_ranks
 
 each_kind = pytest.mark.parametrize("kind", ["file", "folder"])
 
@@ -157,7 +157,7 @@ def test_damage_after_a_check_is_found(tmp_path, monkeypatch, kind):
 @on_ranks(2)
 @each_kind
 def test_one_rank_of_a_machine_checks_the_tensors_and_all_refuse(processes, kind):
-    meet(processes)
+    init_process_group(processes)
     if dist.get_rank() == 0:
         released(kind, "whole.ckpt")
         damage_a_weight(released(kind, "damaged.ckpt"))

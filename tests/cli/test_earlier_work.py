@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.verification.sandbox import sandboxed
-from tests.strategies.harness import meet, on_ranks
+from tests.strategies.harness import init_process_group, on_ranks
 
 RUN = Path("runs/own/version_0")
 LAST = RUN / "checkpoints/last.ckpt"
@@ -88,7 +88,7 @@ def test_under_verify_a_rank_reads_what_another_has_written(processes):
     names = {"__name__": "mine"}
     exec(Path(__file__).with_name("own_code.py").read_text() + CODE, names)
     Path("history.csv").write_text("an earlier run's")
-    meet(processes)
+    init_process_group(processes)
     assert verify(lambda: (names["Writes"](), names["Points"]()), DDPStrategy(), devices=2, accelerator="cpu").passed
     assert Path("history.csv").read_text() == "an earlier run's"
 

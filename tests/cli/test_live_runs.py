@@ -22,7 +22,7 @@ from lightning_app.cli import main
 from lightning_app.files import locked, write_atomically
 from lightning_app.tasks import Classifier
 from tests.release import jobs
-from tests.strategies.harness import meet, on_ranks
+from tests.strategies.harness import init_process_group, on_ranks
 
 RUN = Path("runs/job/version_0")
 RESUME = "fit --config job.yaml --ckpt_path last"
@@ -99,7 +99,7 @@ def test_a_disk_without_locks_and_a_read_only_run_still_serve(cli):
 
 @on_ranks(2)
 def test_all_ranks_of_a_second_run_stop(processes):
-    meet(processes)
+    init_process_group(processes)
     arguments = ["fit", "--ckpt_path", str(jobs.last("file")), "--trainer.devices", "2"]
     if dist.get_rank() == 0:
         jobs.copy_stored()

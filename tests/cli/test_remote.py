@@ -17,7 +17,7 @@ from lightning_app.checkpoints import read_weights
 from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.cli import main
 from tests.cli.test_secrets import CODE, GUARDED, SECRET
-from tests.strategies.harness import assert_same_weights, each_kind, meet
+from tests.strategies.harness import assert_same_weights, each_kind, init_process_group
 
 LAST = "own/version_0/checkpoints/last.ckpt"
 
@@ -98,7 +98,7 @@ def test_each_rank_writes_and_reads_its_own_shard(run_on_ranks, server, bucket, 
 
     def train():
         os.environ.update(server)
-        meet(2)
+        init_process_group(2)
         assert main([*fsdp.split(), "--trainer.max_epochs", "1"]) == 0
         dist.barrier()
         assert main(fsdp.split()) == 0

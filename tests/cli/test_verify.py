@@ -18,7 +18,7 @@ from lightning_app.verification.comparing import (
     compare_losses,
     compare_states,
 )
-from tests.strategies.harness import meet, on_ranks
+from tests.strategies.harness import init_process_group, on_ranks
 from tests.strategies.modules import Base
 
 CLASS_WEIGHTS = torch.tensor([1.0, 2.0, 5.0])
@@ -133,7 +133,7 @@ def test_a_sound_module_passes_with_its_dropout_off(processes, case):
 @on_ranks(2)
 @pytest.mark.parametrize("case", UNSOUND)
 def test_each_cause_fails_and_is_named(processes, case):
-    meet(processes)
+    init_process_group(processes)
     verdict = check(**UNSOUND[case][0], whole_batch=False)
     assert not verdict.passed and causes.NOT_FOR_SHARES in verdict.notes
     assert verdict.causes == [UNSOUND[case][1]]

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from lightning_app import UserError
-from lightning_app.parallel.batch.rows import Scope
+from lightning_app.parallel.batch.rows import ShardScope
 from lightning_app.strategies import DDPStrategy, FSDP2Strategy, PipelineStrategy
 from tests.corpus import habits, late, libraries, loaders, logged, losses, networks, optimization, surprises, weights  # noqa: F401
 from tests.corpus.case import ALL, CASES
@@ -51,7 +51,7 @@ def in_layout(case, layout, processes, device, mode):
     strategy = kind(timeout=60, **options | case.strategy_options.get(layout, {}))
     accelerator = PretendAccelerator() if device == "pretend" else device
     try:
-        with mock.patch.object(Scope, "smallest", 0 if mode == "shards" else Scope.smallest):
+        with mock.patch.object(ShardScope, "smallest", 0 if mode == "shards" else ShardScope.smallest):
             return observe(case, strategy=strategy, accelerator=accelerator, devices=processes)[:2]
     except UserError as error:
         if layout not in case.refused and not (mode == "tensor" and _is_beyond_tensor_parallelism(case, error)):

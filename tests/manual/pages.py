@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from tests.strategies.harness import meet
+from tests.strategies.harness import init_process_group
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -43,7 +43,7 @@ def readers_folder(processes, data=True):
     from tests.jobs.fake_mnist import write_fake_mnist
     from tests.text.tiny import chat, make_tokenizer, prose, write_model, write_rows
 
-    meet(processes)
+    init_process_group(processes)
     if dist.get_rank() == 0:
         shutil.copytree(ROOT / "configs", "configs")
         shutil.copy(Path(__file__).with_name("flowers.py"), ".")

@@ -21,7 +21,7 @@ from lightning_app.models import MLP, BloodPressureLSTM
 from lightning_app.tasks import Classifier, Task
 from tests.release import jobs
 from tests.release.jobs import JOBS, STORED, assert_close, expected, last, run_folder
-from tests.strategies.harness import meet, on_ranks
+from tests.strategies.harness import init_process_group, on_ranks
 
 each_job = pytest.mark.parametrize("job", JOBS)
 
@@ -63,7 +63,7 @@ def test_a_checkpoint_alone_resumes_in_one_process_to_the_same_weights(cli, stor
 @on_ranks(2)
 @pytest.mark.parametrize("job", [job for job, (_, layout, _) in JOBS.items() if "devices 2" in layout])
 def test_a_run_resumes_in_its_layout_from_its_config_to_the_same_weights(processes, job):
-    meet(processes)
+    init_process_group(processes)
     if dist.get_rank() == 0:
         jobs.copy_stored()
     dist.barrier()

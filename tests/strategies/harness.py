@@ -43,7 +43,7 @@ def stock_trainer(device="cpu", **options):
     return L.Trainer(**{"accelerator": accelerator, "devices": 1, **quiet, **options})
 
 
-def meet(processes):
+def init_process_group(processes):
     """Make sure that the ranks have a process group."""
     trainer_for("ddp", processes).validate(Base(), Base().loader(), verbose=False)
 

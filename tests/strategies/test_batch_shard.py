@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from lightning_app import UserError
 from lightning_app.parallel.batch import shard_rules, shard_views
 from lightning_app.parallel.batch.batch_shard import BatchCollectives, BatchShard
-from lightning_app.parallel.batch.rows import Rows, Scope, own_rows
+from lightning_app.parallel.batch.rows import Rows, ShardScope, own_rows
 from lightning_app.parallel.group import Group
-from tests.strategies.harness import meet, on_ranks
+from tests.strategies.harness import init_process_group, on_ranks
 
 V = 6
 
@@ -176,7 +176,7 @@ class Arguments:
         (self.x, self.t, self.w), self.y, self.m = self.leaves, torch.randint(V, shape), torch.rand(shape) > 0.4
 
     def divide(self, smallest):
-        self.scope = Scope(world := Group.world(), world, print)
+        self.scope = ShardScope(world := Group.world(), world, print)
         self.scope.open()
         self.scope.smallest, ranks = 0, BatchCollectives(self.scope, self.counts, 0)
         self.x = ranks.joined(ranks.rows_of(self.x))
@@ -204,7 +204,7 @@ def plain(tensor):
 @on_ranks(2, 3)
 @pytest.mark.parametrize("kind", ["divided", "others"])
 def test_values_and_gradients_are_those_of_the_whole_tensor(processes, kind):
-    meet(processes)
+    init_process_group(processes)
     assert_close = partial(torch.testing.assert_close, equal_nan=True)  # A mean over no targets is NaN.
     for name, operation in (STAY_DIVIDED if kind == "divided" else OTHERS).items():
         for seed, smallest in enumerate((0, 0, 20, 10**6)):
@@ -218,7 +218,7 @@ def test_values_and_gradients_are_those_of_the_whole_tensor(processes, kind):
 
 @on_ranks(2)
 def test_each_rule_is_used_and_gathers_nothing(processes):
-    meet(processes)
+    init_process_group(processes)
     used, gathered = set(), []
 
     def noting(name, rule, *args):
@@ -241,7 +241,7 @@ def test_each_rule_is_used_and_gathers_nothing(processes):
 
 @on_ranks(2)
 def test_what_a_step_keeps_can_be_read_by_one_rank_and_nothing_else_can(processes):
-    meet(processes)
+    init_process_group(processes)
     whole, divided = Arguments(1, processes).x, Arguments(1, processes).divide(0)
     kept, on_one = divided.x.detach().sigmoid()[:, 0], divided.x.exp() if dist.get_rank() else None
     assert kept.rows.local().shape == own_rows(whole[:, 0], divided.counts, Group.world()).shape

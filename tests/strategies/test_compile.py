@@ -19,7 +19,7 @@ from tests.strategies import modules as m
 from tests.strategies.harness import (
     assert_same_weights,
     each_layout,
-    meet,
+    init_process_group,
     on_ranks,
     plainly_trained,
     slow,
@@ -250,7 +250,7 @@ def test_fsdp_waits_for_streams_no_more_than_a_hand_written_loop(processes, devi
         def on_train_batch_start(self, *args):
             ours.append(len(waits))
 
-    meet(processes)
+    init_process_group(processes)
     waits, ours, theirs = [], [], []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cpu.Stream, "wait_stream", lambda *args: waits.append(None))

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_app import UserError
-from lightning_app.parallel.batch.rows import Scope
+from lightning_app.parallel.batch.rows import ShardScope
 from tests.strategies import modules as m
 from tests.strategies.harness import assert_same_weights, on_ranks, plainly_trained, trainer_for, weights_of
 
@@ -69,7 +69,7 @@ def job(between=lambda block, hidden: hidden.tanh(), on_logits=lambda logits: No
 def train_and_compare(kind, layout, processes, options):
     module, trainer = kind(), trainer_for(layout, processes, options, max_epochs=1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Scope, "smallest", 0)
+        patch.setattr(ShardScope, "smallest", 0)
         patch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
         trainer.fit(module, module.loader())
     assert_same_weights(weights_of(trainer), plainly_trained(kind, 1).state_dict())

@@ -27,7 +27,7 @@ from tests.strategies.harness import (
     assert_same_weights,
     each_layout,
     folder_first,
-    meet,
+    init_process_group,
     on_ranks,
     plain_fit,
     plainly_trained,
@@ -219,7 +219,7 @@ class LeavesInferenceMode(SlopePenalty):
 @each_layout
 @pytest.mark.parametrize("module_class", [SlopePenalty, LeavesInferenceMode])
 def test_second_derivatives_keep_the_ranks_collectives_in_one_order(processes, device, layout, module_class):
-    meet(processes)
+    init_process_group(processes)
     ones = torch.ones(1, device=device, requires_grad=True)
     for _ in range(3000 * torch.distributed.get_rank()):  # Each thread numbers its own autograd nodes.
         torch.autograd.grad(ones * ones, ones, create_graph=True)
@@ -231,7 +231,7 @@ def test_second_derivatives_keep_the_ranks_collectives_in_one_order(processes, d
 
 @on_ranks(2)
 def test_a_tensor_in_a_message_arrives_on_the_receivers_own_device(processes, device):
-    meet(processes)
+    init_process_group(processes)
     world = Group.world()
     message = SimpleNamespace(
         tensor=torch.full((2,), world.rank, device=device),

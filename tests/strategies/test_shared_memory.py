@@ -10,7 +10,14 @@ from torch import nn
 from lightning_app.parallel.group import Group
 from lightning_app.processes.shared_memory import CAPACITY, SharedMemory
 from tests.strategies import modules as m
-from tests.strategies.harness import assert_same_weights, meet, on_ranks, plain_fit, trainer_for, weights_of
+from tests.strategies.harness import (
+    assert_same_weights,
+    init_process_group,
+    on_ranks,
+    plain_fit,
+    trainer_for,
+    weights_of,
+)
 
 
 def connect(timeout):
@@ -21,7 +28,7 @@ def connect(timeout):
 @on_ranks(2, 3)
 @pytest.mark.parametrize("busy_wait", [0, 0.001])
 def test_every_rank_gets_every_vector_however_far_one_runs_ahead(processes, busy_wait):
-    meet(processes)
+    init_process_group(processes)
     shared, rank = connect(timeout=60), dist.get_rank()
     shared.busy_wait = busy_wait
     for turn in range(300):
@@ -38,7 +45,7 @@ def test_every_rank_gets_every_vector_however_far_one_runs_ahead(processes, busy
 
 @on_ranks(2)
 def test_a_silent_rank_and_one_that_has_left_are_told_apart(processes):
-    meet(processes)
+    init_process_group(processes)
     shared = connect(timeout=0.1)
     for message in ("Timed out waiting", "rank 1 has left"):
         if dist.get_rank() == 0:

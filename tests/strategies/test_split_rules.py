@@ -11,7 +11,7 @@ from lightning_app.parallel.tensor import split_rules
 from lightning_app.parallel.tensor.axis import Axis, Mode
 from lightning_app.parallel.tensor.split_tensor import SplitTensor
 from lightning_app.parallel.trees import tensors_in
-from tests.strategies.harness import meet, on_ranks
+from tests.strategies.harness import init_process_group, on_ranks
 
 sdpa = F.scaled_dot_product_attention
 
@@ -77,7 +77,7 @@ OPERATIONS = [
 
 @on_ranks(2, 3)
 def test_values_and_gradients_are_those_of_the_whole_tensor(processes):
-    meet(processes)
+    init_process_group(processes)
     axis, draw, applied = Axis(Group.world()), random.Random(0), set()
 
     def noting(name, rule):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_app import UserError
-from lightning_app.parallel.batch.rows import Scope
+from lightning_app.parallel.batch.rows import ShardScope
 from lightning_app.parallel.tensor import layers, split_rules
 from lightning_app.parallel.tensor.axis import Axis
 from lightning_app.strategies import DDPStrategy, PipelineStrategy
@@ -59,7 +59,7 @@ def test_any_transformer_is_split_and_trains_as_in_one_process(processes, kind, 
     with pytest.MonkeyPatch.context() as patch:
         if is_large:
             patch.setattr(layers, "LONG", 0)
-            patch.setattr(Scope, "smallest", 0)
+            patch.setattr(ShardScope, "smallest", 0)
         said = fit_and_compare(kind, "ddp", processes, gradient_clip_val=0.5)
     assert "by columns" in said and "by rows" in said and "gathered" not in said and "split form" not in said
     assert ("k_proj whole the ranks cannot divide its 1 key" in said) == (kind is zoo.Gemma)
@@ -102,7 +102,7 @@ def test_a_layer_costs_two_all_reduces_in_each_pass_and_no_logits_are_gathered(p
 
     seen = [Counter()]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Scope, "smallest", 0)
+        patch.setattr(ShardScope, "smallest", 0)
         for name in ("_add_up", "_concatenate"):
             patch.setattr(Axis, name, partialmethod(counted, name, getattr(Axis, name)))
         fit(zoo.Llama, "ddp", processes, callbacks=[Notes()])

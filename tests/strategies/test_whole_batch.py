@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_app.errors import UserError
-from lightning_app.parallel.batch.rows import Rows, Scope
+from lightning_app.parallel.batch.rows import Rows, ShardScope
 from lightning_app.parallel.pipeline.overlapped import OverlappedCall
 from lightning_app.parallel.pipeline.staged_calls import StagedCalls
 from tests.corpus import late
@@ -294,9 +294,9 @@ def fit_and_compare(kind, layout, processes, is_silent=True, **options):
 def test_no_rank_gathers_the_logits(processes, layout, kind):
     gathered = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Scope, "smallest", 100)
+        patch.setattr(ShardScope, "smallest", 100)
         patch.setattr(Rows, "_announce", lambda rows: gathered.append(rows.shape))
-        patch.setattr(Scope, "add", lambda *args, add=Scope.add: gathered.append(None) or add(*args))
+        patch.setattr(ShardScope, "add", lambda *args, add=ShardScope.add: gathered.append(None) or add(*args))
         fit_and_compare(kind, layout, processes)
     assert None in gathered and not [shape for shape in gathered if shape and (shape[-1] == 80 or shape[-1] == 6)]
 
@@ -308,7 +308,7 @@ def test_no_rank_gathers_the_logits(processes, layout, kind):
 def test_a_pipeline_divides_each_call_into_microbatches(processes, kind):
     outputs = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Scope, "smallest", 100)
+        patch.setattr(ShardScope, "smallest", 100)
         patch.setattr(
             OverlappedCall, "run", lambda *args, run=OverlappedCall.run: outputs.append(run(*args)) or outputs[-1]
         )
@@ -322,7 +322,7 @@ def test_a_pipeline_divides_each_call_into_microbatches(processes, kind):
 def test_stages_that_cannot_overlap_divide_the_samples_of_a_light_network(processes, kind, recomputes):
     lent = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Scope, "smallest", 100)
+        patch.setattr(ShardScope, "smallest", 100)
         patch.setattr(
             StagedCalls,
             "_on_lent_weights",
@@ -350,7 +350,7 @@ def test_a_call_is_not_divided_once_it_needs_all_samples(processes, layout, chan
 @pytest.mark.parametrize("kind", [pytest.param(Compiled, marks=pytest.mark.slow), RetainsGradient])
 def test_other_uses_of_a_divided_output(processes, kind):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Scope, "smallest", 0)
+        patch.setattr(ShardScope, "smallest", 0)
         fit_and_compare(kind, "ddp", processes)
 
 
@@ -380,7 +380,7 @@ def test_a_rank_loads_and_computes_only_its_samples(processes, layout, collate):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(nn.Linear, "forward", note)
-        patch.setattr(Scope, "smallest", 100)
+        patch.setattr(ShardScope, "smallest", 100)
         patch.setattr(Rows, "_announce", lambda rows: gathered.append(rows.shape))
         patch.setattr(module, "train_dataloader", lambda: DataLoader(samples, 16, collate_fn=collate))
         trainer_for(layout, processes, max_epochs=1).fit(module)

@@ -16,7 +16,7 @@ from lightning_app.checkpoints import read_weights
 from lightning_app.errors import UserError
 from lightning_app.tasks import LanguageModel
 from lightning_app.tasks.causal import token_losses
-from tests.strategies.harness import meet, on_ranks, trainer_for, weights_of
+from tests.strategies.harness import init_process_group, on_ranks, trainer_for, weights_of
 from tests.text.tiny import TEMPLATE, chat, make_tokenizer, stock_model, write_model, write_rows
 
 SGD, CONSTANT = partial(torch.optim.SGD, lr=0.1), partial(torch.optim.lr_scheduler.ConstantLR, factor=1.0)
@@ -60,7 +60,7 @@ def assert_same(trainer, network, loss):
 
 
 def shared_model(processes, *args, **options):
-    meet(processes)
+    init_process_group(processes)
     if dist.get_rank() == 0:
         write_model("tiny", *args, **options)
     dist.barrier()

@@ -17,7 +17,7 @@ from lightning_app.checkpoints import read_weights
 from lightning_app.data import TextDataModule
 from lightning_app.errors import UserError
 from lightning_app.tasks import LanguageModel
-from tests.strategies.harness import meet, on_ranks, stock_trainer, trainer_for, weights_of
+from tests.strategies.harness import init_process_group, on_ranks, stock_trainer, trainer_for, weights_of
 from tests.text.tiny import make_tokenizer, prose, stock_loss, stock_model, write_model
 
 LAST = "runs/text/version_0/checkpoints/last.ckpt"
@@ -47,7 +47,7 @@ def stock_fit(network, batches):
 def test_a_layout_gives_the_weights_and_the_perplexity_of_stock_code(processes, layout, rank):
     from peft import LoraConfig, get_peft_model
 
-    meet(processes)
+    init_process_group(processes)
     if dist.get_rank() == 0:
         write_model("tiny")
         Path("train.txt").write_text(prose(51), encoding="utf-8")
@@ -83,7 +83,7 @@ def test_a_layout_gives_the_weights_and_the_perplexity_of_stock_code(processes, 
 
 @on_ranks(2)
 def test_ranks_with_different_text_stop(processes):
-    meet(processes)
+    init_process_group(processes)
     name = f"{dist.get_rank()}.txt"
     if dist.get_rank() == 0:
         write_model("tiny")

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from tests.manual.pages import saved_files
-from tests.strategies.harness import meet, on_ranks, trainer_for, weights_of
+from tests.strategies.harness import init_process_group, on_ranks, trainer_for, weights_of
 from tests.text.tiny import make_tokenizer, prose, stock_model, write_model
 
 ROWS = [{"prompt": prose(n, n), "chosen": prose(9 - n, 10 + n), "rejected": prose(4, 20 + n)} for n in range(1, 8)]
@@ -22,7 +22,7 @@ def log_likelihood(network, prompt, answer):
 @on_ranks(2)
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "pipeline"])
 def test_the_example_takes_the_steps_of_the_formula(processes, layout):
-    meet(processes)
+    init_process_group(processes)
     if dist.get_rank() == 0:
         make_tokenizer(template=True).save_pretrained(write_model("tiny"))
     dist.barrier()

@@ -1,4 +1,4 @@
-"""Checking that all ranks run the same step. Were one to draw other numbers, its outputs would meet wrong targets."""
+"""Checking that all ranks run the same step. Were one to draw other numbers, its outputs would get wrong targets."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _CALLS, _PROBES = 8, 1024  # How many calls of a step are compared, and by how m
 _INPUTS_APART, _LOSSES_APART, _LOSSES_APART_IN_16_BITS = 1e-2, 1e-3, 5e-2
 
 
-class Reading(NamedTuple):
+class StepChecksum(NamedTuple):
     """What a rank tells the others about a step."""
 
     step: int
@@ -54,7 +54,7 @@ class LateLossReader:
     def __init__(self) -> None:
         self._waiting: tuple[int, bool, Tensor, torch.cuda.Event | None] | None = None
 
-    def add(self, step: int, loss: Tensor | None, checksum: Tensor) -> Reading | None:
+    def add(self, step: int, loss: Tensor | None, checksum: Tensor) -> StepChecksum | None:
         earlier = self.catch_up()
         is_half = loss is not None and loss.dtype in (torch.float16, torch.bfloat16)
         loss = checksum.new_zeros(1) if loss is None else loss.detach().as_subclass(Tensor)
@@ -65,17 +65,17 @@ class LateLossReader:
             event.record()
         return self.catch_up() if checksum.is_cpu else earlier
 
-    def catch_up(self) -> Reading | None:
+    def catch_up(self) -> StepChecksum | None:
         if self._waiting is None:
             return None
         (step, is_half, values, event), self._waiting = self._waiting, None
         if event:
             event.synchronize()
         loss, weighted_sum, squares = values.tolist()
-        return Reading(step, loss, is_half, weighted_sum, squares)
+        return StepChecksum(step, loss, is_half, weighted_sum, squares)
 
 
-def require_finite(ranks: Sequence[Reading]) -> None:
+def require_finite(ranks: Sequence[StepChecksum]) -> None:
     if step := min((one.step for one in ranks if not math.isfinite(one.loss)), default=None):
         raise UserError(
             f"The loss is not finite at step {step}, so the run stops. Earlier checkpoints are unaffected. "
@@ -83,7 +83,7 @@ def require_finite(ranks: Sequence[Reading]) -> None:
         )
 
 
-def require_agreement(ranks: Sequence[Reading]) -> None:
+def require_agreement(ranks: Sequence[StepChecksum]) -> None:
     """The limits allow for processors that round differently, and for a GPU's sums in no fixed order."""
     for rank, own in enumerate(ranks):
         first = ranks[0]
@@ -97,7 +97,7 @@ def require_agreement(ranks: Sequence[Reading]) -> None:
             )
             raise UserError(
                 f"At step {own.step}, rank {rank} {what} although it runs the same step on the same batch as rank 0. "
-                "The run stops, since one rank's outputs would meet another's targets. Most often the step, a hook or "
+                "The run stops, since one rank's outputs would get another's targets. Most often the step, a hook or "
                 "collate_fn draws from a generator of its own that is unseeded or seeded by rank: give it one fixed "
                 "seed, or use the global generators. Code that computes with global_rank is written for stock DDP, and "
                 "needs whole_batch false."

@@ -26,7 +26,7 @@ class SumOverRanks(torch.autograd.Function):
         return SumOverRanks.apply(gradient, ctx.group), None
 
 
-class Tie(torch.autograd.Function):
+class AddDependency(torch.autograd.Function):
     """Makes a backward pass that reaches the first tensor go on to the others, even where nothing depends on them."""
 
     @staticmethod

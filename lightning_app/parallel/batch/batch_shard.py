@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from lightning_app.errors import UserError
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.batch import shard_rules, shard_views
-from lightning_app.parallel.batch.rows import Order, Rows, Scope, in_order, key_of, order_of, own_rows
+from lightning_app.parallel.batch.rows import Order, Rows, ShardScope, in_order, key_of, order_of, own_rows
 from lightning_app.parallel.operations import name_of_operation
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.trees import map_instances, map_tensors, tensors_in
@@ -167,7 +167,7 @@ def _memory_for(tensor: Tensor, device: torch.device) -> Tensor:
     return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _wrap(scope: Scope, counts: tuple[int, ...], key: int, local: Tensor, order: Order) -> BatchShard:
+def _wrap(scope: ShardScope, counts: tuple[int, ...], key: int, local: Tensor, order: Order) -> BatchShard:
     rows = Rows(local.detach(), counts, scope, key, order=order)
     return BatchShard(
         rows, torch.empty_permuted(rows.shape, order or [*range(local.ndim)], dtype=local.dtype, device="meta")
@@ -198,7 +198,7 @@ def with_scaled_gradient(tensor: Tensor, factor: float) -> Tensor:
 class BatchCollectives:
     """The differentiable ways between tensors of the whole batch and the ranks' own rows."""
 
-    def __init__(self, scope: Scope, counts: tuple[int, ...], key: int, order: Order = None) -> None:
+    def __init__(self, scope: ShardScope, counts: tuple[int, ...], key: int, order: Order = None) -> None:
         self.scope, self.group, self.counts, self.key, self.order = scope, scope.group, counts, key, order
 
     def rows_of(self, tensor: Tensor) -> Tensor:
@@ -227,7 +227,7 @@ class BatchCollectives:
         return _Linear.apply(local, self._add_up, Tensor.detach)
 
     def from_call(self, local: Tensor, stays_divided: bool) -> Tensor:
-        """For the output of a call, at whose end the ranks have just met."""
+        """For the output of a call, at whose end the ranks have just synchronised."""
         return _Linear.apply(local, self._wrap if stays_divided else self._concatenate, self._take)
 
     def from_loader(self, local: Tensor) -> Tensor:

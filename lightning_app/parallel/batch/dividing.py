@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_app.parallel.batch.agreement import InputChecksum
-from lightning_app.parallel.batch.autograd import Tie
+from lightning_app.parallel.batch.autograd import AddDependency
 from lightning_app.parallel.batch.batch_shard import BatchCollectives, BatchShard, plain, with_scaled_gradient
 from lightning_app.parallel.batch.calls import CallHandler, LayerCall
 from lightning_app.parallel.batch.collation import Collation
 from lightning_app.parallel.batch.division_rules import Rule
 from lightning_app.parallel.batch.known_rules import KnownRules
-from lightning_app.parallel.batch.rows import Scope, key_of
-from lightning_app.parallel.batch.seeds import OwnDraws
+from lightning_app.parallel.batch.rows import ShardScope, key_of
+from lightning_app.parallel.batch.seeds import RankRNG
 from lightning_app.parallel.batch.shares import share_sizes
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.packing import Packed, pack
@@ -45,7 +45,7 @@ class Divider(CallHandler):
 
     takes_own_forward = True
 
-    def __init__(self, module: nn.Module, mesh: Mesh, scope: Scope) -> None:
+    def __init__(self, module: nn.Module, mesh: Mesh, scope: ShardScope) -> None:
         super().__init__(module)
         self.scope, self.group, self.replicas = scope, scope.group, mesh.replicas.size
         self.rules = KnownRules(mesh.world, self._refused)
@@ -121,14 +121,14 @@ class Divider(CallHandler):
         own = [tensor.clone() if cut else tensor for tensor, cut in zip(entered, cuts, strict=True)]
         self._is_dividing = True
         try:
-            with OwnDraws(group.rank, rule.draws) as own_draws:
+            with RankRNG(group.rank, rule.draws) as rank_rng:
                 output = pack(run(call.with_tensors(own), rule))
         finally:
             self._is_dividing = False
         tensors = output.tensors if output else []
         about = output and zlib.crc32(output.form), [(*t.shape,) for t in tensors], [t.requires_grad for t in tensors]
         forms, shapes, differentiable, draws = zip(
-            *group.all_gather_checked("joining a network's outputs", (*about, own_draws.has_drawn)), strict=True
+            *group.all_gather_checked("joining a network's outputs", (*about, rank_rng.has_drawn)), strict=True
         )
         if not output or len(set(forms)) > 1 or not all(rule.fits(own, shapes[0]) for own in shapes):
             return None
@@ -140,7 +140,7 @@ class Divider(CallHandler):
         joined = list(tensors)
         for number, at in ((number, at) for number, at in enumerate(rule.outputs) if at is not None):
             if any(flags[number] for flags in differentiable):  # All ranks take part in its backward pass.
-                joined[number] = Tie.apply(joined[number], *ties, torch.empty(0, requires_grad=True))
+                joined[number] = AddDependency.apply(joined[number], *ties, torch.empty(0, requires_grad=True))
                 self.scope.communicates_in_backward = True
                 if is_first and self.on_last_collective:
                     joined[number].register_hook(lambda _, done=self.on_last_collective: done())

@@ -76,7 +76,7 @@ class _Run(NamedTuple):
     recomputes: bool
 
 
-class Search:
+class RuleSearch:
     """A guess holds if the call gives for two parts of some samples what it gives for those samples together.
 
     The ranks of ``world`` try it together. The parts get other random numbers than the whole, so a call whose draws
@@ -130,8 +130,8 @@ class Search:
             whole, first, second = (self._run(part, seed) for part, seed in zip(parts, seeds, strict=True))
             size = max([whole.largest, *(tensor.numel() for tensor in whole.output.tensors)])
             found, recomputes = self._compare(guess, whole, first, second), whole.recomputes
-        except CannotTry as obstacle:
-            found = NoRule(str(obstacle), is_final=True)
+        except CannotTry as refusal:
+            found = NoRule(str(refusal), is_final=True)
         except Exception as error:
             found = NoRule(f"it fails on a part of its input ({type(error).__name__})")
         restore()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_app.parallel.batch.batch_shard import BatchCollectives
-from lightning_app.parallel.batch.rows import Scope, key_of
+from lightning_app.parallel.batch.rows import ShardScope, key_of
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.trees import leaves, map_instances, map_leaves, map_with_paths
 
@@ -19,7 +19,7 @@ def is_joinable(share: Any, rows: int) -> bool:
     return bool(found) and all(((_is_plain(one) and one.ndim) or _is_text(one)) and len(one) == rows for one in found)
 
 
-def join_shares(share: Any, counts: tuple[int, ...], scope: Scope) -> tuple[Any] | None:
+def join_shares(share: Any, counts: tuple[int, ...], scope: ShardScope) -> tuple[Any] | None:
     """The batch of which each replica has collated ``counts`` samples. Its large tensors stay divided.
 
     None if the shares do not fit together, or if ``share`` is None on any replica.

@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from lightning_app.parallel.batch.exchange import is_joinable
 from lightning_app.parallel.batch.forms import Form
-from lightning_app.parallel.batch.seeds import Draw, get_random_state, has_drawn_since, reseed
+from lightning_app.parallel.batch.seeds import RNGStream, get_random_state, has_drawn_since, reseed
 from lightning_app.parallel.batch.shares import Share
-from lightning_app.parallel.batch.workers import StandIn, copied
+from lightning_app.parallel.batch.workers import DatasetProxy, copied
 
 
 class Position(NamedTuple):
@@ -35,7 +35,7 @@ class Piece(NamedTuple):
     samples: list[Any] | None = None
 
 
-class ShareFetcher(StandIn):
+class ShareFetcher(DatasetProxy):
     """A data set whose items are whole shares. A sample is augmented alike whichever rank or worker fetches it.
 
     With ``for_joining``, an item is a ``Piece``, or the whole batch if the data set collates in a way of its own.
@@ -62,7 +62,7 @@ class ShareFetcher(StandIn):
 
     def collate(self, samples: Any, request: Request) -> Any:
         if self._collate is not default_collate and type(samples) is list:
-            reseed(Draw.COLLATE, *request.position, request.share.start)
+            reseed(RNGStream.COLLATE, *request.position, request.share.start)
         return self._collate(samples)
 
     def samples(self, request: Request) -> Any:
@@ -73,7 +73,7 @@ class ShareFetcher(StandIn):
             samples = []
             for row, index in enumerate(indices, request.share.start):
                 if type(dataset) is not TensorDataset:
-                    reseed(Draw.FETCH, *request.position, row)
+                    reseed(RNGStream.FETCH, *request.position, row)
                 samples.append(dataset.__getitems__([index])[0] if batched else dataset[index])
         return samples
 
@@ -97,7 +97,7 @@ class ShareFetcher(StandIn):
         """Fetch with ``__getitems__``. None if it drew random numbers, so that each sample needs its own seed."""
         # A data set that collates its samples itself can say that it draws by index, and so needs one seed a batch.
         by_index = getattr(dataset, "draws_by_index", False)
-        reseed(Draw.FETCH, *request.position, 0 if by_index else request.share.start)
+        reseed(RNGStream.FETCH, *request.position, 0 if by_index else request.share.start)
         before = get_random_state() if vars(self).get("_gives_lists", not by_index) else None
         samples = dataset.__getitems__(indices)
         vars(self)["_gives_lists"] = type(samples) is list and len(samples) == len(indices)

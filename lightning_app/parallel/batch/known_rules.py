@@ -7,7 +7,7 @@ from lightning_app.errors import UserError
 from lightning_app.parallel import torch_internals
 from lightning_app.parallel.batch.calls import LayerCall
 from lightning_app.parallel.batch.collation import Collation
-from lightning_app.parallel.batch.division_rules import COUPLED, NoRule, Rule, Search
+from lightning_app.parallel.batch.division_rules import COUPLED, NoRule, Rule, RuleSearch
 from lightning_app.parallel.batch.switches import checksum_of_switches, sizes_that_could_switch
 from lightning_app.parallel.group import Group
 
@@ -60,7 +60,7 @@ class KnownRules:
             if samples < 2 or not (is_new or number in _TRIED_AT):
                 return rule
             is_late = not is_new and number > known.last_trial + 1
-            found = Search(call, collation, self.world, is_late).check(rule)
+            found = RuleSearch(call, collation, self.world, is_late).check(rule)
             if is_late and found == NoRule(COUPLED):
                 raise UserError(
                     f"The call of {call.title} now mixes the samples of a batch, although it did not at first and "
@@ -68,7 +68,7 @@ class KnownRules:
                     "so the run stops. Pass what switches this on as an argument, or move that code into the step."
                 )
         else:
-            found = Search(call, collation, self.world).first_that_holds()
+            found = RuleSearch(call, collation, self.world).first_that_holds()
         known.rule, known.last_trial = found, number
         known.settings.add(settings)
         is_one_sample = call.inputs.tensors[0].shape[:1] == (1,)

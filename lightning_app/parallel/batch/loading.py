@@ -20,7 +20,7 @@ from torch.utils.data import (
 from lightning_app.parallel.batch.fetching import Position, Request, Samples, ShareFetcher, Source, WholeBatch
 from lightning_app.parallel.batch.fingerprints import fingerprint
 from lightning_app.parallel.batch.forms import Form, learn_form
-from lightning_app.parallel.batch.seeds import Draw, derive, reseed
+from lightning_app.parallel.batch.seeds import RNGStream, derive, reseed
 from lightning_app.parallel.batch.shares import Share
 from lightning_app.parallel.batch.stateful import LoaderState, is_stateful
 from lightning_app.parallel.batch.workers import Collated, WholeLoader, WorkerSignalGuard
@@ -28,7 +28,7 @@ from lightning_app.parallel.batch.workers import Collated, WholeLoader, WorkerSi
 _SHUFFLES = {kind.__iter__ for kind in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)}
 
 
-class Delivery:
+class LoadedBatch:
     """What a ``SharedLoader`` yields: a replica's samples, together with which of the batch's samples they are."""
 
     def __init__(
@@ -105,7 +105,7 @@ class SharedLoader:
         siblings = self.siblings()
         return siblings[: next((number for number, loader in enumerate(siblings) if loader is self), 0)]
 
-    def _batches(self, start: Position) -> Iterator[Delivery]:
+    def _batches(self, start: Position) -> Iterator[LoadedBatch]:
         if earlier := self._earlier():
             start = start._replace(seed=derive(start.seed, len(earlier)))
         resumes = bool(self.state and self.state.stored) and self._finished is None
@@ -131,7 +131,7 @@ class SharedLoader:
             batches = ((batch, request.share, Samples(self.loader, request)) for batch, request in self._fetcher)
         for batch, share, source in batches:
             first, self._fingerprint = self._fingerprint, None
-            yield Delivery(batch, share, self, first, source)
+            yield LoadedBatch(batch, share, self, first, source)
         self._finished = walk
 
     def _noting_first(self, items: Iterator[tuple[Position, Any]]) -> Iterator[tuple[Position, Any]]:
@@ -181,13 +181,13 @@ class _Walk:
         """Those of ``source(lap)`` from the start to the end of that lap, each drawn from its own seed."""
         start = self.start
         while True:
-            reseed(start.seed, Draw.ORDER, start.epoch, self.number)
+            reseed(start.seed, RNGStream.ORDER, start.epoch, self.number)
             first = self.number
             for item in source(self.lap):
                 if self.number >= start.batch:
                     yield start._replace(batch=self.number), item
                 self.number += 1
-                reseed(start.seed, Draw.ORDER, start.epoch, self.number)
+                reseed(start.seed, RNGStream.ORDER, start.epoch, self.number)
             if self.number > start.batch or self.number == first:
                 return
             self.lap += 1

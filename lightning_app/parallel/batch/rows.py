@@ -23,7 +23,7 @@ Order = tuple[int, ...] | None
 """A tensor's dimensions from the outermost in memory to the innermost, on which ``view`` depends. None is the usual."""
 
 
-class Scope:
+class ShardScope:
     """The divided tensors of a run. Those of a batch stay divided from its arrival to its step's end, and in backward.
 
     Args:
@@ -116,7 +116,7 @@ class Rows:
         self,
         local: Tensor,
         counts: tuple[int, ...],
-        scope: Scope,
+        scope: ShardScope,
         key: int,
         source: tuple["Rows", Callable[[Tensor], Tensor]] | None = None,
         order: Order = None,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 
-class Draw(IntEnum):
+class RNGStream(IntEnum):
     """What random numbers are drawn for. Each purpose has a stream of its own."""
 
     ORDER = 0
@@ -62,7 +62,7 @@ def remember_random_state() -> Callable[[], None]:
     return partial(set_random_state, get_random_state())
 
 
-class OwnDraws:
+class RankRNG:
     """In the block this rank draws its own numbers, as for dropout. Afterwards the draws go on as they would have.
 
     Args:

@@ -53,7 +53,7 @@ class Trial(TorchFunctionMode):
     """Watches a forward pass without gradients. Its weights and its random draws are the real ones.
 
     Attributes:
-        obstacle: Why it was ended, if it was. The user's code may have caught the exception.
+        refusal: Why it was ended, if it was. The user's code may have caught the exception.
         has_hidden_inputs: Whether a gradient would go to a tensor that is neither an argument nor a weight.
         largest: The elements of the largest tensor that it has made.
         recomputes: Whether it has called torch's ``checkpoint``.
@@ -67,7 +67,7 @@ class Trial(TorchFunctionMode):
     def __init__(self, state: Snapshot, with_gradients: bool) -> None:
         super().__init__()
         self.state, self.with_gradients = state, with_gradients
-        self.obstacle: str | None = None
+        self.refusal: str | None = None
         self.has_hidden_inputs = self.recomputes = False
         self.reductions: list[Reduction] = []
         self.sums: list[Tensor] = []
@@ -77,12 +77,12 @@ class Trial(TorchFunctionMode):
         self._read = 0
 
     @classmethod
-    def refuse(cls, obstacle: str) -> None:
+    def refuse(cls, refusal: str) -> None:
         """End any trial that is running."""
         for one in cls.running:
-            one.obstacle = obstacle
+            one.refusal = refusal
         if cls.running:
-            raise CannotTry(obstacle)
+            raise CannotTry(refusal)
 
     def note_recomputed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         self.recomputes = True
@@ -168,8 +168,8 @@ def trial(layer: nn.Module, *others: Any) -> Iterator[Trial]:
             Trial.refuse("it holds an iterator")
         with full_precision(), torch.no_grad(), mode:
             yield mode
-        if mode.obstacle:
-            raise CannotTry(mode.obstacle)
+        if mode.refusal:
+            raise CannotTry(mode.refusal)
 
 
 def _is_asked_by_user() -> bool:

@@ -17,7 +17,7 @@ from lightning_app.parallel.snapshot import Snapshot
 from lightning_app.parallel.trees import map_tensors
 
 
-class StandIn:
+class DatasetProxy:
     """Wraps a data set, and takes its place in ``get_worker_info()``."""
 
     def __init__(self, dataset: Any) -> None:
@@ -32,7 +32,7 @@ class StandIn:
         setattr(self._dataset, name, value)
 
 
-class _SeededStream(StandIn, IterableDataset[Any]):
+class _SeededStream(DatasetProxy, IterableDataset[Any]):
     """Seeds each pass from a number in shared memory. torch seeds persistent workers only once."""
 
     def __init__(self, dataset: Any) -> None:

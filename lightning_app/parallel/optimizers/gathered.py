@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_app.parallel.group import Group, local, unsharded
-from lightning_app.parallel.optimizers.needs import Needs, Sees
+from lightning_app.parallel.optimizers.needs import Needs, StepScope
 from lightning_app.parallel.optimizers.references import rewrite, swap
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.placed_model import PlacedModel, laid_out_like
@@ -30,7 +30,7 @@ class GatheredOptimizer:
 
     def __init__(self, optimizer: Optimizer, needs: Needs, placed: PlacedModel) -> None:
         self.optimizer, self.needs, self.placed = optimizer, needs, placed
-        self.has_all = needs.sees is Sees.ALL_WEIGHTS
+        self.has_all = needs.sees is StepScope.ALL_WEIGHTS
         self.stages = placed.mesh.pipeline if self.has_all else Group()
         self.owners = Group() if self.has_all else placed.mesh.shards
         self.home = home_of_shards(placed.mesh)

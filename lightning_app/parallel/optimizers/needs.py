@@ -35,7 +35,7 @@ _SCALES = (1e-3, 1e-2, 0.1, 1.0, 30.0, 1e3, 1.0, 1e3, 1e3)
 _JUMP_AFTER, _LATE_STEP = 6, 3_600_000 - 2
 
 
-class Sees(IntEnum):
+class StepScope(IntEnum):
     OWN_PART = 0
     WHOLE_WEIGHTS = 1
     """Each weight by itself, as Muon and Adafactor do."""
@@ -44,7 +44,7 @@ class Sees(IntEnum):
 
 
 class Needs(NamedTuple):
-    sees: Sees
+    sees: StepScope
     begins_with_closure: bool = True
     """Whether it calls the closure once, before it changes any weight."""
 
@@ -73,7 +73,7 @@ class _Outcome(NamedTuple):
 def needs_of(optimizer: Optimizer, mesh: Mesh) -> Needs:
     """Whatever cannot be shown to work on a part gets the whole. All ranks call it."""
     if type(optimizer) in _ELEMENTWISE or not parameters_of(optimizer):
-        return Needs(Sees.OWN_PART)
+        return Needs(StepScope.OWN_PART)
     whole = _try(optimizer, mesh, _Part.WHOLE)
     if whole and not any(update.any() for update in whole.updates[-1].values()):
         whole = None  # It has shown nothing.
@@ -91,9 +91,9 @@ def needs_of(optimizer: Optimizer, mesh: Mesh) -> Needs:
     # Tensor parallelism mixes several layouts in one group, which only torch's own optimizers are known to handle.
     on_shards = mesh.layout.tensor == 1 and (not mesh.layout.sharding or works_on(_Part.MIDDLE_ROWS, _Part.SHARDS))
     if on_shards and (by_weight or mesh.pipeline.size == 1):
-        sees = Sees.OWN_PART
+        sees = StepScope.OWN_PART
     else:
-        sees = Sees.WHOLE_WEIGHTS if by_weight and whole and not whole.has_other_state else Sees.ALL_WEIGHTS
+        sees = StepScope.WHOLE_WEIGHTS if by_weight and whole and not whole.has_other_state else StepScope.ALL_WEIGHTS
     sees = max(mesh.world.all_gather_checked("trying an optimizer", sees))
     return Needs(sees, whole is not None and whole.begins_with_closure)
 

@@ -22,7 +22,7 @@ class _Moved(NamedTuple):
 Move = Callable[[Tensors], _Moved]
 
 
-class Chain:
+class ExchangeChain:
     """The exchanges of one call. Each node depends on the one before, so all ranks run all of them, in reverse order.
 
     A node's backward pass is another node of the chain, so higher derivatives work too.
@@ -116,7 +116,7 @@ class Chain:
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, chain: Chain, move: Move, back: Move, before: Tensor, *tensors: Tensor | None) -> Any:
+    def forward(ctx: Any, chain: ExchangeChain, move: Move, back: Move, before: Tensor, *tensors: Tensor | None) -> Any:
         ctx.chain, ctx.moves = chain, (back, move)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(torch.empty(0))  # So that all ranks recompute alike under activation checkpointing.

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_app.errors import UserError
 from lightning_app.parallel.batch.batch_norm import training_batch_norms
-from lightning_app.parallel.batch.rows import Scope
+from lightning_app.parallel.batch.rows import ShardScope
 from lightning_app.parallel.batch.step import RunStep, Step
 from lightning_app.parallel.entries import Entry
 from lightning_app.parallel.executor import Executor
@@ -18,7 +18,7 @@ from lightning_app.parallel.metric_snapshot import MetricSnapshot
 from lightning_app.parallel.pipeline.lock_step import LockStep
 from lightning_app.parallel.pipeline.microbatches import Microbatch, divide
 from lightning_app.parallel.pipeline.route_finding import RouteFinder
-from lightning_app.parallel.pipeline.scheduled import Attempt, ScheduledSteps
+from lightning_app.parallel.pipeline.scheduled import ScheduledSteps, ScheduleRun
 from lightning_app.parallel.pipeline.schedules import Event
 from lightning_app.parallel.pipeline.staged_calls import StagedCalls
 from lightning_app.parallel.placed_model import PlacedModel
@@ -29,7 +29,7 @@ AddLogs = Callable[[Sequence[Entry], float, int], None]
 
 
 class PipelineExecutor(Executor):
-    def __init__(self, placed: PlacedModel, scope: Scope) -> None:
+    def __init__(self, placed: PlacedModel, scope: ShardScope) -> None:
         self.lock_step = LockStep(placed)
         overlaps = placed.layout.whole_batch and placed.mesh.pipeline.size > 1
         super().__init__(placed, scope, StagedCalls(placed, scope, self.lock_step) if overlaps else None)
@@ -72,7 +72,7 @@ class ScheduleExecutor(PipelineExecutor):
     ``add_logs`` takes a microbatch's entries, its fraction of the share, and its number of samples.
     """
 
-    def __init__(self, placed: PlacedModel, scope: Scope, add_logs: AddLogs) -> None:
+    def __init__(self, placed: PlacedModel, scope: ShardScope, add_logs: AddLogs) -> None:
         super().__init__(placed, scope)
         self.add_logs, self.scheduled = add_logs, ScheduledSteps(placed)
         self._finder = RouteFinder(placed, None)
@@ -107,7 +107,7 @@ class ScheduleExecutor(PipelineExecutor):
     def backward(self, step: Step, roots: list[Tensor], backward: Backward) -> None:
         self.scheduled.backward(step) if self._was_scheduled else super().backward(step, roots, backward)
 
-    def _prepare(self, step: Step, call: RunStep, batch: Any) -> Attempt | None:
+    def _prepare(self, step: Step, call: RunStep, batch: Any) -> ScheduleRun | None:
         """None if the step is to go in lock step."""
         kind, norms = (step.method, step.loader), training_batch_norms(self.module)
         if norms and step.share.total < 2 * self.mesh.replicas.size:
@@ -121,11 +121,11 @@ class ScheduleExecutor(PipelineExecutor):
             routes = self._finder.find(
                 self.placed.plan, (*kind, modes), step.own_seed, call, batches, may_predict=False
             )
-        except CannotOverlap as obstacle:
+        except CannotOverlap as refusal:
             self._given_up.add(kind)
-            self.scope.notice(lock_step_notice(step.method, str(obstacle)), f"lock step in {step.method}")
+            self.scope.notice(lock_step_notice(step.method, str(refusal)), f"lock step in {step.method}")
             return None
-        return Attempt(step, call, microbatches, routes, MetricSnapshot(self.module))
+        return ScheduleRun(step, call, microbatches, routes, MetricSnapshot(self.module))
 
 
 def needs_whole_statistics(norms: Iterable[nn.Module], sync_batch_norm: bool) -> bool:

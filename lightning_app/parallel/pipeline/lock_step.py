@@ -17,7 +17,7 @@ from lightning_app.parallel.batch.seeds import get_random_state, has_drawn_since
 from lightning_app.parallel.batch.trials import CannotTry, trial
 from lightning_app.parallel.operations import has_users_hooks_inside
 from lightning_app.parallel.packing import Packed, pack
-from lightning_app.parallel.pipeline.chain import Chain
+from lightning_app.parallel.pipeline.chain import ExchangeChain
 from lightning_app.parallel.placed_model import PlacedModel
 
 
@@ -35,7 +35,7 @@ class LockStep(CallHandler):
         self.placed, self.group = placed, placed.mesh.pipeline
         self.anchor = torch.empty(0, device=placed.device, requires_grad=True)
         self.in_graph: set[str] = set()
-        self._chains: list[Chain] = []
+        self._chains: list[ExchangeChain] = []
         self._owners: dict[Hashable, int | None] = {}
 
     def begin_step(self) -> None:
@@ -45,8 +45,8 @@ class LockStep(CallHandler):
         while self._chains:
             self._chains.pop().close()
 
-    def new_chain(self) -> Chain:
-        self._chains.append(Chain(self.group, self.anchor))
+    def new_chain(self) -> ExchangeChain:
+        self._chains.append(ExchangeChain(self.group, self.anchor))
         return self._chains[-1]
 
     def forget_owners(self) -> None:

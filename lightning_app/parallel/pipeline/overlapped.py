@@ -17,16 +17,16 @@ from lightning_app.errors import UserError
 from lightning_app.parallel.batch.batch_shard import BatchCollectives
 from lightning_app.parallel.batch.calls import LayerCall
 from lightning_app.parallel.batch.division_rules import Rule
-from lightning_app.parallel.batch.rows import Scope, key_of
+from lightning_app.parallel.batch.rows import ShardScope, key_of
 from lightning_app.parallel.batch.shares import Share
 from lightning_app.parallel.packing import Packed, pack
 from lightning_app.parallel.pipeline.accumulation import AddingInPlace, large_weights
-from lightning_app.parallel.pipeline.chain import Chain
+from lightning_app.parallel.pipeline.chain import ExchangeChain
 from lightning_app.parallel.pipeline.deferred import marked_objects, with_deferred_objects
+from lightning_app.parallel.pipeline.placeholders import Placeholders
 from lightning_app.parallel.pipeline.routes import Route
 from lightning_app.parallel.pipeline.schedules import Event
 from lightning_app.parallel.pipeline.stage import StageRun
-from lightning_app.parallel.pipeline.stand_ins import StandIns
 from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.parallel.snapshot import Snapshot, same
@@ -51,7 +51,7 @@ class OverlappedCall:
         timeline: Gets this stage's passes.
     """
 
-    def __init__(self, placed: PlacedModel, chain: Chain, scope: Scope, timeline: list[Event]) -> None:
+    def __init__(self, placed: PlacedModel, chain: ExchangeChain, scope: ShardScope, timeline: list[Event]) -> None:
         self.placed, self.chain, self.scope, self.timeline = placed, chain, scope, timeline
         self.group, self.last = placed.mesh.pipeline, placed.mesh.pipeline.size - 1
 
@@ -109,9 +109,9 @@ class OverlappedCall:
             if any(tensor is None for tensor in received):
                 problem = problem or ""  # The earlier stage says which.
             if problem is None:
-                stand_ins = StandIns(placed.device, lambda: placed.is_gathering)
+                placeholders = Placeholders(placed.device, lambda: placed.is_gathering)
                 run = StageRun(
-                    route, stage, dict(zip(route.crossing[stage], received, strict=True)), (*seed, index), stand_ins
+                    route, stage, dict(zip(route.crossing[stage], received, strict=True)), (*seed, index), placeholders
                 )
                 try:
                     outputs.append(self._timed(index, partial(self._run_stage, run, call, part, in_place)))
@@ -145,9 +145,9 @@ class OverlappedCall:
         run.may_be_recomputed = False
         with self.placed.alone(), AddingInPlace.of(in_place):
             output = self.placed.run_step(run, lambda: run_forward(call, [tensor.clone() for tensor in part]))
-        run.stand_ins.require_real(output, "its output")
-        if run.stand_ins.misuse:
-            raise CannotOverlap(run.stand_ins.misuse)
+        run.placeholders.require_real(output, "its output")
+        if run.placeholders.misuse:
+            raise CannotOverlap(run.placeholders.misuse)
         return output
 
     def _rows_by_stage(self, at: int | None, pieces: tuple[Tensor, ...]) -> tuple[int, ...] | None:

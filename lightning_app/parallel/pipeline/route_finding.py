@@ -49,25 +49,25 @@ class RouteFinder:
     def _route(
         self, trace_of: Callable[[Any], tuple[Trace, list[int]]], plan: Plan, data: Any, other: Any, is_spare: bool
     ) -> Any:
-        route, obstacle, changes = None, None, {}
+        route, refusal, changes = None, None, {}
         try:
             if not is_spare or self.placed.root:
                 trace, stages = trace_of(data)
                 route, changes = Route(self.module, trace, stages, plan), _by_path(trace)
         except Exception as error:
-            obstacle = error if isinstance(error, CannotOverlap) else CannotOverlap(f"it cannot be traced ({error})")
-        obstacles, have_changed = zip(
-            *self.mesh.world.all_gather_checked("tracing", (obstacle, bool(changes))), strict=True
+            refusal = error if isinstance(error, CannotOverlap) else CannotOverlap(f"it cannot be traced ({error})")
+        refusals, have_changed = zip(
+            *self.mesh.world.all_gather_checked("tracing", (refusal, bool(changes))), strict=True
         )
-        if any(have_changed) and not any(obstacles):
+        if any(have_changed) and not any(refusals):
             # A second trace, on other samples, tells a cache from what is kept of the samples or counted up.
             again = _by_path(trace_of(other)[0]) if route else {}
             for path, change in changes.items():
                 if not (_may_be_cache(change) and path in again and same(again[path].after, change.after)):
-                    obstacle = CannotOverlap(f"it changes {path}")
-            obstacles = tuple(self.mesh.world.all_gather_checked("tracing", obstacle))
-        if obstacle := next(filter(None, obstacles), None):
-            raise obstacle
+                    refusal = CannotOverlap(f"it changes {path}")
+            refusals = tuple(self.mesh.world.all_gather_checked("tracing", refusal))
+        if refusal := next(filter(None, refusals), None):
+            raise refusal
         if route:
             route.caches = set(changes)
         return route

@@ -30,20 +30,20 @@ from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.pipeline import results
 from lightning_app.parallel.pipeline.accumulation import AddingInPlace, large_weights
 from lightning_app.parallel.pipeline.microbatches import Microbatch
+from lightning_app.parallel.pipeline.placeholders import Placeholders
 from lightning_app.parallel.pipeline.routes import Route
 from lightning_app.parallel.pipeline.schedules import Buffer, Event, Runner
 from lightning_app.parallel.pipeline.stage import StageEnded, StageRun
-from lightning_app.parallel.pipeline.stand_ins import StandIns
 from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.plan import CannotOverlap
-from lightning_app.parallel.sharding.remote import NotHere, View
+from lightning_app.parallel.sharding.remote import RemoteWeightError, View
 from lightning_app.parallel.trees import map_tensors, tensors_in
 
 _RUNNERS = 4  # How many to keep. Each holds receive buffers.
 
 
 @dataclass
-class Attempt:
+class ScheduleRun:
     """One step's run through the schedule. The run stops if any rank has a ``problem``."""
 
     step: Step
@@ -73,7 +73,7 @@ class ScheduledSteps:
         self._runners: dict[Hashable, Runner] = {}
         self._gradients: dict[Tensor, Tensor | None] = {}
 
-    def run(self, attempt: Attempt) -> None:
+    def run(self, attempt: ScheduleRun) -> None:
         """Run the step on each microbatch, with its backward pass in training."""
         placed, step = self.placed, attempt.step
         with placed.as_placed(View.ZEROS), without_fused_encoder():
@@ -93,7 +93,7 @@ class ScheduledSteps:
         if step.trains:
             self.timeline = list(runner.events)
 
-    def finish(self, attempt: Attempt) -> Any:
+    def finish(self, attempt: ScheduleRun) -> Any:
         """The step's output on all stages."""
         step, before = attempt.step, attempt.before
         if step.trains:
@@ -117,14 +117,14 @@ class ScheduledSteps:
             if step.is_last:
                 exchange_gradients(self.placed)
 
-    def _work(self, attempt: Attempt, stage: int, index: int, received: Tensor) -> Tensor:
+    def _work(self, attempt: ScheduleRun, stage: int, index: int, received: Tensor) -> Tensor:
         """One forward pass. Returns what the stage sends on or, on the last stage, the loss."""
         values, root = None, self.placed.root
         # An empty microbatch only keeps the schedule in step. So does any after a problem, unless shards wait for it.
         if attempt.microbatches[index].rows and (attempt.problem is None or root):
             try:
                 values = self._forward(attempt, stage, index, received)
-            except (CannotOverlap, NotHere) as error:
+            except (CannotOverlap, RemoteWeightError) as error:
                 if root and self.mesh.replicas.size > 1:
                     raise UserError(
                         f"Sharded stages cannot overlap here, because {error}. Leave whole_batch at its default."
@@ -136,9 +136,9 @@ class ScheduledSteps:
             return received.new_zeros(0)
         return root.prepare_backward([values])[0] if root and attempt.step.trains else values
 
-    def _forward(self, attempt: Attempt, stage: int, index: int, received: Tensor) -> Tensor | None:
+    def _forward(self, attempt: ScheduleRun, stage: int, index: int, received: Tensor) -> Tensor | None:
         step, (_, rows, fraction), route = attempt.step, attempt.microbatches[index], attempt.routes[index]
-        stand_ins, entries, totals = self._stand_ins(), list[Entry](), iter(attempt.targets)
+        placeholders, entries, totals = self._stand_ins(), list[Entry](), iter(attempt.targets)
         part_of_batch = fraction * step.share.rows / step.share.total
 
         def over_batch(loss: CountedLoss) -> Tensor:
@@ -147,32 +147,32 @@ class ScheduledSteps:
             if not part_of_batch:
                 return loss.compute()
             scaled = loss.over(total.to(loss.target.device) * part_of_batch)
-            stand_ins.weighed[id(scaled)] = scaled
+            placeholders.weighed[id(scaled)] = scaled
             return scaled
 
         def log(name: str, value: Any, *args: Any, **options: Any) -> None:
-            entry = entry_of(name, value, *args, **options)._replace(is_weighed=id(value) in stand_ins.weighed)
+            entry = entry_of(name, value, *args, **options)._replace(is_weighed=id(value) in placeholders.weighed)
             entries.append(results.frozen(self.module, entry))
 
-        run = StageRun(route, stage, route.unflatten(stage, received), (*step.own_seed, index), stand_ins)
+        run = StageRun(route, stage, route.unflatten(stage, received), (*step.own_seed, index), placeholders)
         output = self._call(
             attempt, run, index, log, over_batch if stage == self.last and step.counts_targets else None
         )
-        # What a middle stage logs may come from stand-ins.
+        # What a middle stage logs may come from placeholders.
         if stage == self.last or (stage == 0 and not self.is_last):
             attempt.logs.append((entries, fraction, rows))
         if stage == self.last:
             states = [metric.metric_state for metric in attempt.before.metrics.values()]
-            stand_ins.require_real((output, entries, states), "its loss, a logged value or a metric")
+            placeholders.require_real((output, entries, states), "its loss, a logged value or a metric")
             attempt.outputs.append(results.Microresult(output, rows, fraction))
-        attempt.problem = attempt.problem or stand_ins.misuse
+        attempt.problem = attempt.problem or placeholders.misuse
         if stage == self.last:
             return self._loss(step, output, fraction) if step.trains else None
         return torch.cat([received.new_zeros(0, dtype=route.dtype(stage + 1)), *run.outgoing(received.device)])
 
     def _call(
         self,
-        attempt: Attempt,
+        attempt: ScheduleRun,
         run: StageRun,
         index: int,
         log: Callable[..., None],
@@ -198,7 +198,7 @@ class ScheduledSteps:
             without_nan_gradients([loss])
         return loss if weight or self.placed.root else None
 
-    def _count_targets(self, attempt: Attempt) -> None:
+    def _count_targets(self, attempt: ScheduleRun) -> None:
         """The first microbatch's backward pass needs the number of targets in all of them."""
         own = [self._targets_of(attempt, index) for index in range(len(attempt.routes))]
         replicas, device = self.mesh.replicas, self.placed.device
@@ -209,7 +209,7 @@ class ScheduledSteps:
             counts = torch.stack([count.to(device) for counts in own for count in counts]).view(len(own), -1)
             attempt.targets = list(replicas.all_reduce(counts.sum(0)))
 
-    def _targets_of(self, attempt: Attempt, index: int) -> list[Tensor]:
+    def _targets_of(self, attempt: ScheduleRun, index: int) -> list[Tensor]:
         route, fields, counts = attempt.routes[index], tensors_in(attempt.microbatches[index].data), list[Tensor]()
         if all(loss.field is not None for loss in route.losses):
             return [(fields[loss.field or 0] != loss.ignored).sum(dtype=torch.float64) for loss in route.losses]
@@ -220,15 +220,15 @@ class ScheduledSteps:
                 raise StageEnded
             return loss.compute()
 
-        # The step makes its targets itself. So it runs as far as its losses, with stand-ins for its networks.
+        # The step makes its targets itself. So it runs as far as its losses, with placeholders for its networks.
         run = StageRun(route, self.last, None, (*attempt.step.own_seed, index), self._stand_ins())
         with torch.no_grad(), suppress(CannotOverlap):
             self._call(attempt, run, index, lambda *args, **options: None, count)
         attempt.before.restore()
         return counts
 
-    def _stand_ins(self) -> StandIns:
-        return StandIns(self.placed.device, lambda: self.placed.is_gathering)
+    def _stand_ins(self) -> Placeholders:
+        return Placeholders(self.placed.device, lambda: self.placed.is_gathering)
 
     def _runner(self, routes: list[Route], microbatches: int, training: bool) -> Runner:
         cuts = tuple(

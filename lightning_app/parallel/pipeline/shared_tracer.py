@@ -77,14 +77,12 @@ class SharedTracer(Tracer):
         form, tensors, call.needs, call.seconds, self.trace.losses = self.placed.mesh.pipeline.result_of(owner, answer)
         return Packed(form, [tensor if is_cpu else tensor.to(self.device) for tensor, is_cpu in tensors], [])
 
-    def _require_same(self, block: str | None, obstacle: CannotOverlap | None = None) -> None:
-        blocks, obstacles = zip(
-            *self.placed.mesh.pipeline.all_gather_checked("tracing", (block, obstacle)), strict=True
-        )
-        if any(obstacles) or len(set(blocks)) > 1:
+    def _require_same(self, block: str | None, refusal: CannotOverlap | None = None) -> None:
+        blocks, refusals = zip(*self.placed.mesh.pipeline.all_gather_checked("tracing", (block, refusal)), strict=True)
+        if any(refusals) or len(set(blocks)) > 1:
             self._have_parted = True
             raise next(
-                filter(None, obstacles), CannotOverlap("it chooses its layers by weights that only one stage has")
+                filter(None, refusals), CannotOverlap("it chooses its layers by weights that only one stage has")
             )
 
     def _stage_of(self, block: str) -> int:

@@ -11,8 +11,8 @@ from lightning_app.parallel.batch.seeds import reseed
 from lightning_app.parallel.blocks import Output, TensorSpec, intercept
 from lightning_app.parallel.packing import pack
 from lightning_app.parallel.patches import Patches
+from lightning_app.parallel.pipeline.placeholders import Placeholders
 from lightning_app.parallel.pipeline.routes import Route
-from lightning_app.parallel.pipeline.stand_ins import StandIns
 from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.parallel.sharding.remote import View, seen_as
 from lightning_app.parallel.torch_internals import has_saved_tensor_hooks
@@ -31,9 +31,9 @@ class StageRun:
         stage: int,
         received: dict[Output, Tensor] | None,
         seed: tuple[int, ...],
-        stand_ins: StandIns,
+        placeholders: Placeholders,
     ) -> None:
-        self.route, self.stage, self.seed, self.stand_ins = route, stage, seed, stand_ins
+        self.route, self.stage, self.seed, self.placeholders = route, stage, seed, placeholders
         self.is_dry, self.may_be_recomputed = received is None, True
         self.values = received or {}
         self._next, self._inside = 0, False
@@ -42,7 +42,7 @@ class StageRun:
         """Return the step's output on the last stage, and None on the others."""
         reseed(*self.seed)
         try:
-            with Patches() as patches, self.stand_ins:
+            with Patches() as patches, self.placeholders:
                 intercept(self.route.blocks, self._block, patches)
                 later = (
                     call.name for call, at in zip(self.route.calls, self.route.stages, strict=True) if at > self.stage
@@ -82,13 +82,13 @@ class StageRun:
         if self.route.stages[index] > self.stage:  # The step has called its forward method directly.
             raise StageEnded
         is_needed = any(loss.block == index for loss in self.route.losses) if self.is_dry else True
-        with self.stand_ins.paused():
+        with self.placeholders.paused():
             if self.route.stages[index] < self.stage or not is_needed:
                 form = calls[index].form
                 assert form is not None
                 output = form.unpack([self._answer(index, spec) for spec in calls[index].specs])
             else:
-                self.stand_ins.require_real((args, kwargs), f"the input of {name}")
+                self.placeholders.require_real((args, kwargs), f"the input of {name}")
                 self._inside = True
                 with seen_as(View.PLANNED):
                     output = forward(*args, **kwargs)
@@ -99,9 +99,9 @@ class StageRun:
         return output
 
     def _answer(self, index: int, spec: TensorSpec) -> Tensor:
-        value, device = self.values.get(Output(index, spec.number)), self.stand_ins.device
+        value, device = self.values.get(Output(index, spec.number)), self.placeholders.device
         return (
-            self.stand_ins.add(spec.zeros(device))
+            self.placeholders.add(spec.zeros(device))
             if value is None
             else value.to(spec.home(device), spec.dtype, copy=True)
         )

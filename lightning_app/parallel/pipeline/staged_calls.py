@@ -16,7 +16,7 @@ from lightning_app.parallel.batch.batch_shard import plain
 from lightning_app.parallel.batch.calls import LayerCall
 from lightning_app.parallel.batch.dividing import Divider
 from lightning_app.parallel.batch.division_rules import Rule
-from lightning_app.parallel.batch.rows import Scope
+from lightning_app.parallel.batch.rows import ShardScope
 from lightning_app.parallel.batch.seeds import remember_random_state
 from lightning_app.parallel.blocks import ancestors, has_forward, is_within
 from lightning_app.parallel.operations import without_fused_encoder
@@ -33,7 +33,7 @@ from lightning_app.parallel.placed_model import PlacedModel
 from lightning_app.parallel.plan import CannotOverlap, Plan
 from lightning_app.parallel.sharding.remote import View, seen_as
 
-_SETBACKS = 3  # After so many calls of one kind that had to run in lock step, overlapping is not tried again.
+_MOST_FAILURES = 3  # After so many calls of one kind that had to run in lock step, overlapping is not tried again.
 _LEAST_PART = 0.1  # Of the module's weights. A smaller network is not worth stages of its own.
 _WIDENING = 4  # A layer whose output is more than so many times its input is taken for a head over many classes.
 
@@ -45,13 +45,13 @@ class StagedCalls(Divider):
         timeline: This rank's passes in the latest step.
     """
 
-    def __init__(self, placed: PlacedModel, scope: Scope, lock_step: LockStep) -> None:
+    def __init__(self, placed: PlacedModel, scope: ShardScope, lock_step: LockStep) -> None:
         super().__init__(placed.module, placed.mesh, scope)
         self.placed, self.lock_step, self.pipeline = placed, lock_step, placed.mesh.pipeline
         self.repeats = lock_step.repeats
         self.timeline: list[Event] = []
         self._finders: dict[nn.Module, RouteFinder] = {}
-        self._setbacks: Counter[Hashable] = Counter()
+        self._failures: Counter[Hashable] = Counter()
         self._sizes: dict[nn.Module, int] = {}
 
     def install(self, patches: Patches) -> None:
@@ -154,7 +154,7 @@ class StagedCalls(Divider):
 
     def _is_network(self, call: LayerCall) -> bool:
         """Whether the stages could share the call in any way but lock step."""
-        if not self._is_large_stack(call.layer) or self._setbacks[call.kind] >= _SETBACKS:
+        if not self._is_large_stack(call.layer) or self._failures[call.kind] >= _MOST_FAILURES:
             return False
         # Recomputation would repeat the exchanges in the middle of a backward pass.
         is_recomputed = torch_internals.has_saved_tensor_hooks() or torch_internals.is_in_autograd_function()
@@ -178,15 +178,15 @@ class StagedCalls(Divider):
                     return None
                 finder = self._finders.setdefault(call.layer, RouteFinder(placed, call.layer))
                 kind = call.kind, tuple(layer.training for layer in call.layer.modules())
-                may_predict = not (self._setbacks[call.kind] or placed.weights)
+                may_predict = not (self._failures[call.kind] or placed.weights)
                 routes = finder.find(plan, kind, seed, partial(run_forward, call), parts, may_predict)
                 self.lock_step.in_graph.add(call.name)
                 return (overlapped.run(call, rule, routes, parts, seed, self._repeater(call)),)
-        except CannotOverlap as obstacle:
+        except CannotOverlap as refusal:
             self._finders.pop(call.layer, None)
-            self._setbacks[call.kind] += 1
-            if self._setbacks[call.kind] == _SETBACKS:
-                self._refused(call, str(obstacle))
+            self._failures[call.kind] += 1
+            if self._failures[call.kind] == _MOST_FAILURES:
+                self._refused(call, str(refusal))
             return None
         finally:
             restore()

@@ -209,7 +209,7 @@ class Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         if is_in_transform():
             raise CannotOverlap("it uses torch.func")
-        self._look_for_obstacles(func, args, kwargs)
+        self._refuse_untraceable(func, args, kwargs)
         name, sources = getattr(func, "__name__", ""), self._sources_of((args, kwargs))
         weights = set(filter(None, map(self.name_of, tensors_in((args, kwargs)))))
         if weights and name == "__get__" and func.__self__ is Tensor.device:
@@ -234,7 +234,7 @@ class Tracer(TorchFunctionMode):
             self._mark(tensor, sources)
         return result
 
-    def _look_for_obstacles(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def _refuse_untraceable(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if self._writes.is_write(name_of_operation(func), args, kwargs):
             raise CannotOverlap("it changes weights")
         if func is torch.autograd.grad or func is Tensor.backward:

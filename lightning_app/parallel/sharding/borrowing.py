@@ -25,7 +25,7 @@ _KEPT = 1 << 26  # Elements that a rank holds for other stages, before it frees 
 _ALIASES = ("data__get__", "detach")
 
 
-class Borrowing(TorchFunctionMode):
+class BorrowOnAccess(TorchFunctionMode):
     """When the hook uses a weight or a gradient, its stage sends it to the others, where it is then an ordinary tensor.
 
     All ranks run the same code on the same values, so what that writes is written on the weight's own stage too. The
@@ -70,7 +70,7 @@ class Borrowing(TorchFunctionMode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """All ranks run the block and meet after it, but some may do less in it than others."""
+        """All ranks run the block and synchronise after it, but some may do less in it than others."""
         outer = self._in_hook, self.paused
         self._in_hook, self.paused = True, False
         if self._parameters:
@@ -281,7 +281,7 @@ class Borrowing(TorchFunctionMode):
             return
         for name in self._parameters.keys() & self._borrowed.keys():
             self._give_back(name)
-        for parameter in self.stages.elsewhere:
+        for parameter in self.stages.remote:
             parameter.grad = None
         self._other_names = {key: name for key, name in self._other_names.items() if name == _BUFFERS}
         self._borrowed, self._gradients = {}, {}

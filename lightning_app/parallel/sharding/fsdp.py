@@ -18,8 +18,8 @@ from lightning_app.parallel.group import local
 from lightning_app.parallel.mesh import Mesh
 from lightning_app.parallel.patches import Patches
 from lightning_app.parallel.sharding.cpu_collectives import AllGather, Buffers, ReduceScatter
-from lightning_app.parallel.sharding.root_unit import Root
-from lightning_app.parallel.sharding.shard_access import WholeWeights
+from lightning_app.parallel.sharding.root_unit import RootUnit
+from lightning_app.parallel.sharding.shard_access import GatherOnAccess
 
 _BFLOAT16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, cast_forward_inputs=False)
 
@@ -30,11 +30,11 @@ def shard(
     in_bfloat16: Collection[str],
     split: Callable[[list[nn.Parameter]], None],
     mesh: Mesh,
-    weights: WholeWeights,
-    elsewhere: Collection[nn.Parameter],
+    weights: GatherOnAccess,
+    remote: Collection[nn.Parameter],
     patches: Patches,
-) -> Root:
-    """Shard all parameters but those that are ``elsewhere``, on another stage. All ranks call it.
+) -> RootUnit:
+    """Shard all parameters but those that are ``remote``, on another stage. All ranks call it.
 
     A unit with any of the weights ``in_bfloat16`` leaves its others, such as a norm's, to the root.
 
@@ -42,7 +42,7 @@ def shard(
     """
     options, device_mesh = mesh.layout.sharding, mesh.fsdp
     assert options is not None and device_mesh is not None
-    originals = {name: p for name, p in module.named_parameters() if p not in elsewhere}
+    originals = {name: p for name, p in module.named_parameters() if p not in remote}
     for parameter in originals.values():
         parameter.grad = None
         parameter.data = parameter.data.contiguous()  # A slice of rows must be one piece of memory.
@@ -50,8 +50,8 @@ def shard(
     # An LSTM's output always is a view. Set once: each change of the filters lets all warnings be shown again.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     offload = CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if options.cpu_offload else OffloadPolicy()
-    ignored = {*elsewhere, *_replicate_scalars(module, device_mesh, home_of_shards(mesh), elsewhere)}
-    root, buffers = Root(module, weights), Buffers()
+    ignored = {*remote, *_replicate_scalars(module, device_mesh, home_of_shards(mesh), remote)}
+    root, buffers = RootUnit(module, weights), Buffers()
     shares_memory = mesh.device.type == "cpu" and mesh.shards.transport is not None
     collectives = (AllGather(mesh.shards, buffers), ReduceScatter(mesh.shards, buffers)) if shares_memory else None
     lowered = {originals[name] for name in in_bfloat16 if name in originals}
@@ -152,13 +152,13 @@ def _undoing_fully_shard(module: nn.Module, patches: Patches) -> Iterator[None]:
 
 
 def _replicate_scalars(
-    module: nn.Module, mesh: DeviceMesh, device: torch.device, elsewhere: Collection[nn.Parameter]
+    module: nn.Module, mesh: DeviceMesh, device: torch.device, remote: Collection[nn.Parameter]
 ) -> set[nn.Parameter]:
     """A scalar has no rows to shard. As a replicated DTensor it can still share an optimizer with the shards."""
     replaced: dict[nn.Parameter, nn.Parameter] = {}
     for owner in module.modules():
         for name, scalar in list(owner.named_parameters(recurse=False)):
-            if scalar not in elsewhere and scalar.ndim == 0:
+            if scalar not in remote and scalar.ndim == 0:
                 copies = DTensor.from_local(scalar.detach(), mesh, [Replicate()] * mesh.ndim).to(device)
                 setattr(owner, name, replaced.setdefault(scalar, nn.Parameter(copies, scalar.requires_grad)))
     return set(replaced.values())

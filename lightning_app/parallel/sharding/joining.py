@@ -75,21 +75,21 @@ def is_split(module: nn.Module) -> bool:
 
 def make_whole(module: nn.Module, world: Group, device: torch.device, originals: Mapping[str, nn.Parameter]) -> None:
     """Give every rank all parameters, on the CPU. A shard gives way to its namesake in ``originals``, if any."""
-    slots: dict[int, tuple[str, list[tuple[nn.Module, str]]]] = {}
+    entries: dict[int, tuple[str, list[tuple[nn.Module, str]]]] = {}
     for name, parameter in module.named_parameters(remove_duplicate=False):
         owner, _, attribute = name.rpartition(".")
-        slots.setdefault(id(parameter), (name, []))[1].append((module.get_submodule(owner), attribute))
+        entries.setdefault(id(parameter), (name, []))[1].append((module.get_submodule(owner), attribute))
     held = world.all_gather_object(
         {name for name, p in module.named_parameters() if not isinstance(p, RemoteParameter)}
     )
     shards = (p.device_mesh.size() for p in module.parameters() if isinstance(p, DTensor))
-    if max(shards, default=1) > world.size or not {name for name, _ in slots.values()} <= set().union(*held):
+    if max(shards, default=1) > world.size or not {name for name, _ in entries.values()} <= set().union(*held):
         raise UserError(
             "An earlier run has left this module split over other processes than these. Build a fresh one, "
             "and give it that run's checkpoint."
         )
     with spilling():
-        for name, places in slots.values():  # One at a time, so that each shard is freed as its weight comes.
+        for name, places in entries.values():  # One at a time, so that each shard is freed as its weight comes.
             parameter = getattr(*places[0])
             if isinstance(parameter, RemoteParameter):
                 bring_back(parameter, torch.device("cpu"))

@@ -19,12 +19,12 @@ REPLICATED, PLAIN = "replicated", "plain"
 """How a tensor of state is laid out, if it is not sharded along some dimension."""
 
 
-_trained_elsewhere: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
+_trained_remotely: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
 
 
 def note_other_stages(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
     """The state of those ``parameters`` stays on their stages, also once the module is whole again."""
-    _trained_elsewhere[optimizer] = set(map(id, parameters))
+    _trained_remotely[optimizer] = set(map(id, parameters))
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -36,8 +36,8 @@ def portable(state: dict[str, Any], optimizer: Optimizer, gather: Gather, keeps_
     """The state dict of one process, on rank 0. With ``keeps_shards``, each rank keeps its own part of ``state``."""
     parameters, result = parameters_of(optimizer), dict(state)
     # What a rank has for the weight of another stage is empty, or as old as the checkpoint that it came from.
-    elsewhere = _trained_elsewhere.get(optimizer) or {id(one) for one in parameters if isinstance(one, RemoteParameter)}
-    others = {at for at, parameter in enumerate(parameters) if id(parameter) in elsewhere}
+    remote = _trained_remotely.get(optimizer) or {id(one) for one in parameters if isinstance(one, RemoteParameter)}
+    others = {at for at, parameter in enumerate(parameters) if id(parameter) in remote}
     for key, value in state.items():
         if isinstance(value, dict):  # The state, or what a wrapper such as Lookahead keeps beside it.
             own = {at: entry for at, entry in value.items() if at not in others}

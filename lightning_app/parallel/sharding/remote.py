@@ -37,7 +37,7 @@ REMEDY = (
 )
 
 
-class NotHere(UserError):
+class RemoteWeightError(UserError):
     """A weight of another stage was used."""
 
 
@@ -122,4 +122,4 @@ def _zeros(parameter: Tensor) -> Tensor:
 
 
 def _not_here(parameter: Tensor) -> UserError:
-    return NotHere(f"{_forms[parameter].name} is on another stage of the pipeline. {REMEDY}")
+    return RemoteWeightError(f"{_forms[parameter].name} is on another stage of the pipeline. {REMEDY}")

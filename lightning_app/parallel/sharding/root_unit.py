@@ -14,12 +14,12 @@ from torch.distributed.tensor import DTensor
 from lightning_app.parallel.batch.trials import Trial
 from lightning_app.parallel.group import FOR_UNIT, Group
 from lightning_app.parallel.patches import Patches
-from lightning_app.parallel.sharding.shard_access import WholeWeights
+from lightning_app.parallel.sharding.shard_access import GatherOnAccess
 from lightning_app.parallel.sharding.uneven_units import UnevenUnits
 from lightning_app.parallel.torch_internals import is_in_backward, parameter_table, set_in_forward
 
 
-class Root(nn.Module):
+class RootUnit(nn.Module):
     """The unit of all weights that are in no other.
 
     FSDP gathers weights and prepares the backward pass in forward hooks. But a step is no single forward pass: it calls
@@ -27,7 +27,7 @@ class Root(nn.Module):
     nothing. It is run once to gather the root's weights, and again on the loss just before each backward pass.
     """
 
-    def __init__(self, module: LightningModule, weights: WholeWeights) -> None:
+    def __init__(self, module: LightningModule, weights: GatherOnAccess) -> None:
         super().__init__()
         self.module, self.weights = module, weights
         self.inside_units = nn.ModuleList()
@@ -48,11 +48,11 @@ class Root(nn.Module):
         self.weights.after_write = partial(set_in_forward, self, False)
         patches.on_undo(partial(setattr, self.weights, "after_write", lambda: None))
         self.units, chosen = units, set(units)  # A torchmetric claims to equal any item of a list.
-        slots = {layer: _slots(layer) for layer in self.module.modules()}
+        entries = {layer: _entries(layer) for layer in self.module.modules()}
         inside = {layer for unit in units for layer in unit.modules()}
         handles = []
         for unit in units:
-            self._pairings.append(partial(self._pair, [slot for layer in unit.modules() for slot in slots[layer]]))
+            self._pairings.append(partial(self._pair, [entry for layer in unit.modules() for entry in entries[layer]]))
             handles += [
                 unit.register_forward_pre_hook(self._pause, prepend=True),
                 unit.register_forward_pre_hook(self._pairings[-1]),
@@ -60,13 +60,13 @@ class Root(nn.Module):
                 unit.register_forward_hook(self._pause, prepend=True),
                 unit.register_forward_hook(self._resume),
             ]
-        for layer in slots:
-            if layer in chosen or (slots[layer] and layer not in inside):
+        for layer in entries:
+            if layer in chosen or (entries[layer] and layer not in inside):
                 handles.append(layer.register_forward_pre_hook(self._gather_if_running, prepend=True))
         for handle in handles:
             patches.on_undo(handle.remove)
         self.gather()
-        self._pair([slot for own in slots.values() for slot in own])
+        self._pair([entry for own in entries.values() for entry in own])
         self.free()
 
     def allow_uneven_use(
@@ -188,12 +188,12 @@ class Root(nn.Module):
             self.weights.before_gather("the module's weights")
             self.gather()
 
-    def _pair(self, slots: list[tuple[nn.Module, str, DTensor]], *hook_arguments: Any) -> None:
-        """FSDP makes a gathered parameter once, so each slot is needed only until that is seen."""
-        for layer, name, shard in slots:
+    def _pair(self, entries: list[tuple[nn.Module, str, DTensor]], *hook_arguments: Any) -> None:
+        """FSDP makes a gathered parameter once, so each entry is needed only until that is seen."""
+        for layer, name, shard in entries:
             if self.weights.is_ready(current := parameter_table(layer).get(name, shard)):
                 self.weights.copies.add_gathered(shard, current)
-        slots[:] = [slot for slot in slots if self.weights.copies.gathered(slot[2]) is None]
+        entries[:] = [entry for entry in entries if self.weights.copies.gathered(entry[2]) is None]
 
     def _pause(self, *hook_arguments: Any) -> None:
         self._pauses.append(self.weights.paused)
@@ -205,6 +205,6 @@ class Root(nn.Module):
         self.weights.step_in()
 
 
-def _slots(layer: nn.Module) -> list[tuple[nn.Module, str, DTensor]]:
+def _entries(layer: nn.Module) -> list[tuple[nn.Module, str, DTensor]]:
     parameters = layer.named_parameters(recurse=False)
     return [(layer, name, parameter) for name, parameter in parameters if isinstance(parameter, DTensor)]

@@ -17,7 +17,7 @@ from lightning_app.parallel import torch_internals
 from lightning_app.parallel.group import local
 from lightning_app.parallel.operations import VIEWS, Gathering, changes_nothing, name_of_operation
 from lightning_app.parallel.sharding.remote import needs_values
-from lightning_app.parallel.sharding.shard_copies import Copies
+from lightning_app.parallel.sharding.shard_copies import ShardAliases
 from lightning_app.parallel.tensor import layers
 from lightning_app.parallel.tensor.axis import Axis
 from lightning_app.parallel.trees import map_tensors, tensors_in
@@ -52,7 +52,7 @@ _ROUNDED |= {f"conv{kind}{dimensions}d" for kind in ("", "_transpose") for dimen
 _NORMS = {"norm", "linalg_vector_norm"}
 
 
-class WholeWeights(TorchFunctionMode):
+class GatherOnAccess(TorchFunctionMode):
     """Gathers a sharded tensor for each operation that reads it, and writes changes of a gathered copy back.
 
     So ``x @ self.embedding.weight.T`` works outside the embedding's unit, and a momentum teacher's update lasts.
@@ -70,7 +70,7 @@ class WholeWeights(TorchFunctionMode):
         self.device, self.before_gather, self.axis = device, before_gather, axis
         self.before_grad: Callable[[], None] = lambda: None
         self.after_write: Callable[[], None] = lambda: None
-        self.copies, self._is_aside = Copies(), False
+        self.copies, self._is_aside = ShardAliases(), False
         self.interventions = 0
         """Counts the operations that would have gone wrong without it."""
         self.written = torch.zeros(2, dtype=torch.float64, device=device)

@@ -12,7 +12,7 @@ from lightning_app.parallel import torch_internals
 from lightning_app.parallel.group import local
 
 
-class Copies:
+class ShardAliases:
     """A weight has up to four forms, and the user's code may hold any of them.
 
     - The *shard* is the DTensor that the optimizer updates.
@@ -116,6 +116,6 @@ class Copies:
                 local(alias).data = local(alias).clone()
 
 
-def _forget(copies: "weakref.ref[Copies]", key: int) -> None:
+def _forget(copies: "weakref.ref[ShardAliases]", key: int) -> None:
     if (alive := copies()) is not None:
         alive.shards.pop(key, None)

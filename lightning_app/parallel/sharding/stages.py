@@ -16,13 +16,13 @@ from lightning_app.parallel.sharding.remote import bring_back, send_away
 from lightning_app.parallel.sharding.spilling import is_spilled
 
 
-def move_whole_weights(module: nn.Module, elsewhere: set[nn.Parameter], device: torch.device) -> None:
+def move_whole_weights(module: nn.Module, remote: set[nn.Parameter], device: torch.device) -> None:
     """Those of this rank that are not divided."""
     for parameter in module.parameters():
-        if parameter not in elsewhere and not isinstance(parameter, DTensor):
+        if parameter not in remote and not isinstance(parameter, DTensor):
             parameter.data = parameter.data.to(device, copy=is_spilled(parameter))
     for layer in module.modules():
-        if isinstance(layer, nn.RNNBase) and elsewhere.isdisjoint(layer.parameters()):
+        if isinstance(layer, nn.RNNBase) and remote.isdisjoint(layer.parameters()):
             layer.flatten_parameters()
 
 
@@ -31,7 +31,7 @@ class Stages:
 
     def __init__(self, module: nn.Module, plan: Plan, mesh: Mesh) -> None:
         self.module, self.mesh = module, mesh
-        self.elsewhere: set[nn.Parameter] = set()
+        self.remote: set[nn.Parameter] = set()
         """The parameters of other ranks' stages."""
         self._repeated_sums: list[nn.Parameter] = []
         self._tied: dict[tuple[int, ...], tuple[Group | None, list[str]]] = {}
@@ -47,17 +47,17 @@ class Stages:
             source, *others = self.plan.ranks_holding(name)
             for target in sorted(set(plan.ranks_holding(name)) - {source, *others}):
                 if group.rank == target:
-                    self.elsewhere.remove(parameter)
+                    self.remote.remove(parameter)
                     bring_back(parameter, device)
                 if group.rank in (source, target):
                     group.send(TensorSpec(parameter, 0).flatten(parameter.data), source, target)
                 states = group.send_object([one.state.get(parameter) for one in optimizers], source, target)
                 for optimizer, state in zip(optimizers, states or (), strict=False):
                     optimizer.state.update({parameter: state} if state else {})
-            if parameter not in self.elsewhere and group.rank not in plan.ranks_holding(name):
+            if parameter not in self.remote and group.rank not in plan.ranks_holding(name):
                 self._send_away(name, parameter)  # At once, so that no rank needs room for two plans.
         self._follow(plan)
-        move_whole_weights(self.module, self.elsewhere, device)
+        move_whole_weights(self.module, self.remote, device)
 
     def _follow(self, plan: Plan) -> None:
         self.plan, self._tied = plan, {}
@@ -66,11 +66,11 @@ class Stages:
                 if ranks not in self._tied:
                     self._tied[ranks] = self.mesh.part_of_pipeline(ranks), []
                 self._tied[ranks][1].append(name)
-            if not (self.holds(name) or parameter in self.elsewhere):
+            if not (self.holds(name) or parameter in self.remote):
                 self._send_away(name, parameter)
 
     def _send_away(self, name: str, parameter: nn.Parameter) -> None:
-        self.elsewhere.add(parameter)
+        self.remote.add(parameter)
         send_away(name, parameter, self.mesh.device)
 
     def holds(self, name: str) -> bool:
@@ -95,7 +95,7 @@ class Stages:
     def align_gradients(self) -> None:
         """Zero bubble's gradients can have other strides than their weights. Fused optimizers walk both by address."""
         for parameter in self.module.parameters():
-            gradient = None if parameter in self.elsewhere else parameter.grad
+            gradient = None if parameter in self.remote else parameter.grad
             if type(gradient) is torch.Tensor and not gradient.is_sparse and gradient.stride() != parameter.stride():
                 parameter.grad = torch.empty_like(parameter).copy_(gradient)
 

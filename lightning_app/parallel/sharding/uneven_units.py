@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lightning_app.parallel.group import FOR_UNIT, Group
 from lightning_app.parallel.operations import graph_nodes
-from lightning_app.parallel.sharding.shard_copies import Copies
+from lightning_app.parallel.sharding.shard_copies import ShardAliases
 from lightning_app.parallel.sharding.unit_order import UnitOrder
 
 
@@ -35,7 +35,7 @@ class UnevenUnits:
         group: Group,
         units: Sequence[Any],
         shards: Sequence[list[nn.Parameter]],
-        copies: Copies,
+        copies: ShardAliases,
         reshards: bool,
         after_pinning: Callable[[], None],
     ) -> None:

@@ -43,7 +43,7 @@ class UnitOrder:
             self._recording.append(unit)
 
     def interrupt(self) -> None:
-        """The ranks have met for another reason, or have disagreed."""
+        """The ranks have synchronised for another reason, or have disagreed."""
         if self._recording:
             first, *rest = self._recording
             self._runs[first], self._recording = rest, []

@@ -42,7 +42,7 @@ class SplitCheck:
         layers: Its linear layers.
         call: Its forward, and the arguments of a real call.
         axis: The ranks.
-        has_values: False for a plan's hollow weights, whose results cannot be compared.
+        has_values: False for a plan's fake weights, whose results cannot be compared.
     """
 
     def __init__(

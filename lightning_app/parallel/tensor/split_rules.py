@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_app.parallel.batch.seeds import OwnDraws
+from lightning_app.parallel.batch.seeds import RankRNG
 from lightning_app.parallel.trees import map_tensors, tensors_in
 
 
@@ -77,7 +77,7 @@ def _converted(call: Call) -> Any:
 
 def _with_own_draws(call: Call, run: Callable[[], Any]) -> Any:
     call.first.axis.has_drawn = True
-    with OwnDraws(call.first.axis.rank, in_python=False):
+    with RankRNG(call.first.axis.rank, in_python=False):
         result = run()
     torch.rand(())  # So that the next mask is another.
     return result

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from lightning_app.parallel import torch_internals
-from lightning_app.parallel.batch.rows import Scope
+from lightning_app.parallel.batch.rows import ShardScope
 from lightning_app.parallel.blocks import ancestors, count_parameters, repeated_layers
 from lightning_app.parallel.operations import Gathering, has_users_hooks_inside, without_fused_encoder
 from lightning_app.parallel.patches import Patches
@@ -36,7 +36,7 @@ class TensorParallel:
         is_undisturbed: Whether a step is running, and nothing steps in at the calls of a layer's children.
         returns_logits_split: Whether a large output may reach the step as it is.
         compiles: Whether blocks are to be compiled.
-        has_values: False for a plan's hollow weights.
+        has_values: False for a plan's fake weights.
     """
 
     def __init__(self, axis: Axis, returns_logits_split: bool, has_values: bool = True) -> None:
@@ -173,7 +173,7 @@ class TensorParallel:
             return map_instances(SplitTensor, self._returned, output) if is_split else output
 
     def _returned(self, output: SplitTensor) -> Tensor:
-        is_large = output.at == -1 and output.numel() >= Scope.smallest
+        is_large = output.at == -1 and output.numel() >= ShardScope.smallest
         return output if is_large and self.returns_logits_split else output.whole()
 
     def _may_keep_split(self, layer: nn.Module) -> bool:

@@ -16,14 +16,14 @@ from lightning_app.parallel.sharding.remote import RemoteParameter, needs_values
 from lightning_app.parallel.trees import tensors_in
 
 
-class StandIns(TorchFunctionMode):
+class Placeholders(TorchFunctionMode):
     """Watches the code between blocks. A trace has shown what each stage needs, but a later step may need more."""
 
     def __init__(self, device: torch.device, is_gathering: Callable[[], bool]) -> None:
         super().__init__()
         self.device, self.is_gathering = device, is_gathering
         self.misuse: str | None = None
-        """Where a stand-in was first used. The step goes on, since other ranks may be waiting for this one."""
+        """Where a placeholder was first used. The step goes on, since other ranks may be waiting for this one."""
         self.weighed: dict[int, Any] = {}
         """By ``id``, the losses that were scaled for their number of targets, and what was computed from them."""
         self._storages: WeakSet[torch.UntypedStorage] = WeakSet()
@@ -35,7 +35,7 @@ class StandIns(TorchFunctionMode):
         return tensor
 
     def require_real(self, nested: Any, what: str) -> None:
-        if self.misuse is None and any(map(self._is_stand_in, tensors_in(nested))):
+        if self.misuse is None and any(map(self._is_placeholder, tensors_in(nested))):
             self.misuse = f"in some steps only, {what} depends on a tensor of another stage"
 
     @contextmanager
@@ -57,12 +57,12 @@ class StandIns(TorchFunctionMode):
             self.require_real(tensors, "a number that the step reads")
         result = func(*args, **kwargs)
         self._writes.note(name, args, result)
-        if needs_values(name) and any(map(self._is_stand_in, tensors)):
+        if needs_values(name) and any(map(self._is_placeholder, tensors)):
             for tensor in tensors_in(args[0] if name in ("__setitem__", "data__set__") else result):
                 self.add(tensor)
         if self.weighed and any(id(tensor) in self.weighed for tensor in tensors):
             self.weighed[id(result)] = result
         return result
 
-    def _is_stand_in(self, tensor: Tensor) -> bool:
+    def _is_placeholder(self, tensor: Tensor) -> bool:
         return isinstance(tensor, RemoteParameter) or (bool(self._storages) and storage_of(tensor) in self._storages)

@@ -1,8 +1,8 @@
 """Running any code on tensors that have a shape but no values, and take no memory.
 
-A *hollow* tensor is an ordinary CPU tensor over pages that nobody ever writes. Weights are hollow, as is all that is
+A *fake* tensor is an ordinary CPU tensor over pages that nobody ever writes. Weights are fake, as is all that is
 computed from them. What comes from the batch alone is really computed, so that masks and lengths keep their values.
-torch's fake tensors would lose those, and its meta device takes other paths through attention and RNNs.
+``FakeTensorMode`` would lose those, and the meta device takes other paths through attention and RNNs.
 """
 
 import math
@@ -22,7 +22,7 @@ from lightning_app.parallel.trees import map_instances, map_tensors, tensors_in
 from lightning_app.planner import kernels
 from lightning_app.planner.guesses import Guesses
 
-_LARGEST_REAL = 16 << 20  # Bytes. In a step, a larger result is hollow even if it comes from the batch alone.
+_LARGEST_REAL = 16 << 20  # Bytes. In a step, a larger result is fake even if it comes from the batch alone.
 _LARGEST_LIKE = 64 << 10  # Of zeros_like and its kin. Larger ones are mostly the optimizer's state.
 _LARGEST_FALLBACK = 512 << 20
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -50,14 +50,14 @@ class Shape(NamedTuple):
         return self.elements * self.dtype.itemsize
 
 
-class Hollow(torch_internals.TorchDispatchMode):
+class FakeMode(torch_internals.TorchDispatchMode):
     """Inside this mode, an operation on unknown values only works out the shapes of its results."""
 
     def __init__(self) -> None:
         super().__init__()
         self.guesses = Guesses()
         self.unknown: WeakSet[torch.UntypedStorage] = WeakSet()
-        """The storages of hollow tensors, and the real ones that unknown values would have been written to."""
+        """The storages of fake tensors, and the real ones that unknown values would have been written to."""
         self.observer: Observer | None = None
         """Called after each operation with its arguments and its result."""
         self._in_step = False
@@ -162,28 +162,28 @@ class Hollow(torch_internals.TorchDispatchMode):
         args, kwargs = map_tensors(lambda t: torch.full_like(t, value) if self.is_unknown(t) else t, (args, kwargs))
         result = func(*args, **kwargs)
 
-        def hollowed(tensor: Tensor) -> Tensor:
+        def faked(tensor: Tensor) -> Tensor:
             is_kept = tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta
             return tensor if is_kept else self.empty(Shape.of(tensor))
 
         # The second result of packing sequences comes from their lengths alone.
-        return (hollowed(result[0]), result[1]) if kind.packs_sequences else map_tensors(hollowed, result)
+        return (faked(result[0]), result[1]) if kind.packs_sequences else map_tensors(faked, result)
 
 
 class _Reads(TorchFunctionMode):
     """These methods read a tensor's memory with no operation that a dispatch mode would see."""
 
-    def __init__(self, hollow: Hollow) -> None:
+    def __init__(self, fake: FakeMode) -> None:
         super().__init__()
-        self.hollow = hollow
+        self.fake = fake
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and self.hollow.is_unknown(tensor := args[0]):
-            answer = self.hollow.guesses.read(tensor.dtype == torch.bool) or 0
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and self.fake.is_unknown(tensor := args[0]):
+            answer = self.fake.guesses.read(tensor.dtype == torch.bool) or 0
             with torch_internals.without_dispatch_modes():
                 values = torch.full_like(tensor, answer, memory_format=torch.contiguous_format)
                 if tensor.is_floating_point():  # Unequal, so that a comparison among them selects some.
-                    values.view(-1)[::2] = self.hollow.guesses.as_float(answer)
+                    values.view(-1)[::2] = self.fake.guesses.as_float(answer)
                 return func(values, *args[1:], **kwargs or {})
         return func(*args, **kwargs or {})
 
