@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from lightning_app.processes.tuning import quick_imports
+from tests.shortcuts import remember_entry_points
 
 pytest_plugins = ["tests.ranks"]
 
@@ -26,6 +27,7 @@ def pytest_configure():
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     with quick_imports():
+        remember_entry_points()
         return (yield)
 
 

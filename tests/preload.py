@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 from lightning_app.processes.tuning import quick_imports
+from tests.shortcuts import remember_entry_points
 
 ROOT = Path(__file__).parents[1]
 # Lightning comes first. It has torch look for GPUs without starting CUDA, which a forked rank could not use.
@@ -21,3 +22,4 @@ with quick_imports():
     for name in LIBRARIES.split() + OURS:
         with suppress(ImportError):  # The tests for GPUs need none of the optional packages.
             import_module(name)
+    remember_entry_points()

@@ -144,8 +144,15 @@ class Group:
 
     def broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         """Overwrite ``tensors`` with those of ``source``."""
+
+        def overwrite(flat: Tensor) -> None:
+            if self.transport and flat.numel() and self.transport.carries(flat):
+                flat.view(-1).copy_(self.transport.gather(flat.view(-1))[source])
+            else:
+                dist.broadcast(flat, group=self.process_group, group_src=source)
+
         if self.size > 1:
-            _in_buckets(tensors, lambda flat: dist.broadcast(flat, group=self.process_group, group_src=source))
+            _in_buckets(tensors, overwrite)
 
     def send(self, tensor: Tensor, source: int, target: int) -> None:
         """Overwrite the ``tensor`` of ``target`` with that of ``source``. Only those two ranks call it."""

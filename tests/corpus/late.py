@@ -521,3 +521,42 @@ class KeepsAGradient(Case):
         gradient = self.net[4].weight.grad.detach()
         self.log("change", (gradient - self.earlier).norm())
         self.earlier = gradient
+
+
+class _Imputes(nn.Module):
+    """A missing value gets the mean of the batch. The first batches have none."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.linear(torch.where(x.isnan(), x.nanmean(0), x))
+
+
+@expect(shares="")
+class ImputesInFirstLayer(Case):
+    def build(self):
+        return nn.Sequential(_Imputes(), *mlp())
+
+    def train_dataloader(self):
+        x, y = points(80)
+        x[50::3, ::2] = torch.nan
+        return batches(x, y)
+
+
+@expect(shares="")
+class ImputesBetweenLayers(ImputesInFirstLayer):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = mlp()
+
+        def forward(self, x):
+            x = torch.where(x.isnan(), x.nanmean(0), x)
+            for layer in self.layers:
+                x = layer(x)
+            return x
+
+    def build(self):
+        return self.Net()

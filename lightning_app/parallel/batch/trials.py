@@ -84,6 +84,16 @@ class Trial(TorchFunctionMode):
         if cls.running:
             raise CannotTry(refusal)
 
+    @classmethod
+    def note_sent(cls, tensors: list[Tensor]) -> None:
+        """No trial can follow tensors to another stage, so all that is behind them counts as behind the outputs."""
+        for one in cls.running:
+            one.note_used(tensors)
+
+    def note_used(self, tensors: list[Tensor]) -> None:
+        self._read |= self._sources_of(tensors)
+        self._note_hidden_inputs(tensors)
+
     def note_recomputed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         self.recomputes = True
         return function
@@ -114,7 +124,7 @@ class Trial(TorchFunctionMode):
                     given.abs().sum([0, *range(2, given.ndim)] if name == "batch_norm" else None, dtype=torch.float32)
                 )
         if not torch.is_grad_enabled() and not name.endswith("__get__"):
-            self.has_hidden_inputs |= any(tensor.grad_fn is not None for tensor in tensors)
+            self._note_hidden_inputs(tensors)
         result = without_dropout(func)(*args, **kwargs)
         self._writes.note(name, args, result)
         if type(result) is Tensor and not name.endswith("__get__"):
@@ -122,6 +132,10 @@ class Trial(TorchFunctionMode):
                 self.largest = max(self.largest, result.numel())
         self._follow_reductions(name, tensors, tensors_in(args[0] if name == "__setitem__" else result))
         return result
+
+    def _note_hidden_inputs(self, tensors: list[Tensor]) -> None:
+        with without_modes():
+            self.has_hidden_inputs |= any(tensor.grad_fn is not None for tensor in tensors)
 
     def _follow_reductions(self, name: str, given: list[Tensor], made: list[Tensor]) -> None:
         """A mask's ``all()`` or a length's ``max()`` that Python reads chooses a kernel or a shape, and no values."""

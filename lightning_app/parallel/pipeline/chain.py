@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_app.parallel.blocks import TensorSpec
 from lightning_app.parallel.group import Group
+from lightning_app.parallel.torch_internals import without_modes
 
 Tensors = Sequence[Tensor | None]
 """None stands for the gradient of something unused, which must not become zeros: an optimizer would act on those."""
@@ -74,8 +75,9 @@ class ExchangeChain:
         return self.add(partial(self._broadcast, source), back, tensors if self.group.rank == source else ())
 
     def add(self, move: Move, back: Move, tensors: Tensors) -> list[Any]:
-        latest, *moved = _Exchange.apply(self, move, back, self._latest, *tensors)
-        self._latest = latest if latest.requires_grad else self._latest
+        with without_modes():
+            latest, *moved = _Exchange.apply(self, move, back, self._latest, *tensors)
+            self._latest = latest if latest.requires_grad else self._latest
         return moved
 
     def _send(self, target: int, tensors: Tensors) -> _Moved:

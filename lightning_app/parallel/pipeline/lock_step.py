@@ -14,7 +14,7 @@ from lightning_app.parallel.batch.batch_shard import plain
 from lightning_app.parallel.batch.calls import CallHandler, LayerCall
 from lightning_app.parallel.batch.counted import CountedLoss, OnCountedLoss
 from lightning_app.parallel.batch.seeds import get_random_state, has_drawn_since, set_random_state
-from lightning_app.parallel.batch.trials import CannotTry, trial
+from lightning_app.parallel.batch.trials import CannotTry, Trial, trial
 from lightning_app.parallel.operations import has_users_hooks_inside
 from lightning_app.parallel.packing import Packed, pack
 from lightning_app.parallel.pipeline.chain import ExchangeChain
@@ -100,6 +100,7 @@ class LockStep(CallHandler):
                     f"ending {call.name}", f"{call.name} has raised {error!r} on another stage."
                 )
                 raise
+            Trial.note_sent(output.tensors)
             about = (
                 output.form,
                 list(map(call.input_like, output.tensors)),
