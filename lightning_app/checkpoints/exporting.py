@@ -106,6 +106,8 @@ def write_onnx(
 ) -> None:
     """Write ``network``, in evaluation mode, with the shapes of ``inputs`` but any batch size."""
     require_onnx()
+    from onnxscript import ir
+
     # The exporter takes a dimension of 1 for a constant.
     examples = tuple(tensor[:1].repeat_interleave(2, dim=0) for tensor in inputs)
     try:
@@ -140,6 +142,7 @@ def write_onnx(
     for value in program.model.graph.inputs:
         if value.shape is None or isinstance(value.shape[0], int):
             raise UserError("The network's code fixes the batch size, so ONNX cannot leave it free. Export to .pth.")
+    ir.passes.common.ClearMetadataAndDocStringPass()(program.model)  # Each node has a stack trace with local paths.
     program.model.metadata_props.update(metadata or {})
     with _writing(output), scratch.temporary_folder() as folder, ExitStack() as all_written:
         folder = folder / "onnx"

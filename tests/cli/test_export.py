@@ -50,6 +50,7 @@ def test_a_users_module_exports_whole_or_in_part(cli):
     pytest.importorskip("onnxscript")
     assert cli("export --ckpt_path last --output net.onnx")[1:] == ("net.onnx\n", "", [])
     assert_same_outputs("net.onnx", network, (3,))
+    assert b".py" not in Path("net.onnx").read_bytes()  # torch's stack traces would show the user's folders.
 
 
 @pytest.mark.slow
