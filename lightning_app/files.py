@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
+from lightning_app.console import say
 from lightning_app.locations import Location, as_os_errors, is_remote, location, make_folder, move, remove
 
 
@@ -67,7 +68,8 @@ def set_aside(path: Path) -> None:
     if path.exists():
         make_folder(folder := path.parent / "earlier")
         names = (folder / f"{path.stem}-{number}{path.suffix}" for number in itertools.count(1))
-        move(path, next(name for name in names if not name.exists()))
+        move(path, target := next(name for name in names if not name.exists()))
+        say(f"The earlier {path.name} is now {target}.")
 
 
 class NoLocks(OSError):

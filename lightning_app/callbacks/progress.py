@@ -3,7 +3,6 @@
 import math
 import sys
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -35,6 +34,8 @@ class Progress(ProgressBar):
         self._total: float = math.inf
         self._began = self._last_line = 0.0
         self._batches = 0
+        self._metrics: dict[str, Any] = {}
+        """Those of the epoch before. Lightning keeps them through an epoch that has no validation."""
 
     def disable(self) -> None:
         self._enabled = False
@@ -59,8 +60,9 @@ class Progress(ProgressBar):
         self._advance(batch_idx + 1, loss, trainer.accumulate_grad_batches)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        metrics: Mapping[str, Any] = trainer.callback_metrics  # On every rank: reading them may reduce them.
-        shown = [f"{name} {format_number(float(value))}" for name, value in sorted(metrics.items())]
+        earlier, self._metrics = self._metrics, dict(trainer.callback_metrics)  # On every rank: that may reduce them.
+        new = {name: value for name, value in self._metrics.items() if value is not earlier.get(name)}
+        shown = [f"{name} {format_number(float(value))}" for name, value in sorted(new.items())]
         shown = [text for text in shown if not text.startswith("Samples/")]
         label, seconds = self._label, time.monotonic() - self._began
         self._close()

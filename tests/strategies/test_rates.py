@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from lightning_app.callbacks import progress, rates
 from tests.strategies.harness import each_layout, on_ranks, stock_trainer, trainer_for
+from tests.strategies.modules import Base
 
 
 class Tokens(L.LightningModule):
@@ -85,3 +86,12 @@ def test_piped_progress_shows_the_loss_and_the_time_left(monkeypatch):
     lines = re.findall(r"Epoch 1/2  batch \d/4  loss (\S+)  (\S+) left", said.getvalue())
     assert [float(loss) for loss, _ in lines] == pytest.approx(plain_losses_and_norms()[0], rel=1e-4)
     assert [left for _, left in lines] == ["07:00", "06:00", "05:00", "04:00"]
+
+
+def test_an_epoch_without_a_validation_shows_none():
+    options = {"callbacks": [progress.Progress()], "enable_progress_bar": True, "check_val_every_n_epoch": 2}
+    with redirect_stdout(StringIO()) as said:
+        stock_trainer(max_epochs=4, **options).fit(module := Base(), module.loader(), module.loader())
+    lines = said.getvalue().splitlines()
+    assert [" val " in line for line in lines] == [False, True, False, True]
+    assert all(" train_epoch " in line for line in lines)
