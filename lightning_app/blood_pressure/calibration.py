@@ -24,6 +24,7 @@ class Calibrated:
     facts: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    why_no_interval: list[str] = field(default_factory=list)
 
 
 def calibrate(
@@ -138,8 +139,11 @@ def _follow(
         if name in origins:
             person, rule = origins[name]
             origin, lags = np.array([person.origin]), person.age_s + since[at, None]
-            values[at] = change.follow(rule, table.iloc[at], features[at], outputs[at], origin, lags)
+            values[at], reasons = change.follow(rule, table.iloc[at], features[at], outputs[at], origin, lags)
+            found.why_no_interval += reasons
             rules += [] if rule in rules else [rule]
+        else:
+            found.why_no_interval.append("the model was not calibrated to the person")
     table = table.assign(sbp=values[:, 0], dbp=values[:, 1], sbp_network=outputs[:, 0], dbp_network=outputs[:, 1])
     # A calibration already holds all that demographics say.
     found.table = with_intervals(table.drop(columns=table.filter(like="_with_demographics").columns), values[:, 2:])

@@ -179,12 +179,26 @@ class ChangeModel:
         outputs: np.ndarray,
         origins: np.ndarray,
         lags: np.ndarray,
-    ) -> np.ndarray:
-        """``Rule.follow`` for one person's ``windows``, less the intervals that held-out data cannot support."""
+    ) -> tuple[np.ndarray, list[str]]:
+        """``Rule.follow`` for one person's ``windows``, less the intervals that held-out data cannot support.
+
+        The reasons for those that are missing come second.
+        """
         found = rule.follow(smooth(self.scores(features, outputs), windows, self.smoothing_s), origins, lags)
         around = running_mean(features, windows["record"], windows["start_s"], NEAR_SECONDS, NEAR_SECONDS)
-        found[~self._is_familiar(around) | (found[:, 2:] > WIDEST * found[:, :2]).any(axis=1), 2:] = np.nan
-        return found
+        longest = f"{STRETCH * rule.lags[-1] / 60:.3g} min"
+        causes = {
+            "the pulse is unlike that of the training data": ~self._is_familiar(around),
+            "too few reference readings were held out in training": np.full(len(found), rule.half_widths is None),
+            "the time since calibration is unknown, and needs a date or a cuff reading": np.isnan(lags).all(axis=1),
+            f"the calibration is over {longest} old, and needs a newer cuff reading": np.isnan(found[:, 2]),
+            "the held-out errors at this time since calibration exceed half the pressure": (
+                found[:, 2:] > WIDEST * found[:, :2]
+            ).any(axis=1),
+        }
+        reasons = np.select(list(causes.values()), list(causes), "")
+        found[reasons != "", 2:] = np.nan
+        return found, [reason for reason in causes if reason in reasons]
 
     def _is_familiar(self, features: np.ndarray) -> np.ndarray:
         """Whether each row is near some training person's mean, so that the held-out errors apply to it."""

@@ -12,8 +12,7 @@ import pandas as pd
 from lightning_app.blood_pressure.quality import reading_faults
 from lightning_app.blood_pressure.readers.base import ReadOptions, find_name, reading
 from lightning_app.blood_pressure.readers.cells import TABLE_SUFFIXES, read_sheets, suffix_of
-from lightning_app.blood_pressure.readers.labels import Labels, check_times, read_pressures
-from lightning_app.blood_pressure.readers.timing import TIME_NAMES, elapsed_seconds
+from lightning_app.blood_pressure.readers.labels import Labels, check_times, read_pressures, reading_times
 from lightning_app.blood_pressure.recordings import Recording
 from lightning_app.blood_pressure.signals import Preparation
 from lightning_app.blood_pressure.timeline import DATED
@@ -59,6 +58,8 @@ class Cuff:
                 near.append(np.abs(times - seconds) <= reach if timed else np.isfinite(times))
                 if not near[-1].any():
                     place = f" within {reach:g} s of {seconds:g} s, counted from its start" if timed else ""
+                    if timed and np.isfinite(times).any():
+                        place += f". Its usable windows lie from {np.nanmin(times):.0f} to {np.nanmax(times):.0f} s"
                     raise UserError(
                         f"The cuff reading {sbp:g}/{dbp:g} cannot calibrate {record}, which has no usable "
                         f"window{place}. Mend or drop the reading."
@@ -80,7 +81,7 @@ def parse_readings(readings: Readings) -> np.ndarray:
             rows = [[*row, np.nan] if len(row) == 2 else list(row) for row in given]
         return _checked(np.array(rows, dtype=float).reshape(len(rows), 3)[:, [2, 0, 1]])
     except (ValueError, TypeError, LookupError):
-        raise UserError(f"The calibration {readings!r} is neither cuff readings nor a file. {_FORMS}.") from None
+        raise UserError(f"The calibration {readings!r} cannot be read as cuff readings. {_FORMS}.") from None
 
 
 def identify(records: pd.DataFrame, folder: Path | None, options: ReadOptions) -> pd.DataFrame:
@@ -119,7 +120,7 @@ def assign_readings(
             )
         return Cuff({first: nameless}, {first: first}, preparation)
 
-    labels, readings, people = Labels([path], options), {}, {}
+    labels, readings, people = Labels([path], options, calibrates=True), {}, {}
     for name, subject in subjects.items():
         recording = Recording(name, np.empty(0), 1.0, subject=subject)
         labels.apply(recording, name)
@@ -149,8 +150,7 @@ def _nameless_readings(path: Path, options: ReadOptions) -> np.ndarray | None:
                     return None
                 body = grid[header + 1 :]
                 if len(body) and (pressures := read_pressures(names, list(body.T), options, [])) is not None:
-                    time = find_name(names, (*filter(None, [options.label_time_column]), *TIME_NAMES))
-                    times = np.full(len(body), np.nan) if time is None else elapsed_seconds(names[time], body[:, time])
+                    times = reading_times(names, body, np.zeros(len(body)), options, [], calibrates=True)
                     check_times(times, pressures)
                     return _checked(np.column_stack([times, pressures]))
     raise UserError(f"{path} holds no cuff readings. It needs the columns sbp and dbp, and may have time_s and record.")

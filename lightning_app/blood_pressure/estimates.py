@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from lightning_app.blood_pressure.baselines import TARGETS
 from lightning_app.blood_pressure.change_model import ChangeModel, Person, Rule
 from lightning_app.blood_pressure.cuff import Cuff, Readings, parse_readings
-from lightning_app.blood_pressure.held_out import WHY_NO_INTERVAL, with_intervals
+from lightning_app.blood_pressure.held_out import with_intervals
 from lightning_app.blood_pressure.pulse_shape import Waves, features_of
 from lightning_app.blood_pressure.signals import Preparation
 from lightning_app.console import listing, say
@@ -32,7 +32,7 @@ NO_MODEL = KEPT + (
 UNFAMILIAR = KEPT + "the pulse is unlike that of the few people whom the model was trained on."
 NOT_FOLLOWED = KEPT + "on held-out data the model did not follow changes."
 NO_READING = "Warning: there is no cuff reading for {}."
-UNSUPPORTED = "Some estimates of {} have no interval: " + WHY_NO_INTERVAL
+UNSUPPORTED = "Estimates of {} have no interval where "
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ class Estimator:
             readings = cuff.of(name, own) if cuff else None
             remarks = [NO_READING] if cuff and readings is None else []
             if readings is not None or (len(own) and own["record"].isin(known).all()):
-                found[at], remark = self._follow(own, outputs[at], waves, readings, known)
+                found[at], reasons, remark = self._follow(own, outputs[at], waves, readings, known)
                 calibrated[at] = True
-                remarks += [remark, UNSUPPORTED] if np.isnan(found[at]).any() else [remark]
+                remarks += [remark, *(f"{UNSUPPORTED}{reason}." for reason in reasons)]
             for remark in remarks:
                 said.setdefault(remark, []).append(name)
         table = table.drop(columns="row")
@@ -97,8 +97,8 @@ class Estimator:
         waves: Waves,
         readings: tuple[np.ndarray, np.ndarray, np.ndarray] | None,
         known: Mapping[str, tuple[Person, float]],
-    ) -> tuple[np.ndarray, str]:
-        """One person's estimates and half-widths, and the remark on them."""
+    ) -> tuple[np.ndarray, list[str], str]:
+        """One person's estimates and half-widths, why any of the latter are missing, and the remark on them."""
         change = self.change
         features = features_of(waves, windows["row"].to_numpy(), self.preparation.rate)
         if readings is None:
@@ -106,14 +106,15 @@ class Estimator:
             person = known[windows["record"].iloc[0]][0]
             since = windows["start_s"] + [known[record][1] for record in windows["record"]]
             lags = person.age_s + since.clip(lower=0).to_numpy()[:, None]
-            return change.follow(change.own, windows, features, outputs, np.array([person.origin]), lags), FROM_TRAINING
+            origin = np.array([person.origin])
+            return *change.follow(change.own, windows, features, outputs, origin, lags), FROM_TRAINING
         pressures, near, lags = readings
         if not change or not (rule := change.rule_for(features[near.any(axis=1)])):
             kept = Rule().follow(np.zeros((len(windows), 4)), np.pad(pressures, ((0, 0), (0, 4))), lags)
-            return kept, UNFAMILIAR if change else NO_MODEL
+            return kept, ["they keep the cuff's value"], UNFAMILIAR if change else NO_MODEL
         origins = np.hstack([pressures, near.T @ change.scores(features, outputs) / near.sum(axis=0)[:, None]])
-        found = change.follow(rule, windows, features, outputs, origins, lags)
-        return found, FROM_CUFF if np.any(rule.factors) else NOT_FOLLOWED
+        found, reasons = change.follow(rule, windows, features, outputs, origins, lags)
+        return found, reasons, FROM_CUFF if np.any(rule.factors) else NOT_FOLLOWED
 
     def of_signal(
         self,

@@ -19,10 +19,6 @@ NO_INTERVALS = (
     "Estimates without a calibration have no intervals, because these weights hold no errors of held-out subjects. "
     "A fit with --data.split subject and --data.val_split above 0 stores them."
 )
-WHY_NO_INTERVAL = (
-    "the pulse is unlike that of training, the time since calibration is unknown or too long, or the held-out errors "
-    "are too few or too large."
-)
 
 
 @dataclass(frozen=True)

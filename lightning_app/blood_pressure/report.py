@@ -40,6 +40,8 @@ def write_report(results: Results, folder: Path) -> str:
     _write(folder / "report.html", _render(results, evaluations))
 
     lines = [f"Warning: {warning}" for warning in results.warnings]
+    if estimates := results.facts.get("Estimates"):
+        lines.append(textwrap.fill(f"Estimates: {estimates}", 110))
     for verdict in map(judge, evaluations):
         details = (verdict.reasons, *verdict.findings)
         lines += [verdict.headline, *(textwrap.indent(textwrap.fill(text, 108), "  ") for text in details)]

@@ -11,7 +11,6 @@ from lightning_app.blood_pressure.baselines import TARGETS, TREES, baseline_colu
 from lightning_app.blood_pressure.calibration import calibrate
 from lightning_app.blood_pressure.held_out import (
     NO_INTERVALS,
-    WHY_NO_INTERVAL,
     HeldOut,
     with_demographics,
     with_intervals,
@@ -49,6 +48,7 @@ class Results:
         earlier: Under a split by time, its rows for the training and validation windows, told apart by ``part``.
         cohort: The columns of the table of the cohort, by heading.
         held_out: Where the estimates' intervals come from.
+        why_no_interval: The reasons for which calibrated estimates have none.
     """
 
     table: pd.DataFrame
@@ -61,16 +61,15 @@ class Results:
     earlier: pd.DataFrame | None = None
     cohort: dict[str, dict[str, str]] = field(default_factory=dict)
     held_out: HeldOut | None = None
+    why_no_interval: list[str] = field(default_factory=list)
 
     @property
     def interval_doubts(self) -> list[str]:
         if "sbp_low" not in self.table:
             return [NO_INTERVALS]
         if missing := int(self.table["sbp_low"].isna().sum()):
-            total = len(self.table)
-            return [
-                f"{missing:,} of the {total:,} estimates have no interval ({missing / total:.1%}): {WHY_NO_INTERVAL}"
-            ]
+            total, reasons = len(self.table), "; or ".join(dict.fromkeys(self.why_no_interval))
+            return [f"{missing:,} of the {total:,} estimates have no interval ({missing / total:.1%}): {reasons}."]
         return self.held_out.doubts if self.held_out else []
 
 
@@ -126,7 +125,7 @@ def assemble(
         results.facts["Intervals"] = provenance.held_out.source
     if data is not None and windows is not None and data.split == "time":
         found = calibrate(results.table, windows, provenance, data, mean, network)
-        results.table, results.earlier = found.table, found.earlier
+        results.table, results.earlier, results.why_no_interval = found.table, found.earlier, found.why_no_interval
         results.facts |= found.facts
         results.notes += found.notes
         results.warnings += found.warnings

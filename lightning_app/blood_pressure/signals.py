@@ -103,7 +103,10 @@ def prepare_signal(
     """
     check_polarity(polarity)
     preparation = preparation or Preparation()
-    samples = np.atleast_1d(np.asarray(ppg, dtype=float).squeeze())
+    try:
+        samples, rate = np.atleast_1d(np.asarray(ppg, dtype=float).squeeze()), float(rate)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"Give the PPG as one channel of numbers, and its rate as a number of Hz: {error}.") from None
     if samples.ndim != 1:
         raise UserError(f"The PPG has shape {samples.shape}. Give one channel, as a one-dimensional array.")
     try:

@@ -32,6 +32,8 @@ def judge(evaluation: Evaluation) -> Verdict:
         outcome, headline = "better", f"{subject} beats {rival}."
     elif evaluation.nearly_constant or evaluation.model.mae >= evaluation.baselines[best].mae:
         outcome, headline = "worse", f"{subject} does not beat {rival}."
+        if evaluation.model.mae < evaluation.baselines[best].mae:
+            headline += " Its error is lower, but its estimates are nearly constant."
     elif evaluation.leads[best] is None:
         outcome, headline = "unclear", f"{subject} has a lower error than {rival}, but this may be chance."
         reasons.append(f"A confidence interval needs at least {FEWEST_SUBJECTS} test subjects with IDs.")
@@ -102,8 +104,10 @@ def _correlation(change: Change) -> str:
 
 
 def _errors(evaluation: Evaluation) -> str:
-    rivals = []
-    for name, baseline in evaluation.baselines.items():
+    rivals, baselines = [], dict(evaluation.baselines)
+    if "calibration" in baselines and baselines["calibration"].mae == baselines["mean"].mae:
+        del baselines["mean"]  # For one person they are the same.
+    for name, baseline in baselines.items():
         percent = evaluation.percent_of(name)
         share = "" if percent is None else f" (the model's is {percent:.1f}% of that)"
         rivals.append(f"{baseline.mae:.2f} for {BASELINES[name][1]}{share}")

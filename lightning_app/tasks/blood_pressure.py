@@ -128,7 +128,7 @@ class BloodPressureRegressor(Task):
                 "BloodPressureDataModule. Prepare the windows as in training, and call the model on them."
             )
         preparation = Preparation(**self.provenance.preparation)
-        inputs, windows = prepare_signal(np.asarray(ppg), rate, preparation, polarity or self.provenance.polarity)
+        inputs, windows = prepare_signal(ppg, rate, preparation, polarity or self.provenance.polarity)
         outputs = network_outputs(self, inputs.__getitem__, np.arange(len(inputs)))
         # Each remark is made once, since this may be called for each of a thousand recordings.
         estimator = self.provenance.estimator(preparation)

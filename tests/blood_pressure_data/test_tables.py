@@ -170,6 +170,7 @@ def test_bad_input_is_named_with_its_cause(data, load, change, options, cause):
     [
         ("record,sbp,dbp\nr,80,120", "swapped"),
         ("record,time,sbp,dbp\nr,10:30,120,80\nr,10:35,125,80", "clock times"),
+        ("record,offset,sbp,dbp\nr,10,120,80\nr,300,125,80", "offset may hold the times"),
         ("record,time_s,sbp,dbp\nr,10,118,76\nr,,170,100", "170/100 in row 2 .*has no time"),
         ("record,time_s,sbp,dbp\nr,,170,100\nother,10,118,76", "170/100 in row 1 .*has no time"),
         ("record,sbp,other\nr,120,80", "needs both sbp and dbp"),

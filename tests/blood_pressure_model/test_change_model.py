@@ -109,17 +109,30 @@ def test_an_unfamiliar_pulse_gets_no_interval_and_a_feature_that_never_varied_ma
     steps = [0 * spread, 2.4 * spread, 0.05 * (spread == spread.min()), 2.6 * spread, 1000 * spread]
     windows = pd.DataFrame({"record": list("abcde"), "start_s": 0})
     rule, origin = Rule(half_widths=[[9, 4]]), np.array([[120, 80, 0, 0, 0, 0]])
-    found = change.follow(rule, windows, usual + steps, np.zeros((5, 2)), origin, np.ones((5, 1)))
+    found, reasons = change.follow(rule, windows, usual + steps, np.zeros((5, 2)), origin, np.ones((5, 1)))
+    assert reasons == ["the pulse is unlike that of the training data"]
     np.testing.assert_array_equal(found[:, 2:], [[9, 4]] * 3 + [[np.nan] * 2] * 2)
 
 
-@pytest.mark.parametrize(("reach", "given"), [([60, 40], True), ([61, 5], False), ([5, 90], False)])
-def test_an_interval_reaches_at_most_half_way_to_zero(person, reach, given):
+@pytest.mark.parametrize(
+    ("reach", "lag", "reason"),
+    [
+        ([60, 40], 1, None),
+        ([61, 5], 1, "exceed half"),
+        ([5, 90], 1, "exceed half"),
+        ([5, 5], 3, "old"),
+        ([5, 5], np.nan, "unknown"),
+        (None, 1, "too few"),
+    ],
+)
+def test_an_interval_reaches_at_most_half_way_to_zero_and_a_missing_one_has_its_reason(person, reach, lag, reason):
     change = BloodPressureRegressor.load_from_checkpoint(person[1]).provenance.change
     windows, usual = pd.DataFrame({"record": ["a"], "start_s": 0}), np.array(change.familiar[1:])
     origin = np.array([[120, 80, 0, 0, 0, 0]])
-    (found,) = change.follow(Rule(half_widths=[reach]), windows, usual, np.zeros((1, 2)), origin, np.ones((1, 1)))
-    np.testing.assert_array_equal(found, [120, 80, *(reach if given else [np.nan] * 2)])
+    rule = Rule(half_widths=reach and [reach])
+    (found,), reasons = change.follow(rule, windows, usual, np.zeros((1, 2)), origin, np.array([[lag]]))
+    np.testing.assert_array_equal(found, [120, 80, *([np.nan] * 2 if reason else reach)])
+    assert [reason in text for text in reasons] == [True] * bool(reason)
 
 
 def test_too_few_readings_give_no_interval(follow):

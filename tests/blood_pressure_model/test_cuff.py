@@ -41,7 +41,14 @@ def predict(checkpoint, tmp_path):
     return predict
 
 
-@pytest.mark.parametrize("readings", ["150/90@10.5, 140/70@59.5", "Cuff\nTime (s);SBP;DBP\n10,5;150;90\n59,5;140;70\n"])
+@pytest.mark.parametrize(
+    "readings",
+    [
+        "150/90@10.5, 140/70@59.5",
+        "Cuff\nTime (s);SBP;DBP\n10,5;150;90\n59,5;140;70\n",
+        f"record,minute,sbp,dbp\nrest,0.175,150,90\nrest,{59.5 / 60},140,70\n",
+    ],
+)
 def test_without_a_model_of_change_the_readings_are_kept_and_nearer_ones_weigh_more(
     predict, checkpoint, folder, readings, capsys
 ):
@@ -69,13 +76,17 @@ def test_a_reading_calibrates_all_of_its_person_and_nobody_else(predict, folder,
 @pytest.mark.parametrize(
     ("name", "readings", "cause"),
     [
-        ("rest.csv", "120", "neither cuff readings nor a file"),
+        ("rest.csv", "120", "cannot be read as cuff readings"),
         ("rest.csv", "80/120", "no possible pressure"),
         ("rest.csv", "120/80@500", "no usable window within 10 s of 500 s"),
         ("rest.csv", "absent.csv", "does not exist"),
         ("rest.csv", "a,b\n1,2\n", "needs the columns sbp and dbp"),
         ("rest.csv", "time_s,sbp,dbp\nsoon,120,80\n", "soon"),
         ("rest.csv", "time_s,sbp,dbp\n5,120,80\n,170,100\n", "170/100 in row 2"),
+        ("rest.csv", "record,time,sbp,dbp\nrest,10:52:10,150,65\n", "clock times"),
+        ("rest.csv", "record,cuff time,sbp,dbp\nrest,10,150,65\n", "cuff time may hold the times"),
+        ("rest.csv", "record,Zeitpunkt,sbp,dbp\nrest,10,150,65\nrest,60,105,43\n", "Zeitpunkt may hold the times"),
+        ("rest.csv", "Uhr,sbp,dbp\n10:52,150,65\n10:53,105,43\n", "Uhr may hold the times"),
         ("", "120/80", "which of the 3 recordings"),
         ("", "record,sbp,dbp\nsleep,120,80\n", "belongs to any"),
         ("", "subject,time_s,sbp,dbp\nanna,5,120,80\n", "several recordings"),
@@ -91,6 +102,21 @@ def test_readings_that_cannot_be_used_are_refused(predict, folder, tmp_path, nam
 def test_readings_are_neither_stored_by_a_fit_nor_ignored_by_a_test(stage):
     with pytest.raises(UserError, match="is for predict"):
         BloodPressureDataModule(simulated=5, calibration="120/80").setup(stage)
+
+
+def test_readings_that_are_only_numbered_are_averaged(predict, folder):
+    found = predict(folder / "rest.csv", "record,trial,sbp,dbp,Pulse (1/min)\nrest,1,150,90,61\nrest,2,140,70,66\n")
+    np.testing.assert_allclose(found[PRESSURES], [[145, 80]] * 10)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [({"rate": None}, "number of Hz"), ({"ppg": "rest.csv"}, "numbers")],
+)
+def test_bad_arguments_in_python_are_explained(checkpoint, folder, arguments, cause):
+    usual = {"ppg": pd.read_csv(folder / "rest.csv")["ppg"], "rate": 125}
+    with pytest.raises(UserError, match=cause):
+        BloodPressureRegressor.load_from_checkpoint(checkpoint).predict_signal(**usual | arguments)
 
 
 def test_a_reading_for_a_misspelt_record_is_named(predict, folder, capsys):

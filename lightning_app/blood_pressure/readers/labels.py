@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 import numpy as np
+import pandas as pd
 
 from lightning_app.blood_pressure.readers.base import (
     NONE,
@@ -27,13 +28,22 @@ from lightning_app.blood_pressure.readers.cells import (
     unread_cells,
     without_suffix,
 )
-from lightning_app.blood_pressure.readers.timing import TIME_NAMES, elapsed_seconds, read_dates
+from lightning_app.blood_pressure.readers.timing import (
+    TIME_NAMES,
+    elapsed_seconds,
+    is_time_heading,
+    read_dates,
+    sample_times,
+    time_unit,
+)
 from lightning_app.blood_pressure.recordings import DEMOGRAPHICS, Recording, check_readings
 from lightning_app.errors import UserError
 
 SIGNAL_SUFFIXES = (*TABLE_SUFFIXES, ".hea", ".mat", ".dat", ".edf", ".bdf", ".npz", ".npy", ".h5", ".hdf5")
 BOTH_NAMES = ("bp", "bloodpressure", "sbpdbp")  # Written 120/80.
 DATE_NAMES = ("recorded", "recordedat", "started", "starttime", "startdate", "datetime", "date")
+_READING_TIMES = (*TIME_NAMES, "starts", "start", "minute", "minutes")
+_ALSO_MEASURED = ("hr", "heartrate", "pulse", "pulserate", "bpm", "map", "spo2")
 # In cm and kg.
 BODY_UNITS = {
     "height": {"cm": 1.0, "m": 100.0, "mm": 0.1, "in": 2.54, "inch": 2.54, "inches": 2.54},
@@ -78,6 +88,43 @@ def read_pressures(
     return pressures
 
 
+def reading_times(
+    names: list[str], body: np.ndarray, owners: np.ndarray, options: ReadOptions, notes: list[str], calibrates: bool
+) -> np.ndarray:
+    """Each reading's seconds from the start of its recording, or NaN.
+
+    Args:
+        names: The table's headings.
+        body: Its other rows.
+        owners: For each row, a number that stands for its record.
+        options: May name the column.
+        notes: Gets what the user must know.
+        calibrates: Whether estimates will start from these readings, so that even a record's only one needs its time.
+    """
+    asked, untimed, is_single = options.label_time_column, np.full(len(body), np.nan), len(set(owners)) == len(body)
+    if asked and asked.casefold() == NONE:
+        return untimed
+    time = find_asked(names, asked, "--data.label_time_column") if asked else find_name(names, _READING_TIMES)
+    if time is not None:
+        # In a study with one reading for each short recording, its time of day is a remark.
+        is_remark = is_single and not (asked or calibrates) and any(":" in cell for cell in body[:, time])
+        return untimed if is_remark else elapsed_seconds(names[time], body[:, time])
+    labels = [name for label in ("sbp", "dbp", "record", "subject") for name in options.label_names(label)]
+    for name, cells in zip(names, body.T, strict=True):
+        if len(body) and find_name([name], (*labels, *BOTH_NAMES, *DEMOGRAPHICS, *_ALSO_MEASURED)) is None:
+            steps = pd.Series(sample_times(name, cells)[0]).groupby(owners).diff().dropna()
+            is_clock = any(re.search(r"\d:\d\d", cell) for cell in cells)
+            rises = len(steps) and (steps > 0).all() and (is_clock or (steps != 1).any())  # Or it numbers them.
+            if rises or (calibrates and any(cells) and (is_clock or is_time_heading(name) or time_unit(name))):
+                raise UserError(
+                    f"its column {name} may hold the times of the readings. Name it with --data.label_time_column, "
+                    "or set that to none so that each reading stands for its whole recording"
+                )
+    if not is_single:
+        notes.append("Each record's readings were averaged. If they have times, set --data.label_time_column")
+    return untimed
+
+
 def check_times(times: np.ndarray, pressures: np.ndarray) -> None:
     """Refuse a reading without a time among those with one, since it would stand for the whole recording."""
     timed = np.isfinite(times)
@@ -113,10 +160,10 @@ def is_label_table(path: Path, options: ReadOptions) -> bool:
 
 
 class Labels:
-    """The rows of any number of such tables, by record and by subject."""
+    """The rows of any number of such tables, by record and by subject. ``calibrates`` is as for ``reading_times``."""
 
-    def __init__(self, paths: Sequence[Path], options: ReadOptions) -> None:
-        self.options = options
+    def __init__(self, paths: Sequence[Path], options: ReadOptions, calibrates: bool = False) -> None:
+        self.options, self.calibrates = options, calibrates
         self.records: dict[str, _Entry] = defaultdict(_Entry)
         self.subjects: dict[str, _Entry] = defaultdict(_Entry)
         self._spellings: dict[str, str] = {}
@@ -175,8 +222,8 @@ class Labels:
             )
         times = np.full(len(body), np.nan)
         if pressures is not None:
-            single = len(set(zip(records, subjects, strict=True))) == len(body)
-            times = self._times(names, body, single, notes)
+            owners = pd.factorize(pd.Series(zip(records, subjects, strict=True)))[0]
+            times = reading_times(names, body, owners, self.options, notes, self.calibrates)
             check_times(times, pressures)
         people = _people(names, body, notes)
         try:
@@ -200,22 +247,6 @@ class Labels:
             entry.person |= {key: float(values[row]) for key, values in people.items() if np.isfinite(values[row])}
             if pressures is not None and read:
                 entry.cuff.append((times[row], pressures[row, 0], pressures[row, 1]))
-
-    def _times(self, names: list[str], body: np.ndarray, single: bool, notes: list[str]) -> np.ndarray:
-        """Each reading's seconds from the start of its recording, or NaN. With ``single``, no record has two."""
-        asked, untimed = self.options.label_time_column, np.full(len(body), np.nan)
-        if asked:
-            if asked.casefold() == NONE:
-                return untimed
-            column = find_asked(names, asked, "--data.label_time_column")
-            return elapsed_seconds(names[column], body[:, column])
-        time = find_name(names, (*TIME_NAMES, "starts", "start"))
-        if time is None and not single:
-            notes.append("Each record's readings were averaged. If they have times, set --data.label_time_column")
-        # The time of day of a record's only reading is a remark, and need not be placed in the recording.
-        if time is None or (single and any(":" in cell for cell in body[:, time])):
-            return untimed
-        return elapsed_seconds(names[time], body[:, time])
 
     def spelling(self, subject: str) -> str:
         """One spelling for each subject, so that "S1" and "s1" cannot end up in different splits."""

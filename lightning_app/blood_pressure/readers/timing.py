@@ -16,7 +16,7 @@ _UNITS = {
     1e-6: ("us", "μs", "micros", "microseconds"),
     1e-9: ("ns", "nanoseconds"),
     60.0: ("min", "mins", "minute", "minutes"),
-    3600.0: ("h", "hours"),
+    3600.0: ("h", "hour", "hours"),
 }
 TIME_NAMES = (
     *(
@@ -73,8 +73,8 @@ def elapsed_seconds(name: str, cells: np.ndarray) -> np.ndarray:
     """A label table's times as seconds from the start of the recording."""
     if any(":" in cell for cell in cells):
         raise UserError(
-            f"its column {name} holds clock times, which cannot be placed in a recording. Give seconds from the "
-            "recording's start, or set --data.label_time_column none so that each reading labels its whole recording"
+            f"its column {name} holds clock times, and the cuff's clock may not be the sensor's. Give seconds from "
+            "the recording's start, or set --data.label_time_column none so that a reading stands for all of it"
         )
     times = _in_seconds(cells, time_unit(name) or 1.0)
     if words := unread_cells(name, cells, times, [], ""):
