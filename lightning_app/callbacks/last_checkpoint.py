@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from lightning_app.checkpoints.folder import is_checkpoint
 from lightning_app.checkpoints.reading import step_of
 from lightning_app.console import say
 from lightning_app.errors import UserError
 from lightning_app.locations import location, move, remove
+from lightning_app.parallel.patches import Patches
+from lightning_app.strategies import internals
 from lightning_app.strategies.base import GlobalBatchStrategy
 from lightning_app.strategies.saving import Interrupted as Interrupted
 
@@ -24,6 +26,7 @@ class LastCheckpoint(Checkpoint):
     """Writes ``checkpoints/last.ckpt`` around each epoch's end, before a long validation, and on a signal to stop.
 
     If hooks change the weights once training is over, as weight averaging does, those go into ``final.ckpt``.
+    It takes over the ``save_last`` of a ``ModelCheckpoint`` that would write the same file.
 
     Args:
         every_n_steps: Also save after every so many optimizer steps.
@@ -40,6 +43,7 @@ class LastCheckpoint(Checkpoint):
         self._saved_step, self._saved_at = 0, 0.0
         self._has_saved = False
         self._saved_weights: Any = None
+        self._patches = Patches()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.path = location(trainer.log_dir or trainer.default_root_dir) / "checkpoints" / LAST
@@ -51,6 +55,24 @@ class LastCheckpoint(Checkpoint):
             raise UserError("every_n_minutes needs the ddp, fsdp or pipeline strategy. Use every_n_steps instead.")
         if (strategy := _our_strategy(trainer)) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             strategy.save_points.saver = self
+        for other in trainer.checkpoint_callbacks:
+            if isinstance(other, ModelCheckpoint) and other.save_last and self._shares_file_with(other):
+                other.last_model_path = str(self.path)
+                internals.replace_last_checkpoint(other, self._patches, partial(self._save_soon, trainer))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: Any) -> None:
+        self._patches.undo()
+
+    on_exception = teardown  # type: ignore[assignment]
+
+    def _shares_file_with(self, other: ModelCheckpoint) -> bool:
+        name = other.CHECKPOINT_NAME_LAST + other.FILE_EXTENSION
+        return (location(str(other.dirpath)) / name).resolve() == self.path.resolve()
+
+    def _save_soon(self, trainer: Trainer) -> None:
+        if strategy := _our_strategy(trainer):
+            strategy.signals.save_due = True
+        self._save_under_lightning(trainer)
 
     def is_due(self, trainer: Trainer) -> bool:
         """Asked between optimizer steps. The ranks' clocks differ, so a save by time waits for them to agree."""

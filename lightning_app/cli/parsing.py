@@ -3,6 +3,7 @@
 import json
 import re
 from argparse import ArgumentError
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -32,6 +33,8 @@ class Parser(LightningArgumentParser):
                 value = STRATEGIES.get(str(value), value)
             elif option == f"--{_STRATEGY}" and (path := _strategy_path(value)):
                 value = json.dumps({"class_path": path})
+            elif option in ("--model", "--data") and str(value).endswith(".py"):
+                raise UserError(f"{option} takes a class and not a file, as in {Path(str(value)).stem}.ClassName.")
             expanded.append(option if value is None else f"{option}={value}")
         try:
             return _expand(self.parse_args(expanded))

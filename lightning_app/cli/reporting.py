@@ -67,6 +67,8 @@ def _explain(error: Exception) -> tuple[str, float]:
         return f"{label}: stopped because another process has ended.", 8 if rank else 1
     if "can be passed to its parent's `batch_size=...`" in str(error):  # Lightning's wording blames a subclass.
         return f"{label}: to predict, Lightning needs a loader's options by name: DataLoader(data, batch_size=...).", 0
+    if match := re.match(r"`(\w+_dataloader)` must be implemented", str(error)):
+        return f"{label}: the job has no {match[1]}. Give --data a data module that has one, or add it to the model.", 0
     is_about_a_file = isinstance(error, OSError) and not _is_users(error)
     if isinstance(error, UserError) or is_about_a_file or type(error).__name__ == "MisconfigurationException":
         return f"{label}: {error}", 0

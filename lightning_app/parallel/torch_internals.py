@@ -58,6 +58,12 @@ def forget_sharding(layer: nn.Module) -> None:
     _module_state_mapping.pop(layer, None)
 
 
+def hide_sharding(module: nn.Module) -> None:
+    """transformers takes another path in a layer that FSDP has marked: Wav2Vec2, for one, then drops no layers."""
+    for layer in module.modules():
+        vars(layer).pop("_is_fsdp_managed_module", None)
+
+
 def allow_as_unit(kind: type[nn.Module]) -> None:
     """FSDP derives a class with its mixin first, which a layer cannot take on if, say, ABC is its own first base."""
     first: Any = kind

@@ -209,9 +209,9 @@ def _update_seconds(rank: Replica, recording: Recording) -> float:
     trained = sum(weight.size for weight in rank.job.weights.values() if weight.trains) or 1
     own = sum(weight.size * rank.fraction(name) for name, weight in rank.weights.items() if weight.trains)
     speeds = rank.job.hardware.speeds
-    return (
-        recording.update_seconds * own / trained * (1 if rank.home is rank.device else speeds.memory / speeds.to_host)
-    )
+    slowing = 1 if rank.home is rank.device else speeds.memory / speeds.to_host
+    on_host = recording.update_operations * speeds.operation * len(rank.weights) / len(rank.job.weights)
+    return recording.update_seconds * own / trained * slowing + on_host  # A shard takes as many operations.
 
 
 def _host(job: Job, layout: Layout, ranks: list[Replica]) -> int:

@@ -67,6 +67,8 @@ class Recording:
     seconds: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     """For each tick, an estimate for its forward and backward work."""
     update_seconds: float = 0.0
+    """The optimizer's arithmetic, without the host's time for its ``update_operations``."""
+    update_operations: int = 0
     batch: int = 0
     """The bytes of the batch, which no event has."""
     sent: float = 0.0
@@ -186,7 +188,8 @@ class Recorder:
         moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in (*inputs, *outputs))
         seconds = speeds.operation + kernels.flops(func, args, kwargs, result) / rate + moved / speeds.memory
         if self._phase is Phase.UPDATE:
-            self.recording.update_seconds += seconds
+            self.recording.update_seconds += seconds - speeds.operation
+            self.recording.update_operations += 1
         else:
             self.recording.seconds[self._tick] += seconds
         if self._phase is Phase.BACKWARD and kind.name == "zeros_like" and isinstance(args[0], nn.Parameter):

@@ -78,6 +78,11 @@ def wrap_checkpoint_choice(trainer: Trainer, patches: Patches, choose: Callable[
     patches.wrap(connector, "_parse_ckpt_path", parse)
 
 
+def replace_last_checkpoint(callback: Any, patches: Patches, save: Callable[[], None]) -> None:
+    """Call ``save`` whenever a ``ModelCheckpoint`` would write the file of its option ``save_last``."""
+    patches.set(callback, "_save_last_checkpoint", lambda *arguments: save())
+
+
 def wrap_loading(trainer: Trainer, patches: Patches, build: Callable[..., None]) -> None:
     """Hand ``build`` the name of a stage, and the function that asks the user's code for its loaders if it is due."""
     for stage, loop in _loops(trainer).items():

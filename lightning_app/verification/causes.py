@@ -51,8 +51,8 @@ UNREPEATABLE = "the step differs when it is run again: it keeps state, or has ra
 DIVIDED = "the step gives another loss or gradient on the shares of a batch than on the whole of it."
 UNKNOWN = "none was found. Look for code that reads the rank or the world size."
 DESPITE_WHOLE_BATCH = (
-    "the step sees the whole batch, so it cannot depend on how that is divided. Look for code that reads the rank, and "
-    "for a custom autograd function whose backward pass is not linear."
+    "none was found. Look for code that reads the rank or asks whether the model is sharded, and for a custom autograd "
+    "function whose backward pass is not linear."
 )
 NOT_FOR_SHARES = "whole_batch false is wrong for this job, so leave it at its default."
 
@@ -79,9 +79,9 @@ def judge_shares(plain: Trainer, follower: Follower, tolerance: float) -> str:
     has_norms = any(isinstance(layer, BatchNorm) and layer.training for layer in module.modules())
     causes = [BATCH_NORM] if has_norms else _causes_in_step(module, follower.training_batches, tolerance)
     if causes:
-        return f"whole_batch false would be wrong for this job: {causes[0]}"
-    tried = "The loss of these batches is a mean over samples, as whole_batch false needs. " * (causes is not None)
-    return f"{tried}To check all that it would change, verify with --trainer.strategy.whole_batch false."
+        return f"Keep whole_batch at its default. The option false would be wrong for this job: {causes[0]}"
+    tried = "The loss of these batches is a mean over samples. " * (causes is not None)
+    return f"{tried}If you mean to use --trainer.strategy.whole_batch false, verify with that option too."
 
 
 def _may_write_weights(plain: Trainer, follower: Follower) -> bool:

@@ -151,6 +151,7 @@ def test_help_comes_from_docstrings(cli):
         ("fit --config job.yaml --trainer.max_epoch 3", "max_epoch"),
         ("fit --config job.yaml --data.batch_size many", "batch_size"),
         ("fit --config job.yaml --model.model nowhere.Net", "nowhere"),
+        ("fit --model mine.py", "mine.ClassName"),
         ("fit --config configs/absent.yaml", "lightning-app init"),
         ("fit --config broken.yaml", "broken.yaml"),
         ("fit --config job.yaml --trainer.strategy fdsp", "fdsp"),

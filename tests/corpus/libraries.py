@@ -234,3 +234,41 @@ class ReadsTheModel(torch.optim.SGD):
 class OptimizerReadsTheModel(Case):
     def configure_optimizers(self):
         return ReadsTheModel(self)
+
+
+@expect(shares="")
+class DropsLayers(Case):
+    """The calls of the blocks must not move the generator that chooses them."""
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.head = nn.ModuleList(mlp(16, 16) for _ in range(3)), nn.Linear(16, 4)
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = x + block(x) if torch.rand(()) > 0.3 else x
+            return self.head(x)
+
+    def build(self):
+        return self.Net()
+
+    def loss(self, batch):
+        torch.manual_seed(self.global_step)
+        return super().loss(batch) * (1 + torch.rand(()))
+
+
+@expect(shares="")
+class LayerDropOfTransformers(Case):
+    """transformers runs every layer of a model that it takes to be sharded."""
+
+    def build(self):
+        from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2Config, Wav2Vec2Encoder
+
+        sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 8}
+        rates = dict.fromkeys(["hidden_dropout", "attention_dropout", "activation_dropout"], 0.0)
+        return Wav2Vec2Encoder(Wav2Vec2Config(**sizes, **rates, layerdrop=0.5, num_conv_pos_embeddings=3))
+
+    def loss(self, batch):
+        torch.manual_seed(self.global_step)
+        return F.cross_entropy(self.net(batch[0][:, None].repeat(1, 2, 1))[0].mean(1), batch[1])

@@ -125,6 +125,25 @@ def test_random_draws_outside_steps_are_the_same_on_all_ranks(processes, layout,
 
 
 @on_ranks(1, 2)
+@each_layout
+def test_each_call_has_its_own_dropout_unless_the_step_repeats_a_seed(processes, layout):
+    class Twice(m.Base):
+        def build(self):
+            return nn.Sequential(nn.Linear(6, 64), nn.Dropout(), nn.Linear(64, 64), nn.Linear(64, 3))
+
+        def loss(self, batch):
+            torch.manual_seed(1)
+            first, second = self(batch[0]), self(batch[0])
+            torch.manual_seed(1)
+            assert torch.equal(first, self(batch[0])) and not torch.allclose(first, second)
+            return (first * second).mean()
+
+    trainer = trainer_for(layout, processes, max_steps=2)
+    trainer.fit(module := Twice(), module.loader())
+    assert trainer.global_step == 2
+
+
+@on_ranks(2)
 def test_predicting_twice_with_dropout_gives_two_draws_and_a_seed_repeats_them(processes):
     class Uncertain(m.Base):
         def predict_step(self, batch, batch_idx):

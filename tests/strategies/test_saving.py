@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 from torch.utils.data import DataLoader
 
@@ -108,6 +108,23 @@ def test_a_later_state_in_the_same_folder_is_kept(processes, source):
     trainer_for("ddp", processes, max_steps=6, **options).fit(Model(), ckpt_path=source)
     steps = {path.name: read_checkpoint(path)["global_step"] for path in LAST.parent.iterdir()}
     assert steps == {"last.ckpt": 6, "last-v1.ckpt": 12}
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("layout", ["ddp", None])
+def test_save_last_of_a_model_checkpoint_is_served_by_one_resumable_file(processes, layout):
+    class Notes(L.Callback):
+        def on_train_batch_start(self, trainer, *args):
+            if trainer.global_step in (2, 6):
+                trainer.strategy.writes.finish() if layout else None
+                seen.append(read_checkpoint(LAST)["global_step"])
+
+    seen, often = [], {"every_n_train_steps": 2, "save_top_k": 0, "save_weights_only": True}
+    callbacks = [Notes(), other := ModelCheckpoint(LAST.parent, save_last=True, **often), LastCheckpoint()]
+    options = {"default_root_dir": "run", "enable_checkpointing": True, "callbacks": callbacks, "max_steps": 7}
+    (trainer_for(layout, processes, **options) if layout else stock_trainer(**options)).fit(Model())
+    assert seen == [2, 6] and list(LAST.parent.iterdir()) == [LAST] and LAST.samefile(other.last_model_path)
+    assert "optimizer_states" in read_checkpoint(LAST) and "_save_last_checkpoint" not in vars(other)
 
 
 @on_ranks(1)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from lightning_app.parallel.batch.agreement import InputChecksum
 from lightning_app.parallel.batch.autograd import AddDependency
@@ -91,6 +92,8 @@ class Divider(CallHandler):
     def _refused(self, call: LayerCall, reason: str) -> None:
         """A layer without weights of its own costs little: those inside it are divided in its place."""
         if next(call.layer.parameters(recurse=False), None) is not None and call.name and self.replicas > 1:
+            if any(isinstance(argument, PackedSequence) for argument in call.arguments[0]):
+                reason = "it gets a PackedSequence, and pad_packed_sequence may lack its total_length"
             self.scope.notice(
                 f"Notice: every rank runs {call.name} on the whole batch, because {reason}. That costs time.",
                 f"undivided {call.name.partition('.')[0]}",

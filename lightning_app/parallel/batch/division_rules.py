@@ -205,8 +205,10 @@ class RuleSearch:
                 return NoRule(None, is_final=True)
             elif len(differing) == 1 and self._add_up_to(expected, parts, differing[0]):
                 outputs.append(differing[0])
+            elif whole.draws:
+                return NoRule("it draws random numbers besides dropout's")
             else:
-                return NoRule("it draws random numbers besides dropout's" if whole.draws else COUPLED)
+                return NoRule("the shape of its output depends on its samples" if len(differing) > 1 else COUPLED)
         if all(at is None for at in outputs):
             return NoRule(None, is_final=guess is not None)
         if _reduces_samples(whole, first) or _groups_samples(whole, first, second):

@@ -62,6 +62,11 @@ def remember_random_state() -> Callable[[], None]:
     return partial(set_random_state, get_random_state())
 
 
+def torch_generators() -> list[torch.Generator]:
+    on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+    return [torch.default_generator, *on_gpu]
+
+
 class RankRNG:
     """In the block this rank draws its own numbers, as for dropout. Afterwards the draws go on as they would have.
 
@@ -75,9 +80,7 @@ class RankRNG:
 
     def __init__(self, rank: int, in_python: bool) -> None:
         self.rank, self.in_python, self.has_drawn = rank, in_python, False
-        self._generators = [torch.default_generator]
-        if torch.cuda.is_initialized():
-            self._generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        self._generators = torch_generators()
 
     def __enter__(self) -> Self:
         self._outside = [generator.get_state() for generator in self._generators]

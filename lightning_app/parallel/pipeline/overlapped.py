@@ -54,6 +54,8 @@ class OverlappedCall:
     def __init__(self, placed: PlacedModel, chain: ExchangeChain, scope: ShardScope, timeline: list[Event]) -> None:
         self.placed, self.chain, self.scope, self.timeline = placed, chain, scope, timeline
         self.group, self.last = placed.mesh.pipeline, placed.mesh.pipeline.size - 1
+        self.has_drawn = False
+        """Whether any rank has drawn random numbers in the call."""
 
     def microbatches(self, call: LayerCall, rule: Rule, count: int) -> list[list[Tensor]]:
         samples, given = rule.samples(call, None) or 0, call.inputs.tensors
@@ -87,10 +89,13 @@ class OverlappedCall:
         if changed := [path for path in paths if not any(path in route.caches for route in routes)]:
             problem = problem or f"it changes {changed[0]}"
         about = (outputs.form, list(map(self._rows_by_stage, outputs.dimensions, outputs.pieces))) if outputs else None
-        ranks = self.placed.mesh.world.all_gather_checked(f"ending the call of {call.name}", (problem, about))
-        if problem := next((problem for problem, _ in ranks if problem), None):
+        own = problem, about, self.has_drawn
+        ranks = self.placed.mesh.world.all_gather_checked(f"ending the call of {call.name}", own)
+        if problem := next((problem for problem, *_ in ranks if problem), None):
+            self.has_drawn = False
             before.restore()
             raise CannotOverlap(problem)
+        self.has_drawn = any(has_drawn for *_, has_drawn in ranks)
         form, counts = self.placed.mesh.by_pipeline(ranks)[-1][1]
         tensors = self._hand_out(call, outputs, counts)
         if len(tensors) == len(rule.like_inputs):
@@ -145,6 +150,7 @@ class OverlappedCall:
         run.may_be_recomputed = False
         with self.placed.alone(), AddingInPlace.of(in_place):
             output = self.placed.run_step(run, lambda: run_forward(call, [tensor.clone() for tensor in part]))
+        self.has_drawn |= run.has_drawn
         run.placeholders.require_real(output, "its output")
         if run.placeholders.misuse:
             raise CannotOverlap(run.placeholders.misuse)

@@ -20,7 +20,7 @@ def describe_stages(plan: Plan, schedule: str, microbatches: int) -> str:
         rows.append((str(number), str(plan.rank_of(number)), layers, f"{stage.parameters:,}", time))
     width = max(len(row[2]) for row in rows)
     lines = [f"{a:>5}  {b:>4}  {c:<{width}}  {d:>13}  {e:>4}".rstrip() for a, b, c, d, e in rows]
-    if plan.is_guessed:
+    if plan.is_guessed or not microbatches:
         return "\n".join(lines)
     idle = idle_fraction(schedule, plan.ranks, plan.stages, microbatches)
     return "\n".join([*lines, f"{schedule} with {microbatches} microbatches: idle {idle:.0%} of a step"])

@@ -138,7 +138,7 @@ class ScheduledSteps:
 
     def _forward(self, attempt: ScheduleRun, stage: int, index: int, received: Tensor) -> Tensor | None:
         step, (_, rows, fraction), route = attempt.step, attempt.microbatches[index], attempt.routes[index]
-        placeholders, entries, totals = self._stand_ins(), list[Entry](), iter(attempt.targets)
+        placeholders, entries, totals = self._placeholders(), list[Entry](), iter(attempt.targets)
         part_of_batch = fraction * step.share.rows / step.share.total
 
         def over_batch(loss: CountedLoss) -> Tensor:
@@ -221,13 +221,13 @@ class ScheduledSteps:
             return loss.compute()
 
         # The step makes its targets itself. So it runs as far as its losses, with placeholders for its networks.
-        run = StageRun(route, self.last, None, (*attempt.step.own_seed, index), self._stand_ins())
+        run = StageRun(route, self.last, None, (*attempt.step.own_seed, index), self._placeholders())
         with torch.no_grad(), suppress(CannotOverlap):
             self._call(attempt, run, index, lambda *args, **options: None, count)
         attempt.before.restore()
         return counts
 
-    def _stand_ins(self) -> Placeholders:
+    def _placeholders(self) -> Placeholders:
         return Placeholders(self.placed.device, lambda: self.placed.is_gathering)
 
     def _runner(self, routes: list[Route], microbatches: int, training: bool) -> Runner:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_app.parallel.batch.seeds import reseed
+from lightning_app.parallel.batch.seeds import reseed, torch_generators
 from lightning_app.parallel.blocks import Output, TensorSpec, intercept
 from lightning_app.parallel.packing import pack
 from lightning_app.parallel.patches import Patches
@@ -15,7 +15,7 @@ from lightning_app.parallel.pipeline.placeholders import Placeholders
 from lightning_app.parallel.pipeline.routes import Route
 from lightning_app.parallel.plan import CannotOverlap
 from lightning_app.parallel.sharding.remote import View, seen_as
-from lightning_app.parallel.torch_internals import has_saved_tensor_hooks
+from lightning_app.parallel.torch_internals import has_saved_tensor_hooks, without_modes
 
 
 class StageEnded(BaseException):
@@ -37,10 +37,13 @@ class StageRun:
         self.is_dry, self.may_be_recomputed = received is None, True
         self.values = received or {}
         self._next, self._inside = 0, False
+        self.has_drawn = False
+        """Whether it has drawn from torch's generators, as for dropout."""
+        self._seeded: list[Tensor] = []
 
     def __call__(self, step: Callable[[], Any]) -> Any:
         """Return the step's output on the last stage, and None on the others."""
-        reseed(*self.seed)
+        self._reseed()
         try:
             with Patches() as patches, self.placeholders:
                 intercept(self.route.blocks, self._block, patches)
@@ -53,6 +56,8 @@ class StageRun:
                 output = step()
         except StageEnded:
             return None
+        finally:
+            self._note_draws()
         if self._next != len(self.route.calls):
             raise CannotOverlap(f"it calls {self.route.calls[self._next].name} in some steps only")
         return output
@@ -95,8 +100,18 @@ class StageRun:
                 self._inside = False
                 self._keep(index, output)
         # Random draws between blocks must agree among the stages, although only one of them ran this block.
-        reseed(*self.seed, index)
+        self._reseed(index)
         return output
+
+    def _reseed(self, *block: int) -> None:
+        self._note_draws()
+        reseed(*self.seed, *block)
+        self._seeded = [] if self.has_drawn else [generator.get_state() for generator in torch_generators()]
+
+    def _note_draws(self) -> None:
+        with without_modes():
+            pairs = zip(torch_generators(), self._seeded, strict=False)
+            self.has_drawn |= not all(generator.get_state().equal(state) for generator, state in pairs)
 
     def _answer(self, index: int, spec: TensorSpec) -> Tensor:
         value, device = self.values.get(Output(index, spec.number)), self.placeholders.device

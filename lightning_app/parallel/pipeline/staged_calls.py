@@ -98,8 +98,7 @@ class StagedCalls(Divider):
 
     def _announce(self, call: LayerCall, reason: str) -> None:
         self.scope.notice(
-            f"Notice: the pipeline's stages take turns in {call.title}, because {reason}. That costs time, which ddp "
-            "and fsdp do not lose.",
+            f"Notice: the pipeline's stages take turns in {call.title}, because {reason}. That costs time.",
             f"lock step in {call.name.partition('.')[0]}",
         )
 
@@ -168,8 +167,8 @@ class StagedCalls(Divider):
         if rule.inputs is None or samples < 2 * self.replicas:
             return None
         count = count_microbatches(rule.samples(call, None) or 0, samples, placed.layout, 1)[1]
-        # Each microbatch draws from a seed of its own, and the step's draws go on as if the call had made one.
-        seed, restore = (int(torch.randint(2**31, ())),), remember_random_state()
+        # Each microbatch draws from a seed of its own. A call that draws nothing leaves the generators as they were.
+        restore, seed = remember_random_state(), (int(torch.randint(2**31, ())),)
         overlapped = OverlappedCall(placed, self.lock_step.new_chain(), self.scope, self.timeline)
         try:
             with self.lock_step.inside(), placed.as_placed(View.ZEROS), without_fused_encoder():
@@ -190,6 +189,8 @@ class StagedCalls(Divider):
             return None
         finally:
             restore()
+            if overlapped.has_drawn or rule.draws:
+                torch.rand(())  # So that a second call gets other draws.
 
     def _repeater(self, call: LayerCall) -> Callable[[], Any]:
         """Runs the call again later, in lock step and as it would run now."""
@@ -215,7 +216,7 @@ class StagedCalls(Divider):
         placed, name = self.placed, call.name
         related = [other for other in placed.plan.networks if is_within(other, name) or is_within(name, other)]
         if not (related or placed.weights) and (plan := cut_network(placed, self.lock_step, call, parts[0], seed)):
-            self.scope.notice(describe_stages(plan, "gpipe", len(parts)), f"stages of {name}")
+            self.scope.notice(describe_stages(plan, "gpipe", len(parts) * torch.is_grad_enabled()), f"stages of {name}")
             self._finders.clear()
             related = [name]
         cuts = placed.plan.networks[related[0]] if related else placed.plan.cuts

@@ -91,6 +91,7 @@ def shard(
                 unit.set_custom_reduce_scatter(collectives[1])  # type: ignore[operator]
             for parameter in taken:
                 parameter.data = parameter.new_empty(0)
+        torch_internals.hide_sharding(module)
         weights.copies.add_originals(module, originals, is_gathered=True)
         root.watch(units, patches)
     if not mesh.layout.pipeline:
