@@ -45,6 +45,7 @@ OPERATIONS = [
     lambda x, y: (x.select(1, 1), x.narrow(2, 0, 2), x.unbind(0), x.chunk(2, -1), x.split(2, 1)),
     lambda x, y: (x.flatten(0, 1), x.flatten(2), x.reshape(len(x), -1), x.view(-1), x.view_as(y), y.reshape_as(x)),
     lambda x, y: [x.unflatten(-1, shape) for shape in ((1, -1), (2, -1), (-1, 2), (3, -1, 2)) if x.shape[-1] % 12 == 0],
+    lambda x, y: [x.index_select(at, torch.tensor([0, x.shape[at] - 1, 0])) for at in range(4)],
     lambda x, y: [f(x, at) for at in range(4) for f in (torch.softmax, torch.log_softmax, torch.logsumexp, torch.amax)],
     lambda x, y: (x.sum((0, 3)), x.mean(1, keepdim=True), x.var(2), x.var(True), x.sum()),
     lambda x, y: [f([x, y, x], at) for at in range(-4, 4) for f in (torch.cat, torch.stack)],

@@ -1,5 +1,6 @@
 """Tuning on conversations, against stock transformers on one unpacked conversation at a time."""
 
+import copy
 import json
 from contextlib import redirect_stdout
 from functools import partial
@@ -10,12 +11,15 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader, default_collate
+from transformers import MistralConfig, MistralModel
 
 from lightning_app.checkpoints import read_weights
 from lightning_app.errors import UserError
 from lightning_app.tasks import LanguageModel
-from lightning_app.tasks.causal import token_losses
+from lightning_app.tasks.causal import packed_attention, token_losses
 from tests.strategies.harness import init_process_group, on_ranks, trainer_for, weights_of
 from tests.text.tiny import TEMPLATE, chat, make_tokenizer, stock_model, write_model, write_rows
 
@@ -146,6 +150,25 @@ def test_a_mask_that_adds_to_the_scores_stays_in_a_packed_sample(tmp_path):
     task, batch = LanguageModel(tmp_path), default_collate([sample])
     loss = task._losses(batch).tokens.sum() / task.batch_weight(batch)
     torch.testing.assert_close(loss, stock_loss(network, [sample]))
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.lists(st.sets(st.integers(1, 23)), min_size=1, max_size=3), st.sampled_from([None, 4]))
+def test_packed_sequences_attend_as_each_would_alone(cuts, window):
+    torch.manual_seed(0)
+    config = MistralConfig(vocab_size=30, hidden_size=8, intermediate_size=8, num_hidden_layers=2, head_dim=4)
+    config.update({"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": window, "use_cache": False})
+    stock = MistralModel(config)
+    ours = copy.deepcopy(stock)
+    assert packed_attention.separate_sequences(ours)
+    ids = torch.randint(30, (len(cuts), 24))
+    sequences = [one for row, at in zip(ids, cuts, strict=True) for one in row.tensor_split(sorted(at))]
+    positions = torch.cat([torch.arange(len(one)) for one in sequences]).view_as(ids)
+    found = ours(ids, position_ids=positions, packed_positions=positions)[0].flatten(0, 1)
+    expected = torch.cat([stock(one[None])[0][0] for one in sequences])
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(y.sin().sum(), net.parameters()) for y, net in ((found, ours), (expected, stock)))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_padding_is_no_part_of_the_balancing_loss(tmp_path):

@@ -290,7 +290,7 @@ RULES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(_CONVERSIONS.split(), _converted),
     **dict.fromkeys(_VIEWS.split(), _view),
     **dict.fromkeys(_RESHAPES.split(), _reshape),
-    **dict.fromkeys(("softmax", "log_softmax", "logsumexp", "sum", "mean", "amax", "var"), _along),
+    **dict.fromkeys(("softmax", "log_softmax", "logsumexp", "sum", "mean", "amax", "var", "index_select"), _along),
     **dict.fromkeys(("cat", "stack"), _joined),
     **dict.fromkeys(("matmul", "bmm"), _matmul),
     **dict.fromkeys(("layer_norm", "rms_norm"), _on_last(lambda call: len(call.argument(1, "normalized_shape")))),
