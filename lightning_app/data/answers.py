@@ -79,7 +79,8 @@ def _render(conversation: Conversation, tokenizer: Any, special: tuple[str, ...]
             return text, [_Answer(len(prompt), len(text.rstrip()), len(text), None)], False
     if not tokenizer.chat_template:
         raise UserError(
-            "The tokenizer has no chat template. Give one with --data.chat_template: a file, or a model's name."
+            "The tokenizer has no chat template. Give one with --data.chat_template: a file, or the name of a model "
+            "that has one, such as this model's instruction-tuned version."
         )
     try:
         rendering = _Rendering(conversation, tokenizer)
@@ -96,7 +97,7 @@ class _Rendering:
     """A conversation's text under the tokenizer's template, which must leave out nothing that is to be learnt."""
 
     def __init__(self, conversation: Conversation, tokenizer: Any) -> None:
-        self.messages, self.tools, self.tokenizer = conversation.messages, conversation.tools, tokenizer
+        self.messages, self.options, self.tokenizer = conversation.messages, conversation.options, tokenizer
         self.text = self._render(self.messages)
         self.contents = [self._find_content(number) for number in range(len(self.messages))]
 
@@ -149,7 +150,9 @@ class _Rendering:
         return self._render(marked, prompts).partition(ANSWER_MARK)
 
     def _render(self, messages: list[Message], prompts: bool = False) -> str:
-        return self.tokenizer.apply_chat_template(messages, self.tools, add_generation_prompt=prompts, tokenize=False)
+        return self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=prompts, tokenize=False, **self.options
+        )
 
 
 def _common(one: str, other: str) -> int:

@@ -14,14 +14,16 @@ Message = dict[str, Any]
 
 _FORMS = (("messages",), ("prompt", "completion"), ("instruction", "output"))
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
     answers: list[int]
     """The messages to learn. A blank one is not among them, so there may be none."""
-    tools: Any
+    options: dict[str, Any]
+    """Arguments for the chat template, such as the tools."""
     is_plain: bool
     """Whether it is a prompt and a completion that are both just text."""
     place: str
@@ -47,10 +49,11 @@ def conversation_of(row: Row) -> Conversation:
     if form == ("messages",):
         prompt, rest = [], _messages(fields["messages"], f"{place}: messages")
     elif form == ("instruction", "output"):
-        given = (key for key in ("instruction", "input") if fields.get(key) is not None)
+        given = (key for key in ("instruction", "input", "context") if fields.get(key) is not None)
         parts = (require_text(fields[key], f"{place}: {key!r}") for key in given)
-        prompt = [_message("user", "\n\n".join(part for part in parts if part.strip()), place)]
-        rest = [_message("assistant", fields["output"], f"{place}: 'output'")]
+        prompt, rest = [], _history(fields.get("history") or [], f"{place}: history")
+        rest.append(_message("user", "\n\n".join(part for part in parts if part.strip()), place))
+        rest.append(_message("assistant", fields["output"], f"{place}: 'output'"))
     else:
         # A completion that looks like messages may be just what a plain prompt asks for.
         is_plain = not _holds_messages(fields["prompt"]) and not isinstance(fields["completion"], list)
@@ -65,8 +68,11 @@ def conversation_of(row: Row) -> Conversation:
     replies = [n for n in range(max(len(prompt), 1), len(messages)) if messages[n]["role"] == "assistant"]
     if not replies:
         raise UserError(f"{place} has no answer to learn: no message of the assistant follows a prompt. Remove it.")
-    tools = _decoded(fields["tools"], f"{place}: tools") if fields.get("tools") else None
-    return Conversation(messages, [n for n in replies if _counts(messages[n])], tools, is_plain and not system, place)
+    options = _decoded(fields.get("chat_template_kwargs") or {}, f"{place}: chat_template_kwargs")
+    if not isinstance(options, dict):
+        raise UserError(f"{place}: chat_template_kwargs must hold arguments by name. Mend or remove it.")
+    options = options | ({"tools": _decoded(fields["tools"], f"{place}: tools")} if fields.get("tools") else {})
+    return Conversation(messages, [n for n in replies if _counts(messages[n])], options, is_plain and not system, place)
 
 
 def _counts(answer: Message) -> bool:
@@ -74,7 +80,17 @@ def _counts(answer: Message) -> bool:
 
 
 def _fields(row: Row) -> dict[str, Any]:
-    return {key.lower(): value for key, value in row.value.items()} if isinstance(row.value, dict) else {}
+    fields = {key.lower(): value for key, value in row.value.items()} if isinstance(row.value, dict) else {}
+    is_sharegpt = fields.get("messages") is None and _holds_messages(fields.get("conversations"))
+    return fields | {"messages": fields["conversations"]} if is_sharegpt else fields
+
+
+def _history(value: Any, place: str) -> list[Message]:
+    """Alpaca's earlier exchanges."""
+    pairs = _decoded(value, place)
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UserError(f'{place} must be a list such as [["a question", "its answer"]]. Mend or remove it.')
+    return [_message(*turn, place) for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True)]
 
 
 def _holds_messages(value: Any) -> bool:
@@ -86,7 +102,7 @@ def _decoded(value: Any, place: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return ast.literal_eval(value) if value.startswith("[{'") else json.loads(value, strict=False)
+        return ast.literal_eval(value) if value.startswith(("[{'", "[['", "{'")) else json.loads(value, strict=False)
     except (ValueError, SyntaxError, TypeError, RecursionError) as error:
         raise UserError(f"{place} is not JSON: {error}. Write it with json.dumps.") from None
 
@@ -101,6 +117,8 @@ def _messages(value: Any, place: str) -> list[Message]:
         raise UserError(f'{place} must be a list such as [{{"role": "user", "content": "..."}}]. Mend or remove it.')
     messages = []
     for number, item in enumerate(value, 1):
+        if "role" not in item and isinstance(speaker := item.get("from"), str):
+            item = item | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": item.get("value")}
         if (role := item.get("role")) not in _ROLES:
             raise UserError(f"{place}, message {number} has the role {role!r:.40}. Use one of: {', '.join(_ROLES)}.")
         content = item.get("content") or "" if item.get("tool_calls") else item.get("content")

@@ -152,9 +152,9 @@ class TextDataModule(OptionalValidation):
             elif stage == "fit" and split == "val" and not (self.sources["val"] or self.fractions["val"]):
                 self.skip_validation()
             elif stage is not None:
-                remedy = (
-                    "Lower val_split and test_split" if split == "train" else f"Raise {split}_split or set {split}_dir"
-                )
+                remedy = f"Raise {split}_split or set {split}_dir"
+                if split == "train":
+                    remedy = "The rest is held out: add data, or lower val_split and test_split"
                 if isinstance(samples, Conversations):
                     remedy = "Raise --data.sequence_length" if samples.counts["left out"] else remedy
                     raise UserError(f"The {split} split has {samples.describe()}. {remedy}.")
@@ -258,7 +258,7 @@ class TextDataModule(OptionalValidation):
                 raise UserError(f"{source} has plain text, and conversations in {other}. Give {option} only one kind.")
         if others:
             names = listing(path.name for path in others)
-            self._say_once(f"Left out {len(others)} of the files in {source}, by their names: {names}")
+            self._say_once(f"Left out {len(others)} of the files in {source}, for their names or types: {names}")
         return files
 
     def _has_conversations(self, file: Path) -> bool:

@@ -275,8 +275,8 @@ def _text_of(row: Row, text_key: str) -> str:
         return require_text(row.value, row.place)
     if text_key not in row.value:
         raise UserError(
-            f"{row.place} has no key {text_key!r}. Its keys are: {', '.join(row.value)[:200] or 'none'}. Set "
-            "--data.text_key to the text's. A conversation has messages, or prompt and completion, or instruction and "
-            "output."
+            f"{row.place} has no key {text_key!r}. Its keys are: {', '.join(row.value)[:200] or 'none'}. For "
+            "plain text, name its key with --data.text_key. For questions and answers, rename the keys to prompt and "
+            "completion. A conversation may also have messages, or instruction and output."
         )
     return require_text(row.value[text_key], f"{row.place}: {text_key!r}")

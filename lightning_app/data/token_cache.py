@@ -24,7 +24,7 @@ from lightning_app.files import file_state, write_atomically
 
 # Raise it whenever the same files and settings would give other bytes: it is part of every entry's name, so an entry of
 # another version is neither served nor touched.
-VERSION = 2
+VERSION = 3
 
 COUNTED, FIRST = 1 << 31, 1 << 30
 """Flags of a conversation's tokens: the loss counts it, and it begins the conversation."""

@@ -201,6 +201,34 @@ def test_columns_add_no_keys_to_a_tool_call(chat_tokenizer, monkeypatch, kind):
     assert list(map(chat_tokenizer.decode, labels)) == ['ask{"who": "I"}</s>', 'ask{"when": 1}</s>']
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {
+            "text": "A title",
+            "conversations": [
+                {"from": who, "value": text}
+                for who, text in zip(["human", "gpt"] * 2, ["O", "ay", "so\n\nbe", "it"], strict=True)
+            ],
+        },
+        {"history": [["O", "ay"]], "instruction": "so", "context": "be", "output": "it"},
+    ],
+    ids=["ShareGPT", "Alpaca"],
+)
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])
+def test_no_turn_of_a_row_is_lost(chat_tokenizer, row, name):
+    pd.DataFrame([row]).to_csv(name, index=False) if name == "rows.csv" else write_rows(name, [row])
+    [found] = samples(name, packs=False)["train"]
+    expected = "<s>user\nO</s>\n<s>assistant\n[ay</s>]\n<s>user\nso\n\nbe</s>\n<s>assistant\n[it</s>]"
+    assert marked(chat_tokenizer, found["input_ids"], found["labels"] != -100) == expected
+
+
+def test_a_row_may_have_arguments_for_the_template(chat_tokenizer):
+    write_rows("rows.jsonl", [{"messages": TALK[:2], "chat_template_kwargs": {"opening": "Hark"}}])
+    [row] = samples("rows.jsonl", packs=False, chat_template="{{ opening }}" + TEMPLATE)["train"]
+    assert chat_tokenizer.decode(row["input_ids"]).startswith("Hark<s>user")
+
+
 @pytest.mark.parametrize("form", [{"messages": TALK[:2]}, {"prompt": TALK[:1], "completion": TALK[1:2]}])
 @pytest.mark.parametrize("spell", [json.dumps, str])
 def test_a_cell_may_hold_messages_as_json_or_as_pandas_writes_them(chat_tokenizer, form, spell):
@@ -289,7 +317,7 @@ def test_long_conversations_are_counted_and_one_is_shown(chat_tokenizer, capsys)
         ({"prompt": "a", "completion": None}, "is no conversation.*keys with a value are: prompt"),
         ({"prompt": "a", "completion": 5}, "'completion' is 5, which is no text"),
         ({"messages": "hello"}, "messages is not JSON"),
-        ({"messages": [{"from": "human"}]}, "message 1 has the role None"),
+        ({"messages": [{"speaker": "human"}]}, "message 1 has the role None"),
         ({"messages": TALK[:1]}, "has no answer to learn"),
         ({"messages": TALK[:2] * 9}, "does not suit the chat template: too long"),
     ],

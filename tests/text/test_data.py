@@ -104,7 +104,7 @@ def test_held_out_files_are_not_trained_on(play, tokenizer, capsys):
     assert tokenizer.decode(tokens_in(data.val_dataloader())) == "the queen</s>"
     assert tokens_in(data.test_dataloader()) == whole(play, tokenizer)
     said = capsys.readouterr().out
-    assert "Left out 1 of the files in texts, by their names: notes.docx" in said
+    assert "Left out 1 of the files in texts, for their names or types: notes.docx" in said
     assert "There is no text in texts/failed.txt" in said
 
 
