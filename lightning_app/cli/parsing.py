@@ -39,7 +39,9 @@ class Parser(LightningArgumentParser):
         try:
             return _expand(self.parse_args(expanded))
         except (ArgumentError, UnicodeDecodeError) as error:
-            raise UserError(f"{_shorten(error)}\nFor the options, see: {self.prog} --help") from error
+            named = re.search(r'key "(model|data)".*?class_path \'([\w.]+)\'', str(error), re.DOTALL)
+            option = "--{}.help {}".format(*named.groups()) if named else "--help"
+            raise UserError(f"{_shorten(error)}\nFor the options, see: {self.prog} {option}") from error
 
     def parse_string(self, *args: Any, **kwargs: Any) -> Namespace:
         config = super().parse_string(*args, **kwargs)

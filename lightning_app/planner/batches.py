@@ -80,6 +80,9 @@ class LargestBatch:
         map_with_paths(note, self.part(self._total), is_leaf=torch.is_tensor)
         listed = f" ({'; '.join(shapes[:4])}{'; ...' * (len(shapes) > 4)})" if shapes else ""
         text = f"{self._total} samples{' for each rank' * self.is_per_rank}{listed}"
+        stated = max(getattr(one.loader, "batch_size", None) or 0 for one in self._loaded_batches)
+        if stated > self._total:
+            return f"{text}. That is all the data: a full batch of {stated} would need more memory"
         if self._varies:
             return (
                 f"{text}, the largest of the first {self._seen} batches. They vary, and a larger one needs more memory"

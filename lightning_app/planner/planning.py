@@ -75,6 +75,8 @@ def _compare(job: Job, given: Any) -> Comparison:
     timed: list[tuple[float, Row]] = []
     omitted: dict[str, list[str]] = {}
     unsplit = [*candidates.data_parallel(hardware, given), *candidates.pipelines(hardware, given)]
+    if load.rows < hardware.ranks:
+        omitted["The batch has fewer samples than there are devices."] = ["all layouts without tensor parallelism"]
     waiting = [*(unsplit if load.rows >= hardware.ranks else []), *split]
     # 1F1B keeps fewer activations. It is listed where it is the job's own choice, or where GPipe's order does not fit.
     for candidate in waiting:

@@ -1,6 +1,8 @@
 """What a run needs besides weights, optimizers and loop counters to go on as if it had never stopped."""
 
+import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -108,7 +110,10 @@ class RunState:
         self._batches_ended = internals.batches_processed(self.trainer)
         if internals.is_cut_short(self.trainer):
             self.early_end = EarlyEnd(self.trainer, self._state(), self.epoch_hooks)
-        with internals.logged_again(self.trainer, self._epoch_values):
+        with internals.logged_again(self.trainer, self._epoch_values), ExitStack() as stack:
+            if self.early_end:  # Lightning blames the module for a validation that has not come yet.
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", ".*could not find the monitored key")
             self._epoch_values = {}
             as_usual()
         if self.early_end:

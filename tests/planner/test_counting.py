@@ -176,3 +176,10 @@ def test_memory_is_read_with_its_unit(number, unit):
 def test_memory_that_is_unclear_is_refused(memory):
     with pytest.raises(UserError, match="such as 80GB"):
         parse_memory(memory)
+
+
+def test_a_batch_that_the_data_cannot_fill_is_pointed_out():
+    def build():
+        return (module := Blocks()), DataLoader(module.train_dataloader().dataset, batch_size=100_000)
+
+    assert "a full batch of 100000 would need more" in str(plan(build, 2, "1GB", accelerator="cpu"))
