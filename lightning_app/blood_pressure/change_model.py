@@ -186,7 +186,7 @@ class ChangeModel:
         """
         found = rule.follow(smooth(self.scores(features, outputs), windows, self.smoothing_s), origins, lags)
         around = running_mean(features, windows["record"], windows["start_s"], NEAR_SECONDS, NEAR_SECONDS)
-        longest = f"{STRETCH * rule.lags[-1] / 60:.3g} min"
+        longest = f"{STRETCH * rule.lags[-1] / 60:,.1f} min"
         causes = {
             "the pulse is unlike that of the training data": ~self._is_familiar(around),
             "too few reference readings were held out in training": np.full(len(found), rule.half_widths is None),

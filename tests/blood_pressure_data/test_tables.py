@@ -170,6 +170,8 @@ def test_bad_input_is_named_with_its_cause(data, load, change, options, cause):
     [
         ("record,sbp,dbp\nr,80,120", "swapped"),
         ("record,time,sbp,dbp\nr,10:30,120,80\nr,10:35,125,80", "clock times"),
+        ("record,cuff_time_s,sbp,dbp\nr,10,120,80", "cuff_time_s may hold the times"),
+        ("record,subject,minute,sbp,dbp\nr,a,5,120,80\nr,,1,125,80", "minute may hold the times"),
         ("record,offset,sbp,dbp\nr,10,120,80\nr,300,125,80", "offset may hold the times"),
         ("record,time_s,sbp,dbp\nr,10,118,76\nr,,170,100", "170/100 in row 2 .*has no time"),
         ("record,time_s,sbp,dbp\nr,,170,100\nother,10,118,76", "170/100 in row 1 .*has no time"),
@@ -183,6 +185,16 @@ def test_a_bad_label_table_stops_the_run(data, load, text, cause):
     (data / "labels.csv").write_text(text)
     with pytest.raises(UserError, match=f"labels.csv: .*{cause}"):
         load(data)
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells"),
+    [("No.", (1, 3)), ("temperature", (36.5, 36.6)), ("date", ("2024-03-01", "2024-04-01")), ("rest (min)", (5, 5))],
+)
+def test_a_column_that_holds_no_times_is_passed_over(data, heading, cells):
+    signals().drop(columns="abp").to_csv(data / "r.csv", index=False)
+    (data / "labels.csv").write_text("record,{},sbp,dbp\nr,{},120,80\nr,{},130,90".format(heading, *cells))
+    np.testing.assert_array_equal(read(data).cuff, [[np.nan, 120, 80], [np.nan, 130, 90]])
 
 
 def test_decimal_commas_between_commas_are_refused(data):

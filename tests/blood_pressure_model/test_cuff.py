@@ -46,7 +46,7 @@ def predict(checkpoint, tmp_path):
     [
         "150/90@10.5, 140/70@59.5",
         "Cuff\nTime (s);SBP;DBP\n10,5;150;90\n59,5;140;70\n",
-        f"record,minute,sbp,dbp\nrest,0.175,150,90\nrest,{59.5 / 60},140,70\n",
+        f"record,time_min,sbp,dbp\nrest,0.175,150,90\nrest,{59.5 / 60},140,70\n",
     ],
 )
 def test_without_a_model_of_change_the_readings_are_kept_and_nearer_ones_weigh_more(
@@ -84,6 +84,8 @@ def test_a_reading_calibrates_all_of_its_person_and_nobody_else(predict, folder,
         ("rest.csv", "time_s,sbp,dbp\nsoon,120,80\n", "soon"),
         ("rest.csv", "time_s,sbp,dbp\n5,120,80\n,170,100\n", "170/100 in row 2"),
         ("rest.csv", "record,time,sbp,dbp\nrest,10:52:10,150,65\n", "clock times"),
+        ("rest.csv", "record,minute,sbp,dbp\nrest,0,150,65\nrest,1,105,43\n", "minute may hold the times"),
+        ("rest.csv", "record,time_s,offset,sbp,dbp\nrest,,30,150,65\n", "offset may hold the times"),
         ("rest.csv", "record,cuff time,sbp,dbp\nrest,10,150,65\n", "cuff time may hold the times"),
         ("rest.csv", "record,Zeitpunkt,sbp,dbp\nrest,10,150,65\nrest,60,105,43\n", "Zeitpunkt may hold the times"),
         ("rest.csv", "Uhr,sbp,dbp\n10:52,150,65\n10:53,105,43\n", "Uhr may hold the times"),

@@ -33,7 +33,6 @@ from lightning_app.blood_pressure.readers.timing import (
     elapsed_seconds,
     is_time_heading,
     read_dates,
-    sample_times,
     time_unit,
 )
 from lightning_app.blood_pressure.recordings import DEMOGRAPHICS, Recording, check_readings
@@ -42,8 +41,7 @@ from lightning_app.errors import UserError
 SIGNAL_SUFFIXES = (*TABLE_SUFFIXES, ".hea", ".mat", ".dat", ".edf", ".bdf", ".npz", ".npy", ".h5", ".hdf5")
 BOTH_NAMES = ("bp", "bloodpressure", "sbpdbp")  # Written 120/80.
 DATE_NAMES = ("recorded", "recordedat", "started", "starttime", "startdate", "datetime", "date")
-_READING_TIMES = (*TIME_NAMES, "starts", "start", "minute", "minutes")
-_ALSO_MEASURED = ("hr", "heartrate", "pulse", "pulserate", "bpm", "map", "spo2")
+_ALSO_MEASURED = re.compile(r"(?i)\bhr\b|heart|puls|rate|bpm|\bmap\b|spo2|temp")
 # In cm and kg.
 BODY_UNITS = {
     "height": {"cm": 1.0, "m": 100.0, "mm": 0.1, "in": 2.54, "inch": 2.54, "inches": 2.54},
@@ -104,25 +102,42 @@ def reading_times(
     asked, untimed, is_single = options.label_time_column, np.full(len(body), np.nan), len(set(owners)) == len(body)
     if asked and asked.casefold() == NONE:
         return untimed
-    time = find_asked(names, asked, "--data.label_time_column") if asked else find_name(names, _READING_TIMES)
-    if time is not None:
+    usual = find_name(names, (*TIME_NAMES, "starts", "start"))
+    time = find_asked(names, asked, "--data.label_time_column") if asked else usual
+    if time is not None and (asked or any(body[:, time])):
         # In a study with one reading for each short recording, its time of day is a remark.
         is_remark = is_single and not (asked or calibrates) and any(":" in cell for cell in body[:, time])
         return untimed if is_remark else elapsed_seconds(names[time], body[:, time])
     labels = [name for label in ("sbp", "dbp", "record", "subject") for name in options.label_names(label)]
     for name, cells in zip(names, body.T, strict=True):
-        if len(body) and find_name([name], (*labels, *BOTH_NAMES, *DEMOGRAPHICS, *_ALSO_MEASURED)) is None:
-            steps = pd.Series(sample_times(name, cells)[0]).groupby(owners).diff().dropna()
-            is_clock = any(re.search(r"\d:\d\d", cell) for cell in cells)
-            rises = len(steps) and (steps > 0).all() and (is_clock or (steps != 1).any())  # Or it numbers them.
-            if rises or (calibrates and any(cells) and (is_clock or is_time_heading(name) or time_unit(name))):
-                raise UserError(
-                    f"its column {name} may hold the times of the readings. Name it with --data.label_time_column, "
-                    "or set that to none so that each reading stands for its whole recording"
-                )
+        is_known = find_name([name], (*labels, *BOTH_NAMES, *DEMOGRAPHICS)) is not None or _ALSO_MEASURED.search(name)
+        if not is_known and any(cells) and _may_be_times(name, cells, owners, calibrates):
+            raise UserError(
+                f"its column {name} may hold the times of the readings. Name it with --data.label_time_column, or set "
+                "that to none so that each reading stands for its whole recording"
+            )
     if not is_single:
         notes.append("Each record's readings were averaged. If they have times, set --data.label_time_column")
     return untimed
+
+
+def _may_be_times(name: str, cells: np.ndarray, owners: np.ndarray, calibrates: bool) -> bool:
+    """A calibration rests on its few readings, so there a lesser sign is enough."""
+    numbers = pd.Series(to_numbers(cells))
+    is_clock = any(re.search(r"\d:\d\d", cell) for cell in cells)
+    if not (is_clock or numbers.notna().any()):
+        return False
+    varies = (pd.Series(cells).mask(cells == "").groupby(owners).nunique() > 1).any()
+    if find_name([name], DATE_NAMES) is not None:
+        return calibrates and varies
+    is_named, has_unit = is_time_heading(name) or bool(re.search("(?i)o(ff|n)set", name)), bool(time_unit(name))
+    if varies and (is_clock or is_named or has_unit):
+        return True
+    if calibrates:
+        return (
+            is_clock or is_named or has_unit or (varies and not numbers.dropna().isin(range(len(cells) + 2)).all())
+        )  # A counter.
+    return is_named and has_unit and not is_clock
 
 
 def check_times(times: np.ndarray, pressures: np.ndarray) -> None:
@@ -222,7 +237,10 @@ class Labels:
             )
         times = np.full(len(body), np.nan)
         if pressures is not None:
-            owners = pd.factorize(pd.Series(zip(records, subjects, strict=True)))[0]
+            keys = (
+                record or subject or row for row, (record, subject) in enumerate(zip(records, subjects, strict=True))
+            )
+            owners = pd.factorize(pd.Series(keys, dtype=object))[0]
             times = reading_times(names, body, owners, self.options, notes, self.calibrates)
             check_times(times, pressures)
         people = _people(names, body, notes)
