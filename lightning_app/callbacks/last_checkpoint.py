@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,21 +56,22 @@ class LastCheckpoint(Checkpoint):
             raise UserError("every_n_minutes needs the ddp, fsdp or pipeline strategy. Use every_n_steps instead.")
         if (strategy := _our_strategy(trainer)) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             strategy.save_points.saver = self
+        self._patches.undo()  # A run that has failed has had no teardown.
         for other in trainer.checkpoint_callbacks:
             if isinstance(other, ModelCheckpoint) and other.save_last and self._shares_file_with(other):
                 other.last_model_path = str(self.path)
-                internals.replace_last_checkpoint(other, self._patches, partial(self._save_soon, trainer))
+                internals.wrap_save_last(other, self._patches, self._save_soon)
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: Any) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._patches.undo()
-
-    on_exception = teardown  # type: ignore[assignment]
 
     def _shares_file_with(self, other: ModelCheckpoint) -> bool:
         name = other.CHECKPOINT_NAME_LAST + other.FILE_EXTENSION
         return (location(str(other.dirpath)) / name).resolve() == self.path.resolve()
 
-    def _save_soon(self, trainer: Trainer) -> None:
+    def _save_soon(self, as_usual: Callable[..., None], trainer: Trainer, metrics: Any) -> None:
+        if self not in trainer.checkpoint_callbacks:
+            return as_usual(trainer, metrics)
         if strategy := _our_strategy(trainer):
             strategy.signals.save_due = True
         self._save_under_lightning(trainer)

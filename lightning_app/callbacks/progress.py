@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lightning_app.parallel.batch.step import returned_loss
+from lightning_app.strategies import internals
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -30,7 +31,7 @@ class Progress(ProgressBar):
         super().__init__()
         self._enabled = True
         self._bar: tqdm | None = None
-        self._label = ""
+        self._label = self._ended = ""
         self._total: float = math.inf
         self._began = self._last_line = 0.0
         self._batches = 0
@@ -49,6 +50,7 @@ class Progress(ProgressBar):
             sys.stdout.flush()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._print_epoch(trainer)
         self._open(self._epoch_label(), self.total_train_batches)
 
     def on_train_batch_end(
@@ -60,14 +62,20 @@ class Progress(ProgressBar):
         self._advance(batch_idx + 1, loss, trainer.accumulate_grad_batches)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        earlier, self._metrics = self._metrics, dict(trainer.callback_metrics)  # On every rank: that may reduce them.
+        """The epoch's line has to wait, since the module's own hook comes later and may log."""
+        self._ended = self._label and f"{self._label}  {time.monotonic() - self._began:.1f} s"
+        self._close()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._print_epoch(trainer)
+
+    def _print_epoch(self, trainer: Trainer) -> None:
+        earlier, self._metrics = self._metrics, dict(internals.last_metrics(trainer))
         new = {name: value for name, value in self._metrics.items() if value is not earlier.get(name)}
         shown = [f"{name} {format_number(float(value))}" for name, value in sorted(new.items())]
-        shown = [text for text in shown if not text.startswith("Samples/")]
-        label, seconds = self._label, time.monotonic() - self._began
-        self._close()
-        if label:
-            self.print(label, f"{seconds:.1f} s", *shown, sep="  ")
+        if self._ended:
+            self.print(self._ended, *(text for text in shown if not text.startswith("Samples/")), sep="  ")
+        self._ended = ""
 
     def on_validation_batch_end(
         self,
@@ -96,6 +104,8 @@ class Progress(ProgressBar):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
+        if self._ended:
+            self._print_epoch(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()

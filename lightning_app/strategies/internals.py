@@ -78,9 +78,9 @@ def wrap_checkpoint_choice(trainer: Trainer, patches: Patches, choose: Callable[
     patches.wrap(connector, "_parse_ckpt_path", parse)
 
 
-def replace_last_checkpoint(callback: Any, patches: Patches, save: Callable[[], None]) -> None:
-    """Call ``save`` whenever a ``ModelCheckpoint`` would write the file of its option ``save_last``."""
-    patches.set(callback, "_save_last_checkpoint", lambda *arguments: save())
+def wrap_save_last(callback: Any, patches: Patches, save: Callable[..., None]) -> None:
+    """Hand ``save`` the method with which a ``ModelCheckpoint`` serves ``save_last``, the Trainer and the metrics."""
+    patches.wrap(callback, "_save_last_checkpoint", save)
 
 
 def wrap_loading(trainer: Trainer, patches: Patches, build: Callable[..., None]) -> None:

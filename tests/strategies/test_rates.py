@@ -88,10 +88,14 @@ def test_piped_progress_shows_the_loss_and_the_time_left(monkeypatch):
     assert [left for _, left in lines] == ["07:00", "06:00", "05:00", "04:00"]
 
 
-def test_an_epoch_without_a_validation_shows_none():
+def test_an_epoch_shows_its_own_metrics_and_no_earlier_ones():
+    class Numbered(Base):
+        def on_train_epoch_end(self):
+            self.log("number", self.current_epoch + 1.0)
+
     options = {"callbacks": [progress.Progress()], "enable_progress_bar": True, "check_val_every_n_epoch": 2}
     with redirect_stdout(StringIO()) as said:
-        stock_trainer(max_epochs=4, **options).fit(module := Base(), module.loader(), module.loader())
+        stock_trainer(max_epochs=4, **options).fit(module := Numbered(), module.loader(), module.loader())
     lines = said.getvalue().splitlines()
     assert [" val " in line for line in lines] == [False, True, False, True]
-    assert all(" train_epoch " in line for line in lines)
+    assert all(" train_epoch " in line and f" number {n} " in line for n, line in enumerate(lines, 1))

@@ -128,6 +128,19 @@ def test_save_last_of_a_model_checkpoint_is_served_by_one_resumable_file(process
 
 
 @on_ranks(1)
+def test_a_save_after_an_error_leaves_the_last_checkpoint_resumable(processes):
+    class Fails(L.Callback):
+        def on_train_batch_start(self, trainer, *args):
+            assert trainer.global_step < 6
+
+    other = ModelCheckpoint(LAST.parent, save_last=True, save_on_exception=True, save_weights_only=True)
+    options = {"default_root_dir": "run", "enable_checkpointing": True, "callbacks": [Fails(), LastCheckpoint(), other]}
+    with pytest.raises(AssertionError):
+        trainer_for("ddp", processes, max_epochs=2, **options).fit(Model())
+    assert "optimizer_states" in read_checkpoint(LAST)
+
+
+@on_ranks(1)
 def test_a_hook_that_prints_to_a_closed_pipe_does_not_end_the_run(processes):
     class Prints(L.Callback):
         def on_train_batch_end(self, *args):
