@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,6 +50,8 @@ def conversation_of(row: Row) -> Conversation:
     if form == ("messages",):
         prompt, rest = [], _messages(fields["messages"], f"{place}: messages")
     elif form == ("instruction", "output"):
+        if isinstance(passages := fields.get("context"), list):
+            fields["context"] = "\n\n".join(require_text(passage, f"{place}: 'context'") for passage in passages)
         given = (key for key in ("instruction", "input", "context") if fields.get(key) is not None)
         parts = (require_text(fields[key], f"{place}: {key!r}") for key in given)
         prompt, rest = [], _history(fields.get("history") or [], f"{place}: history")
@@ -81,7 +84,7 @@ def _counts(answer: Message) -> bool:
 
 def _fields(row: Row) -> dict[str, Any]:
     fields = {key.lower(): value for key, value in row.value.items()} if isinstance(row.value, dict) else {}
-    is_sharegpt = fields.get("messages") is None and _holds_messages(fields.get("conversations"))
+    is_sharegpt = fields.get("messages") is None and (turns := fields.get("conversations")) and _holds_messages(turns)
     return fields | {"messages": fields["conversations"]} if is_sharegpt else fields
 
 
@@ -102,7 +105,9 @@ def _decoded(value: Any, place: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return ast.literal_eval(value) if value.startswith(("[{'", "[['", "{'")) else json.loads(value, strict=False)
+        with suppress(ValueError):
+            return json.loads(value, strict=False)
+        return ast.literal_eval(value)
     except (ValueError, SyntaxError, TypeError, RecursionError) as error:
         raise UserError(f"{place} is not JSON: {error}. Write it with json.dumps.") from None
 

@@ -267,7 +267,9 @@ def _is_object(line: str, text_key: str) -> bool:
         value = json.loads(line.strip(_PADDING))
     except (ValueError, RecursionError):
         return False
-    return isinstance(value, dict) and bool({text_key, "messages", "completion", "instruction"} & value.keys())
+    return isinstance(value, dict) and bool(
+        {text_key, "messages", "conversations", "completion", "instruction"} & value.keys()
+    )
 
 
 def _text_of(row: Row, text_key: str) -> str:

@@ -81,7 +81,7 @@ class LargestBatch:
         listed = f" ({'; '.join(shapes[:4])}{'; ...' * (len(shapes) > 4)})" if shapes else ""
         text = f"{self._total} samples{' for each rank' * self.is_per_rank}{listed}"
         stated = max(getattr(one.loader, "batch_size", None) or 0 for one in self._loaded_batches)
-        if stated > self._total:
+        if stated > self._total and self._seen == 1:
             return f"{text}. That is all the data: a full batch of {stated} would need more memory"
         if self._varies:
             return (
