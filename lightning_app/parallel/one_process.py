@@ -69,7 +69,9 @@ class OneProcess:
 
 def _is_mode(frame: FrameType) -> bool:
     """A function of ``torch.distributed`` hands itself to each ``TorchFunctionMode``, which calls it again."""
-    return "torch_function" in frame.f_code.co_name or frame.f_code.co_qualname.startswith("GatherOnAccess.")
+    is_wrapper = _module_of(frame) in ("torch._compile", "torch._dynamo.eval_frame")  # That of ``never_compiled``.
+    code = frame.f_code
+    return is_wrapper or "torch_function" in code.co_name or code.co_qualname.startswith("GatherOnAccess.")
 
 
 def _module_of(frame: FrameType | None) -> str:

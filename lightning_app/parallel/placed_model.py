@@ -90,6 +90,7 @@ class PlacedModel:
     def place(self, plan: Plan) -> None:
         """Give all ranks the first one's weights, and ``parallelize`` the module. All ranks call it."""
         module, layout, mesh = self.module, self.layout, self.mesh
+        self.keep_order()
         self.plan, self._originals = plan, dict(module.named_parameters())
         self._has_buffers = any(True for _ in module.buffers())
         if layout.splits_model:

@@ -196,6 +196,7 @@ STOPPED = (
     "SurvivalFromBagsOfTiles",
     "NoneForShare",
     "SkipsBatch",
+    "CrossEntropyOfEachSample",
     "AssignsOwnGradients",
     "MaxNormEmbedding",
 )

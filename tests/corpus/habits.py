@@ -1383,7 +1383,7 @@ class AttentionPooling(nn.Module):
         return self.risk((self.attention * tiles).sum(0))
 
 
-@expect(shares="pipeline")
+@expect(shares="")
 class SurvivalFromBagsOfTiles(Case):
     """Multiple-instance Cox model called once per bag, reading attention off the network and skipping tiny batches."""
 

@@ -260,15 +260,15 @@ class DropsLayers(Case):
 
 @expect(shares="")
 class LayerDropOfTransformers(Case):
-    """transformers runs every layer of a model that it takes to be sharded."""
+    """transformers runs every layer of a model that it takes to be sharded. Few draws show a rate this low."""
 
     def build(self):
         from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2Config, Wav2Vec2Encoder
 
         sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 8}
         rates = dict.fromkeys(["hidden_dropout", "attention_dropout", "activation_dropout"], 0.0)
-        return Wav2Vec2Encoder(Wav2Vec2Config(**sizes, **rates, layerdrop=0.5, num_conv_pos_embeddings=3))
+        return Wav2Vec2Encoder(Wav2Vec2Config(**sizes, **rates, layerdrop=0.04, num_conv_pos_embeddings=3))
 
     def loss(self, batch):
-        torch.manual_seed(self.global_step)
+        torch.manual_seed(self.global_step + 34)  # Two of the later steps drop a layer.
         return F.cross_entropy(self.net(batch[0][:, None].repeat(1, 2, 1))[0].mean(1), batch[1])

@@ -140,7 +140,7 @@ class HydraTemplate(Validated):
         self.log("val/acc_best", self.val_acc_best.compute(), sync_dist=True)
 
 
-@expect(shares="ddp fsdp")
+@expect(shares="")
 class HydraTemplateLoss(Evaluated):
     def __init__(self):
         super().__init__()

@@ -194,6 +194,7 @@ class IgnoresLabelsOfALaterBatch(Case):
         return batches(x, y.masked_fill((torch.arange(37) > 16) & (torch.arange(37) < 27), -100))
 
 
+@expect(shares="pipeline")
 class CrossEntropyOfEachSample(Case):
     """Each sample counts alike, however many targets it has."""
 

@@ -267,7 +267,7 @@ class SparseAdam(SparseEmbedding):
         return torch.optim.SparseAdam(self.net[0].parameters(), 0.01, eps=1e-3)
 
 
-@expect(shares="pipeline")
+@expect(shares="")
 class SkipsBatch(Case):
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)

@@ -90,7 +90,7 @@ class ScheduleFromIterator(Case):
         return F.cross_entropy(logits, batch[1]) + next(self.beta) * logits.square().mean()
 
 
-@expect(shares="pipeline")
+@expect(shares="")
 class WritesToLogger(Case):
     def training_step(self, batch, batch_idx):
         loss = squared_error(self, batch)

@@ -24,6 +24,7 @@ TOLERANCE = 1e-5
 SLOW = [pytest.mark.slow]
 EXHAUSTIVE = [*SLOW, pytest.mark.exhaustive]
 EXTRA = (habits.__name__, libraries.__name__, surprises.__name__)
+FRAGILE = (late.GathersItsNegatives, late.PredictionWriter, libraries.ParametrizedDuringEachCall)
 ON_MORE_RANKS = (
     optimization.Plain,
     optimization.TutorialGAN,
@@ -69,11 +70,12 @@ def cases():
     for case, layout in itertools.product(CASES, ALL):
         # A refusal often costs new processes, and a pipeline's run takes as long as the other two together.
         quick = layout not in case.refused and case.__module__ not in EXTRA and (case.core or layout == "ddp")
-        places = [(2, "cpu", "default", [] if quick else SLOW), (2, "cpu", "shards", SLOW if case.core else EXHAUSTIVE)]
+        in_other_modes = SLOW if case.core or case in FRAGILE else EXHAUSTIVE
+        places = [(2, "cpu", "default", [] if quick else SLOW), (2, "cpu", "shards", in_other_modes)]
         if layout in case.shares and layout not in case.refused:
-            places.append((2, "cpu", "shares", SLOW if case.core else EXHAUSTIVE))
+            places.append((2, "cpu", "shares", in_other_modes))
         if layout == "ddp" and layout not in case.refused:
-            places.append((2, "cpu", "tensor", SLOW if case.core else EXHAUSTIVE))
+            places.append((2, "cpu", "tensor", in_other_modes))
         if case.core:
             places.append((2, "pretend", "default", [] if layout == "fsdp" else SLOW))
         if case in ON_MORE_RANKS:
@@ -85,6 +87,14 @@ def cases():
             yield pytest.param(
                 case, layout, *place, id="-".join(map(str, (case.__name__, layout, *place))), marks=marks
             )
+
+
+def test_a_cross_entropy_for_each_sample_is_refused_on_shares(run_on_ranks):
+    def run():
+        with pytest.raises(UserError, match="batch_weight"):
+            in_layout(losses.CrossEntropyOfEachSample, "ddp", 2, "cpu", "shares")
+
+    run_on_ranks(run, 2)
 
 
 def test_few_cases_are_refused():

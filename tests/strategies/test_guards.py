@@ -126,15 +126,21 @@ def test_random_draws_outside_steps_are_the_same_on_all_ranks(processes, layout,
 
 @on_ranks(1, 2)
 @each_layout
-def test_each_call_has_its_own_dropout_unless_the_step_repeats_a_seed(processes, layout):
+@pytest.mark.parametrize("in_numpy", [False, True])
+def test_each_call_has_its_own_dropout_unless_the_step_repeats_a_seed(processes, layout, in_numpy):
+    class OwnDropout(nn.Dropout):
+        def forward(self, x):
+            return x * torch.tensor(np.random.rand(*x.shape) > self.p) if self.p else x
+
     class Twice(m.Base):
         def build(self):
-            return nn.Sequential(nn.Linear(6, 64), nn.Dropout(), nn.Linear(64, 64), nn.Linear(64, 3))
+            dropout = OwnDropout() if in_numpy else nn.Dropout()
+            return nn.Sequential(nn.Linear(6, 64), dropout, nn.Linear(64, 64), nn.Linear(64, 3))
 
         def loss(self, batch):
-            torch.manual_seed(1)
+            torch.manual_seed(1), np.random.seed(1)
             first, second = self(batch[0]), self(batch[0])
-            torch.manual_seed(1)
+            torch.manual_seed(1), np.random.seed(1)
             assert torch.equal(first, self(batch[0])) and not torch.allclose(first, second)
             return (first * second).mean()
 

@@ -210,7 +210,7 @@ class BatchCollectives:
     def shared(self, tensor: Tensor) -> Tensor:
         """For a tensor that serves all rows, such as a weight."""
         self.scope.communicates_in_backward |= tensor.requires_grad
-        return _Linear.apply(tensor, Tensor.detach, self._add_up) if tensor.requires_grad else tensor
+        return _Linear.apply(tensor, Tensor.detach, self._add_up_in_order) if tensor.requires_grad else tensor
 
     def joined(self, local: Any, counts: tuple[int, ...] | None = None, like: Tensor | None = None) -> Any:
         """The tensors of which ``local`` has this rank's rows, in the order of ``like``. Small ones are gathered."""
@@ -250,6 +250,10 @@ class BatchCollectives:
 
     def _concatenate(self, local: Tensor) -> Tensor:
         return in_order(self.group.concatenate(local, self.counts), self.order)
+
+    def _add_up_in_order(self, gradient: Tensor) -> Tensor:
+        """A backward method may rely on the order in memory that it gets in one process, as torch's all_gather does."""
+        return in_order(self._add_up(gradient), order_of(gradient) if 0 not in gradient.stride() else None)
 
     def _add_up(self, local: Tensor) -> Tensor:
         return self.group.all_reduce(local.clone(memory_format=torch.contiguous_format))

@@ -135,7 +135,7 @@ class Divider(CallHandler):
         )
         if not output or len(set(forms)) > 1 or not all(rule.fits(own, shapes[0]) for own in shapes):
             return None
-        if any(draws):
+        if any(draws) or rule.draws:
             torch.rand(())  # So that a second call gets other draws.
         is_first = not self.scope.communicates_in_backward
         ties = [tensor for tensor in entered if tensor.requires_grad] if torch.is_grad_enabled() else []

@@ -12,13 +12,17 @@ from lightning_app.parallel.batch.calls import LayerCall
 from lightning_app.parallel.batch.collation import Collation
 from lightning_app.parallel.batch.rows import LARGE
 from lightning_app.parallel.batch.seeds import get_random_state, has_drawn_since, remember_random_state, reseed
-from lightning_app.parallel.batch.trials import CannotTry, Reduction, trial
+from lightning_app.parallel.batch.trials import CannotTry, Reduction, Trial, trial
 from lightning_app.parallel.group import Group
 from lightning_app.parallel.packing import Packed, pack
 from lightning_app.parallel.snapshot import same
 from lightning_app.parallel.trees import tensors_in
 
 _SAMPLES, _GUESSES = 5, 12
+# The uniform draws of the whole, and of its two parts. A layer that is dropped only now and then is dropped for one.
+# The whole comes first with real draws, in case the call keeps some.
+_UNIFORMS = (None, 1e-4, 0.99)
+_DRAWS = "it draws random numbers besides dropout's"
 COUPLED = "its output for one sample depends on the others"
 
 Dimensions = tuple[int | None, ...]
@@ -37,7 +41,7 @@ class Rule(NamedTuple):
     like_inputs: tuple[int | None, ...] = ()
     """For each output, the input whose subclass of Tensor it has."""
     draws: bool = False
-    """Whether it draws random numbers that have not mattered, as for dropping layers at a rate of 0."""
+    """Whether it draws for a dropout of its own, or without any effect, as for dropping layers at a rate of 0."""
     activations: float = 0.0
     """The elements of its largest tensor, for each sample."""
     recomputes: bool = False
@@ -74,6 +78,7 @@ class _Run(NamedTuple):
     sums: list[Tensor]
     largest: int
     recomputes: bool
+    has_own_dropout: bool
 
 
 class RuleSearch:
@@ -127,7 +132,7 @@ class RuleSearch:
         try:
             parts = [*self._split(guess, [count]), *self._split(guess, [count // 2, count - count // 2])]
             seeds = torch.randint(2**31, (3,)).tolist()
-            whole, first, second = (self._run(part, seed) for part, seed in zip(parts, seeds, strict=True))
+            whole, first, second = map(self._run, parts, seeds, _UNIFORMS)
             size = max([whole.largest, *(tensor.numel() for tensor in whole.output.tensors)])
             found, recomputes = self._compare(guess, whole, first, second), whole.recomputes
         except CannotTry as refusal:
@@ -160,16 +165,19 @@ class RuleSearch:
             start += size
         return parts
 
-    def _run(self, inputs: Packed, seed: int) -> _Run:
+    def _run(self, inputs: Packed, seed: int, uniform: float | None) -> _Run:
         args, kwargs = inputs.unpack([tensor.detach().clone() for tensor in inputs.tensors])
         reseed(seed)
         before = get_random_state()
         with trial(self.call.layer, args, kwargs) as watch:
+            watch.uniform = uniform
             returned = self.call.forward(*args, **kwargs)
             changes, draws = (
                 {change.place.path: change.after for change in watch.state.changes()},
                 has_drawn_since(before),
             )
+            if has_drawn_since(before, in_torch=False):  # Nothing shows whether such draws can matter.
+                Trial.refuse(_DRAWS)
         if (output := pack(returned)) is None:
             raise CannotTry("its outputs cannot be joined")
         if any(path.startswith(("tuple[1]", "dict[2]")) for path in changes):  # A divided call gets a copy of them.
@@ -188,6 +196,7 @@ class RuleSearch:
             watch.sums,
             watch.largest,
             watch.recomputes,
+            watch.has_own_dropout,
         )
 
     def _compare(self, guess: Dimensions | None, whole: _Run, first: _Run, second: _Run) -> Rule | NoRule:
@@ -206,7 +215,7 @@ class RuleSearch:
             elif len(differing) == 1 and self._add_up_to(expected, parts, differing[0]):
                 outputs.append(differing[0])
             elif whole.draws:
-                return NoRule("it draws random numbers besides dropout's")
+                return NoRule(_DRAWS)
             else:
                 return NoRule("the shape of its output depends on its samples" if len(differing) > 1 else COUPLED)
         if all(at is None for at in outputs):
@@ -214,7 +223,8 @@ class RuleSearch:
         if _reduces_samples(whole, first) or _groups_samples(whole, first, second):
             return NoRule(COUPLED)
         ranks, like = (tuple(map(of, whole.output.tensors)) for of in (Tensor.dim, self.call.input_like))
-        return Rule(guess, tuple(outputs), ranks, whole.in_objects, like, whole.draws)  # type: ignore[arg-type]
+        draws = whole.draws or whole.has_own_dropout
+        return Rule(guess, tuple(outputs), ranks, whole.in_objects, like, draws)  # type: ignore[arg-type]
 
     def _add_up_to(self, whole: Tensor, parts: list[Tensor], at: int) -> bool:
         sizes = [part.shape[at] for part in parts]

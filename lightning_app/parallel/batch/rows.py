@@ -86,6 +86,8 @@ class ShardScope:
 
     def release_batch(self) -> None:
         """Gather the tensors of the latest batch that the user's code has kept, on any rank."""
+        if self._of_batch:  # A hook on another rank may still be reading them.
+            self.world.all_gather_checked("done with a batch")
         held = {name: (rows.local(), rows.counts) for name, rows in self._of_batch.items() if not rows.is_gathered}
         self._of_batch = {}
         kept = {name: rows for name in held if (rows := self._living.get(name))}

@@ -99,9 +99,9 @@ class RankRNG:
             self._restore()
 
 
-def has_drawn_since(state: tuple[Any, ...]) -> bool:
+def has_drawn_since(state: tuple[Any, ...], in_torch: bool = True) -> bool:
+    """From Python's or NumPy's global generator, or with ``in_torch`` from any."""
     python, numpy, cpu, cuda = get_random_state()
     same_numpy = numpy[2:] == state[1][2:] and np.array_equal(numpy[1], state[1][1])
-    return not (
-        python == state[0] and same_numpy and cpu.equal(state[2]) and (state[3] is None or cuda.equal(state[3]))
-    )
+    same_torch = not in_torch or (cpu.equal(state[2]) and (state[3] is None or cuda.equal(state[3])))
+    return not (python == state[0] and same_numpy and same_torch)

@@ -1,12 +1,14 @@
 """For a step that sees a share: taking a mean cross-entropy over the targets of all replicas."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_app.errors import UserError
 from lightning_app.parallel.batch.counted import CountedLoss, OnCountedLoss, call_site
 from lightning_app.parallel.batch.step import RunStep, Step
 from lightning_app.parallel.group import FOR_TARGETS
@@ -22,7 +24,8 @@ class TargetsOfReplicas:
         self._encoders = [layer for layer in module.modules() if isinstance(layer, nn.TransformerEncoder)]
 
     def run(self, step: Step, call: RunStep, batch: Any) -> Any:
-        replace = partial(self._over_replicas, step)
+        on_parts = Counter[Hashable]()
+        replace = partial(self._over_replicas, step, on_parts)
         mode = OnCountedLoss(torch.compiler.disable(replace) if self.mesh.layout.compile else replace)
 
         def lifted(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -32,11 +35,19 @@ class TargetsOfReplicas:
         with Patches() as patches, mode:
             for encoder in self._encoders:
                 patches.wrap(encoder, "forward", lifted)
-            return call(batch)
+            output = call(batch)
+        if step.share.rows > 1 and step.share.rows in on_parts.values():
+            raise UserError(
+                f"{step.method} takes a cross-entropy for each sample, and under whole_batch false each would be "
+                "weighed with another rank's. Give the module a method batch_weight(batch) that returns its number of "
+                "samples, or leave whole_batch at its default."
+            )
+        return output
 
-    def _over_replicas(self, step: Step, loss: CountedLoss) -> Tensor:
+    def _over_replicas(self, step: Step, on_parts: Counter[Hashable], loss: CountedLoss) -> Tensor:
         """A call that only some ranks reach is a mean over each rank's own targets, as under torch's DDP."""
-        if len(set(self.mesh.world.all_gather_checked(FOR_TARGETS, call_site()))) > 1:
+        on_parts[site := call_site()] += len(loss.target) != step.share.rows
+        if len(set(self.mesh.world.all_gather_checked(FOR_TARGETS, site))) > 1:
             return loss.compute()
         fraction, replicas = step.share.rows / step.share.total, self.mesh.replicas
         scaled = loss.over(replicas.all_reduce(loss.counted()) * fraction)

@@ -50,11 +50,13 @@ def dropout_rates(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 
 
 class Trial(TorchFunctionMode):
-    """Watches a forward pass without gradients. Its weights and its random draws are the real ones.
+    """Watches a forward pass without gradients. Its weights are the real ones.
 
     Attributes:
         refusal: Why it was ended, if it was. The user's code may have caught the exception.
         has_hidden_inputs: Whether a gradient would go to a tensor that is neither an argument nor a weight.
+        has_own_dropout: Whether it has switched off a dropout layer that is not torch's, and may draw in any way.
+        uniform: If this is set, torch's draws from 0 to 1 all have this value.
         largest: The elements of the largest tensor that it has made.
         recomputes: Whether it has called torch's ``checkpoint``.
         reductions: All that it has made, in order.
@@ -68,7 +70,8 @@ class Trial(TorchFunctionMode):
         super().__init__()
         self.state, self.with_gradients = state, with_gradients
         self.refusal: str | None = None
-        self.has_hidden_inputs = self.recomputes = False
+        self.has_hidden_inputs = self.recomputes = self.has_own_dropout = False
+        self.uniform: float | None = None
         self.reductions: list[Reduction] = []
         self.sums: list[Tensor] = []
         self.largest = 0
@@ -126,6 +129,8 @@ class Trial(TorchFunctionMode):
         if not torch.is_grad_enabled() and not name.endswith("__get__"):
             self._note_hidden_inputs(tensors)
         result = without_dropout(func)(*args, **kwargs)
+        if self.uniform is not None and (name in ("rand", "rand_like") or (name == "uniform_" and len(args) == 1)):
+            result.fill_(self.uniform)
         self._writes.note(name, args, result)
         if type(result) is Tensor and not name.endswith("__get__"):
             with without_modes():
@@ -166,7 +171,8 @@ def trial(layer: nn.Module, *others: Any) -> Iterator[Trial]:
     with Patches() as patches:
         patches.on_undo(remember_random_state())
         set_caches_aside(patches)
-        for inner, name in list(dropout_rates(layer)):
+        rates = list(dropout_rates(layer))
+        for inner, name in rates:
             if _is_dropout(inner) or len(code_of_forward(type(inner)).names) == 1:  # The user's own may be any number.
                 patches.set(inner, name, 0.0)
         for inner in layer.modules():
@@ -176,6 +182,9 @@ def trial(layer: nn.Module, *others: Any) -> Iterator[Trial]:
         patches.on_undo(state.restore)
         Trial.running.append(mode := Trial(state, torch.is_grad_enabled()))
         patches.on_undo(Trial.running.pop)
+        mode.has_own_dropout = any(
+            _is_dropout(one) and type(one).__module__ != nn.Dropout.__module__ for one, _ in rates
+        )
         wrap_recomputed_functions(mode.note_recomputed, patches)
         patches.wrap(torch, "is_grad_enabled", lambda ask: ask() or (mode.with_gradients and _is_asked_by_user()))
         if state.holds_iterator:

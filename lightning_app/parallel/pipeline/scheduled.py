@@ -90,6 +90,7 @@ class ScheduledSteps:
             with placed.root.one_exchange() if placed.root and stays_gathered else nullcontext():
                 runner.run(partial(self._work, attempt))
             placed.free()
+        placed.keep_order()
         if step.trains:
             self.timeline = list(runner.events)
 
