@@ -46,15 +46,15 @@ def conversation_of(row: Row) -> Conversation:
             f"its keys with a value are: {keys}. Mend or remove it."
         )
     system = [_message("system", fields["system"], place)] if fields.get("system") else []
-    is_plain = False
+    is_plain, prompt = False, list[Message]()
     if form == ("messages",):
-        prompt, rest = [], _messages(fields["messages"], f"{place}: messages")
+        rest = _messages(fields["messages"], f"{place}: messages")
     elif form == ("instruction", "output"):
         if isinstance(passages := fields.get("context"), list):
             fields["context"] = "\n\n".join(require_text(passage, f"{place}: 'context'") for passage in passages)
         given = (key for key in ("instruction", "input", "context") if fields.get(key) is not None)
         parts = (require_text(fields[key], f"{place}: {key!r}") for key in given)
-        prompt, rest = [], _history(fields.get("history") or [], f"{place}: history")
+        rest = _history(fields.get("history") or [], f"{place}: history")
         rest.append(_message("user", "\n\n".join(part for part in parts if part.strip()), place))
         rest.append(_message("assistant", fields["output"], f"{place}: 'output'"))
     else:
