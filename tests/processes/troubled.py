@@ -65,7 +65,7 @@ class Trouble(L.Callback):
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def init_process_group(self):
+    def meet(self):
         """Note where the ranks listen, and wait until a second run is here too."""
         ranks = [psutil.Process(), *psutil.Process().children()]
         addresses = [c.laddr.ip for rank in ranks for c in rank.net_connections() if c.status == psutil.CONN_LISTEN]
