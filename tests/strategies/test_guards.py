@@ -19,6 +19,7 @@ from lightning_app import UserError
 from lightning_app.callbacks import LastCheckpoint
 from lightning_app.checkpoints.reading import read_checkpoint
 from lightning_app.parallel.batch.fingerprints import fingerprint
+from lightning_app.parallel.group import Group
 from lightning_app.strategies.guards import checksums
 from tests.strategies import modules as m
 from tests.strategies.harness import each_layout, on_ranks, trainer_for
@@ -34,6 +35,7 @@ def saving(layout, processes, strategy=None, **options):
 
 
 def last_step():
+    Group.world().barrier()  # After an error, only the first rank waits for its write in the background.
     return read_checkpoint("checkpoints/last.ckpt")["global_step"]
 
 
