@@ -41,7 +41,7 @@ from lightning_app.errors import UserError
 SIGNAL_SUFFIXES = (*TABLE_SUFFIXES, ".hea", ".mat", ".dat", ".edf", ".bdf", ".npz", ".npy", ".h5", ".hdf5")
 BOTH_NAMES = ("bp", "bloodpressure", "sbpdbp")  # Written 120/80.
 DATE_NAMES = ("recorded", "recordedat", "started", "starttime", "startdate", "datetime", "date")
-_ALSO_MEASURED = re.compile(r"(?i)\bhr\b|heart|puls|rate|bpm|\bmap\b|spo2|temp")
+_ALSO_MEASURED = re.compile(r"(?i)\bhr\b|heart|puls|rate|bpm|\bmap\b|spo2|temperat|temp(?![a-z])")
 # In cm and kg.
 BODY_UNITS = {
     "height": {"cm": 1.0, "m": 100.0, "mm": 0.1, "in": 2.54, "inch": 2.54, "inches": 2.54},
