@@ -134,9 +134,8 @@ def _may_be_times(name: str, cells: np.ndarray, owners: np.ndarray, calibrates: 
     if varies and (is_clock or is_named or has_unit):
         return True
     if calibrates:
-        return (
-            is_clock or is_named or has_unit or (varies and not numbers.dropna().isin(range(len(cells) + 2)).all())
-        )  # A counter.
+        is_counter = numbers.dropna().isin(range(len(cells) + 2)).all()
+        return is_clock or is_named or has_unit or (varies and not is_counter)
     return is_named and has_unit and not is_clock
 
 

@@ -176,7 +176,7 @@ class RuleSearch:
                 {change.place.path: change.after for change in watch.state.changes()},
                 has_drawn_since(before),
             )
-            if has_drawn_since(before, in_torch=False):  # Nothing shows whether such draws can matter.
+            if draws and has_drawn_since(before, in_torch=False):  # Nothing shows whether such draws can matter.
                 Trial.refuse(_DRAWS)
         if (output := pack(returned)) is None:
             raise CannotTry("its outputs cannot be joined")
